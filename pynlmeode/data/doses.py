@@ -1,0 +1,146 @@
+"""The rules that a dose's columns must keep."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import Table, distinct, series, to_number
+
+MAX_ADDL = 1_000_000
+
+
+class Doses(NamedTuple):
+    """Each row's dose columns, checked; 0 (and -1 for `cmt`) where the row is not a dose."""
+
+    dose: NDArray[np.bool_]
+    amt: NDArray[np.float64]
+    rate: NDArray[np.float64]
+    ii: NDArray[np.float64]
+    addl: NDArray[np.int64]
+    ss: NDArray[np.int64]
+    cmt: NDArray[np.int64]
+
+
+def no_doses(n: int) -> Doses:
+    """Return `n` rows of which none is a dose."""
+    amt, rate, ii = np.zeros((3, n))
+    addl, ss = np.zeros((2, n), dtype=np.int64)
+    return Doses(np.zeros(n, dtype=bool), amt, rate, ii, addl, ss, np.full(n, -1, dtype=np.int64))
+
+
+def read_doses(table: Table, evid: NDArray[np.float64], states: Sequence[str]) -> Doses:
+    """Return the doses, which EVID marks if there is such a column, and a non-zero AMT, RATE or SS if not."""
+    cells = {role: table.filled(role) for role in ("AMT", "RATE", "II", "ADDL", "SS")}
+    amt, rate, ii, addl, ss = cells.values()
+    _check_ranges(table, amt, rate, ii, addl, ss)
+    marked = "EVID" in table.roles
+    dose = (evid == 1) | (evid == 4) if marked else (amt != 0) | (rate != 0) | (ss != 0)
+    remedy = "Set it to 0 there, or make the row a dose" + (" with EVID 1." if marked else " by giving its AMT.")
+    for role, values in cells.items():
+        if role in table.roles:
+            table.refuse(~dose & (values != 0), f"{role} must be 0 on a row that is not a dose", remedy, role)
+    if "AMT" not in table.roles:
+        table.refuse(
+            dose & (ss == 0),
+            "The data has doses but no AMT column",
+            "Name the column of amounts with columns={'AMT': ...}.",
+        )
+    if "TINF" in table.roles:
+        rate = _rate_from_duration(table, amt, rate)
+
+    steady, empty = ss > 0, amt == 0
+    constant = steady & empty & (ii == 0)
+    table.refuse(
+        constant & ~((rate > 0) | (rate == -1)),
+        "SS with AMT=0 and II=0 is a constant infusion, which needs RATE > 0 or RATE=-1",
+        "Give the rate, or give AMT and II for repeated doses.",
+    )
+    table.refuse(
+        steady & ~empty & (ii == 0),
+        "A steady-state dose needs its interval, II > 0",
+        "Give II, or set AMT to 0 for a constant infusion.",
+    )
+    table.refuse((addl > 0) & (ii == 0), "ADDL needs an interval, II > 0", "Give II, or set ADDL to 0.", "ADDL")
+    table.refuse(
+        ~steady & (ii > 0) & (addl == 0),
+        "II is given without ADDL or SS, so the dose would not repeat",
+        "Give ADDL or SS, or set II to 0 for a single dose.",
+        "II",
+    )
+    # A placebo row (EVID 1, AMT 0) often keeps the RATE code of the active arms.
+    placebo = empty & ~constant
+    table.refuse(
+        placebo & ((rate > 0) if marked else (rate != 0)),
+        "An infusion has a RATE but no AMT",
+        "Give the total amount, or set RATE to 0. For a constant infusion at steady state, use SS=1 and II=0.",
+        "RATE",
+    )
+    rate[placebo] = 0.0
+    ss[ss == 3] = 1
+    return Doses(dose, amt, rate, ii, addl.astype(np.int64), ss.astype(np.int64), _compartments(table, dose, states))
+
+
+def _check_ranges(
+    table: Table,
+    amt: NDArray[np.float64],
+    rate: NDArray[np.float64],
+    ii: NDArray[np.float64],
+    addl: NDArray[np.float64],
+    ss: NDArray[np.float64],
+) -> None:
+    remedy = "Correct it, or if it means missing, declare it with pn.read(..., missing=[...])."
+    for role, values in (("AMT", amt), ("II", ii)):
+        if role in table.roles:
+            table.refuse((values < 0) | np.isinf(values), f"{role} must be finite and not negative", remedy, role)
+    if "RATE" in table.roles:
+        wrong = np.isinf(rate) | ((rate < 0) & (rate != -1) & (rate != -2))
+        fault = "RATE must be 0 (bolus), a finite rate, -1 (modelled rate) or -2 (modelled duration)"
+        table.refuse(wrong, fault, remedy, "RATE")
+    if "ADDL" in table.roles:
+        fault = f"ADDL must be a whole number from 0 to {MAX_ADDL:,}"
+        table.refuse(not_whole(addl, MAX_ADDL), fault, "Correct it, or use SS=1 for dosing without end.", "ADDL")
+    if "SS" in table.roles:
+        table.refuse(not_whole(ss, 3), "SS must be 0, 1, 2 or 3", remedy, "SS")
+
+
+def not_whole(values: NDArray[np.float64], largest: int) -> NDArray[np.bool_]:
+    """Mark the values that are not one of 0, 1, ..., `largest`."""
+    return (values < 0) | (values > largest) | (values != np.floor(values))
+
+
+def _rate_from_duration(table: Table, amt: NDArray[np.float64], rate: NDArray[np.float64]) -> NDArray[np.float64]:
+    duration = np.where(amt > 0, table.filled("TINF"), 0.0)
+    fault = "The infusion duration must be finite and not negative"
+    table.refuse((duration < 0) | np.isinf(duration), fault, "Correct it; 0 means a bolus.", "TINF")
+    table.refuse((duration > 0) & (rate != 0), "A dose has both a RATE and a duration", "Keep one of them.", "TINF")
+    return np.divide(amt, duration, out=rate, where=duration > 0)
+
+
+def _compartments(table: Table, dose: NDArray[np.bool_], states: Sequence[str]) -> NDArray[np.int64]:
+    if "CMT" not in table.roles:
+        return dose.astype(np.int64) - 1
+    codes, labels = distinct(series(table.data, table.roles["CMT"]))
+    cmt = np.array([*(_compartment_number(label, states) for label in labels), 0.0])[codes]
+    table.refuse(
+        cmt < 0,
+        "A negative CMT, which switches a compartment off, is not supported",
+        "For urine, let a state accumulate and fit the cumulative amount.",
+        "CMT",
+    )
+    table.refuse(
+        dose & not_whole(cmt, len(states)),
+        "A dose goes to a compartment that the model does not have",
+        f"CMT must be the number or name of a state: {', '.join(f'{k} {s}' for k, s in enumerate(states, 1))}.",
+        "CMT",
+    )
+    return np.where(dose, np.maximum(cmt, 1) - 1, -1).astype(np.int64)
+
+
+def _compartment_number(label: object, states: Sequence[str]) -> float:
+    """Return CMT counted from 1, 0 for the default, and infinity for a name that is no state."""
+    if isinstance(label, str) and label.strip() in states:
+        return states.index(label.strip()) + 1
+    number = to_number(label)
+    return np.inf if number is None else 0.0 if np.isnan(number) else number
