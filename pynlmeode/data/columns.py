@@ -10,7 +10,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import DataError
 
-ROLES = ("ID", "TIME", "AMT", "RATE", "TINF", "EVID", "MDV", "CMT", "II", "ADDL", "SS", "DV", "DVID", "CENS", "LIMIT")
+ROLES = (
+    *("ID", "TIME", "AMT", "RATE", "TINF", "EVID", "MDV", "CMT", "II", "ADDL", "SS"),
+    *("DV", "DVID", "CENS", "LIMIT", "BLQ", "LLOQ", "ULOQ", "DATE", "DAT1", "DAT2", "DAT3"),
+)
+# Other names that a file may use for a role, tried in this order.
+ALIASES = {
+    "ID": ("USUBJID", "SUBJID", "SUBJECT", "SUBJ", "SUBJECT_ID", "PATIENT", "PATIENT_ID"),
+    "DV": ("Y", "CONC"),
+    "DVID": ("YTYPE",),
+    "BLQ": ("BQL", "BLOQ", "BLQFL", "BLQFN"),
+    "LLOQ": ("LOQ",),
+}
 MISSING = frozenset({"", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 
 # Role -> column. None says that no column has the role, whatever the columns are called.
@@ -46,6 +57,15 @@ def find_columns(data: pd.DataFrame, roles: Sequence[str], columns: Columns) -> 
 def find_column(data: pd.DataFrame, role: str, columns: Columns) -> str | None:
     """Return the column that serves `role`: the one `columns` names, else NONMEM's name in any letter case."""
     return find_columns(data, [role], columns).get(role)
+
+
+def find_with_aliases(data: pd.DataFrame, roles: Sequence[str], columns: Columns) -> dict[str, str]:
+    """Return role -> column as `find_columns` does, falling back on ALIASES. For use where no model names them."""
+    found = find_columns(data, roles, columns)
+    for role in set(roles) - set(found) - {role.upper() for role in columns}:
+        if others := find_columns(data, ALIASES.get(role, ()), columns):
+            found[role] = next(iter(others.values()))
+    return {role: found[role] for role in roles if role in found}
 
 
 def series(data: pd.DataFrame, column: str) -> pd.Series:
@@ -137,13 +157,16 @@ def listing(items: Sequence[Any], total: int | None = None, shown: int = 3) -> s
 
 def show(value: Any) -> str:
     """Return a label or number as the user would write it: 3, not 3.0."""
+    if pd.isna(value) is True:
+        return "missing"
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def place(data: pd.DataFrame, subject_columns: Sequence[str], positions: ArrayLike) -> str:
     """Say where rows are, by index label and subject: "row 17 (ID 3)", "rows 17, 20, 31 and 5 more (ID 3, 4)"."""
     rows = pd.unique(np.atleast_1d(np.asarray(positions, dtype=np.int64)))
-    text = f"row{'s' if len(rows) > 1 else ''} {listing(data.index[rows[:3]].tolist(), len(rows))}"
+    unit = "line" if data.index.name == "line" else "row"
+    text = f"{unit}{'s' if len(rows) > 1 else ''} {listing(data.index[rows[:3]].tolist(), len(rows))}"
     if not subject_columns:
         return text
     labels = data[list(subject_columns)].iloc[rows].drop_duplicates()
@@ -173,12 +196,16 @@ class Table:
         values[np.isnan(values)] = 0.0
         return values
 
+    def tell(self, rows: NDArray[np.bool_]) -> str:
+        """Say where the marked rows are."""
+        return place(self.data, self.subject, np.flatnonzero(rows))
+
     def refuse(self, wrong: NDArray[np.bool_], fault: str, remedy: str, role: str | None = None) -> None:
         """Raise a DataError if any row is `wrong`, quoting the first such cell of `role`."""
         if not np.count_nonzero(wrong):
             return
         rows = np.flatnonzero(wrong)
-        where = place(self.data, self.subject, rows)
+        where = self.tell(wrong)
         if role in self.roles:
             column = self.roles[role]
             where += f", {'first with' if len(rows) > 1 else 'where'} {column}={show(self.data[column].iloc[rows[0]])}"

@@ -1,0 +1,110 @@
+"""Turning "<0.1", "BLQ" and BLQ flags into a CENS column, with the limit in the response."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import Table, numeric, to_number
+from pynlmeode.data.files.cells import Notation, each, is_text
+from pynlmeode.data.files.log import Log
+from pynlmeode.errors import DataError
+
+Limit = float | str | Mapping[Any, float] | None
+
+_BELOW = re.compile(r"<? *(BLQ|BQL|BLOQ|BLLOQ)|< *(LLOQ|LOQ|LLQ)", re.IGNORECASE)
+_ABOVE = re.compile(r">? *(ALQ|AQL|ALOQ)|> *(ULOQ|ULQ)", re.IGNORECASE)
+_BOUND = re.compile(r"(?:[A-Z]{3,4} *)?\(?([<>≤≥])=? *([^()]+)\)?")
+_FLAGS = {"Y": 1, "YES": 1, "TRUE": 1, "BLQ": 1, "BQL": 1, "N": 0, "NO": 0, "FALSE": 0}
+
+
+def split_censored(data: pd.DataFrame, column: str, notation: Notation) -> NDArray[np.float64]:
+    """Replace the censored cells of a response by their limit, if they give one. Return 1 below, -1 above, else 0."""
+    values = data[column]
+    if not is_text(values):
+        return np.zeros(len(data))
+
+    def parts(text: str) -> tuple[int, Any]:
+        if (bound := _BOUND.fullmatch(text)) and notation.number(bound[2]) is not None:
+            return (1 if bound[1] in "<≤" else -1), bound[2]
+        side = 1 if _BELOW.fullmatch(text) else -1 if _ABOVE.fullmatch(text) else 0
+        return side, np.nan if side else text
+
+    side, cells = each(values, parts, (0, np.nan), object).T
+    data[column] = pd.Categorical(cells)
+    return side.astype(np.float64)
+
+
+def censor(table: Table, side: NDArray[np.float64], lloq: Limit, log: Log) -> None:
+    """Add the rows that a BLQ column flags to `side`, fill in their limits, and write the CENS column."""
+    flagged = _flagged(table) & (table.filled("EVID") == 0)
+    given = table.values("CENS")
+    flagged &= (side == 0) & (given != 1)  # those already have their limit
+    if not (flagged.any() or side.any()):
+        return
+    if "DV" not in table.roles:
+        raise DataError(
+            f"Column {table.roles['BLQ']!r} flags responses below the limit, but no column is called DV. "
+            "Name the response with columns={'DV': ...}."
+        )
+    side = np.where(flagged, 1.0, side)
+    table.refuse(
+        (side != 0) & ~np.isnan(given) & (given != side),
+        "CENS contradicts a response marked as censored",
+        "Use 1 for below the limit and -1 for above it.",
+        "CENS",
+    )
+    response = table.values("DV")
+    needed = flagged | ((side != 0) & np.isnan(response))
+    limit = np.where(side > 0, _lower_limit(table, lloq), table.values("ULOQ"))
+    unknown = needed & np.isnan(limit)
+    unused = table.filled("MDV") == 1
+    table.refuse(
+        unknown & ~unused & (side > 0),
+        "A response is marked as below the limit of quantification, but the limit is not given",
+        f"Pass lloq=0.1 (say) or add a column LLOQ; if the response holds the limit, pass lloq={table.roles['DV']!r}.",
+    )
+    table.refuse(
+        unknown & ~unused,
+        "A response is marked as above the limit of quantification, but the limit is not given",
+        "Write it in the cell, as '>100', or add a column ULOQ.",
+    )
+    if (excluded := unused & (side != 0)).any():
+        log.cautions.append(
+            f"Censored responses with MDV=1 stay out of the fit: {table.tell(excluded)}. Set MDV to 0 to use them."
+        )
+    side[unknown] = 0
+    column = table.roles.get("CENS", "CENS")
+    if "CENS" not in table.roles and column in table.data:
+        raise DataError("The file has censored responses, and its column CENS has another use. Rename that column.")
+    table.data[table.roles["DV"]] = np.where(needed & ~unknown, limit, response)
+    table.data[column] = np.where(side != 0, side, np.nan_to_num(given))
+    log.notes.append(f"Censored responses are marked in {column}, and {table.roles['DV']} holds their limit.")
+
+
+def _flagged(table: Table) -> NDArray[np.bool_]:
+    if "BLQ" not in table.roles:
+        return np.zeros(len(table.data), dtype=bool)
+    flags = each(table.data[table.roles["BLQ"]], lambda text: _FLAGS.get(text.upper(), to_number(text)), absent=0)
+    table.refuse(
+        (flags != 0) & (flags != 1),
+        "A BLQ flag must be 0 or 1 (or N or Y)",
+        "Correct it, or if the column is not a flag, pass columns={'BLQ': None}.",
+        "BLQ",
+    )
+    return flags == 1
+
+
+def _lower_limit(table: Table, lloq: Limit) -> NDArray[np.float64]:
+    if lloq is None:
+        return table.values("LLOQ")
+    if isinstance(lloq, str):
+        return numeric(table.data, lloq, table.subject)
+    if not isinstance(lloq, Mapping):
+        return np.full(len(table.data), float(lloq))
+    if "DVID" not in table.roles:
+        raise DataError("lloq= gives limits by endpoint, but there is no DVID. Name it with columns={'DVID': ...}.")
+    return table.data[table.roles["DVID"]].map(lloq).to_numpy(dtype=np.float64)

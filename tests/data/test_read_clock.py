@@ -1,0 +1,67 @@
+import pytest
+
+from pynlmeode.errors import DataError, DataWarning
+
+
+def test_clock_times_count_from_each_subjects_first_row(read_text):
+    data = read_text("ID,TIME,II\n1,8:10,12:30\n1,20:10,0\n1,32:10:36,.\n2,12:15 AM,6\n2,1:45 pm,0\n2,14.25,0\n")
+    assert data["TIME"].tolist() == [0, 12, 24.01, 0, 13.5, 14]
+    assert data["II"].fillna(0).tolist() == [12.5, 0, 0, 6, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "days", "options"),
+    [
+        ("DATE", "1/2/2024", "1/3/2024", 1, {}),
+        ("DAT1", "1/2/2024", "1/3/2024", 29, {}),
+        ("DAT1", "31.12.99", "01.01.00", 1, {}),
+        ("DAT2", "24-02-01", "24-03-01", 29, {}),
+        ("DAT3", "2024-02-01", "2024-03-01", 1, {}),
+        ("DATE", "2023-02-01", "2023-03-01", 28, {}),
+        ("DATE", "20230201", "20230301", 28, {}),
+        ("DATE", "-1", "3", 4, {}),
+        ("DATE", "10/31", "11/1", 1, {}),
+        ("Date", "31JAN2024", "2-Feb-24", 2, {}),
+        ("Date", "12/2/2024", "13/2/2024", 1, {}),
+        ("Date", "1/2/2024", "1/3/2024", 29, {"date_order": "dmy"}),
+    ],
+)
+def test_dates(read_text, name, first, second, days, options):
+    data = read_text(f"ID,{name},TIME\n1,{first},8:00\n1,{second},7:30\n", **options)
+    assert data["TIME"].tolist() == [0, 24 * days - 0.5]
+
+
+def test_timestamps_with_zones(read_text):
+    data = read_text("ID,TIME\n1,2024-03-30T08:00+01:00\n1,2024-03-31T08:00+02:00\n2,2024-01-01\n2,2024-01-02 06:00\n")
+    assert data["TIME"].tolist() == [0, 23, 0, 30]
+
+
+def test_a_numeric_time_beside_a_date(read_text):
+    text = "ID,DATE,TIME\n1,1/1/2024,8\n1,1/2/2024,9\n"
+    with pytest.raises(DataError, match="either the hour of the day or the time elapsed: line 3"):
+        read_text(text)
+    assert read_text(text, columns={"DATE": "DATE"})["TIME"].tolist() == [0, 25]
+    assert read_text(text, columns={"DATE": None})["TIME"].tolist() == [8, 9]
+    assert read_text(text.replace(",9", ",33"))["TIME"].tolist() == [8, 33]
+
+
+def test_clock_times_without_an_id(read_text):
+    with pytest.warns(DataWarning, match="no ID column"):
+        assert read_text("TIME,DV\n8:00,1\n9:30,2\n")["TIME"].tolist() == [0, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ID,Date,TIME\n1,1/2/2024,8:00\n1,1/3/2024,8:00\n", "day or the month first.*date_order="),
+        ("ID,TIME\n1,1/2/2024 8:00\n1,1/3/2024 8:00\n", "day or the month first"),
+        ("ID,DATE,TIME\n1,13/2/2024,8:00\n", "order 'mdy': line 2.*13/2/2024"),
+        ("ID,DATE,TIME\n1,1/2/2024,8:00\n1,.,9:00\n", "date is missing: line 3"),
+        ("ID,DATE,TIME\n1,2/28,8:00\n1,3/1,9:00\n", "without a year.*line 3"),
+        ("ID,TIME\n1,23:00\n1,1:00\n", "goes back.*line 3"),
+        ("ID,TIME\n1,8:00\n1,8:75\n", "cannot be read as a time: line 3"),
+    ],
+)
+def test_faults(read_text, text, message):
+    with pytest.raises(DataError, match=message):
+        read_text(text)
