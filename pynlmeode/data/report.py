@@ -133,6 +133,8 @@ def _notes(table: Table, events: Events) -> list[str]:
         if records.any() and lacking.size:
             labels = data[roles["ID"]].iloc[events.row[np.searchsorted(events.subject, lacking)]].tolist()
             notes.append(f"Subjects without {kind}: {roles['ID']} {listing(labels, shown=10)}.")
+    if (empty := _marked(events, events.dose & (events.amt == 0) & (events.rate == 0), len(data))).any():
+        notes.append(f"The dose is 0 or missing on {table.tell(empty)}.")
     observed = data.iloc[events.row[events.observed]]
     for column in (roles[role] for role in ("DVID", "CMT") if role in roles):
         if len(counts := observed[column].value_counts(sort=False).loc[lambda count: count > 0]) > 1:

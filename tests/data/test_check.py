@@ -57,3 +57,8 @@ def test_what_was_not_recognised_is_said():
         "No column is called DV",
         "A fit does not read the column 'BLQ'",
     ]
+
+
+def test_an_empty_dose_is_noted():
+    data = pd.DataFrame({"ID": 1, "TIME": [0, 1], "EVID": [1, 0], "AMT": None, "DV": [None, 2]})
+    assert check(data).notes == ["The dose is 0 or missing on row 0 (ID 1)."]

@@ -195,3 +195,19 @@ def test_sas_transport(tmp_path):
     data = read(tmp_path / "study.xpt")
     assert_plain(data)
     assert data["AMT"][1] == 0
+
+
+@pytest.mark.parametrize("note", ["ok", '"two\nlines"'], ids=["in one go", "line by line"])
+def test_line_numbers_hold_below_lines_left_out(read_text, note):
+    text = f"ID,DV,NOTE\n# a\n1,1,\nC,2,\n\n,,\nID,DV,NOTE\n2,oops,{note}\n"
+    with pytest.raises(DataError, match=r"'oops' among numbers, on line 8 \(ID 2\)"):
+        read_text(text)
+    with pytest.warns(DataWarning):
+        data = read_text(text, missing="oops")
+    assert excluded(data)[:5] == [[2, "comment"], [4, "marked C"], [5, "empty"], [6, "empty"], [7, "table heading"]]
+
+
+def test_names_never_cost_a_row_silently(read_text):
+    assert read_text("A,x,.\nA,x,1\n", names=["ID", "ARM", "DV"])["ID"].tolist() == ["A", "A"]
+    with pytest.warns(DataWarning, match=r"header replaced by names= \(line 1\)"):
+        assert read_text("rat,level\n1,2\n", names=["ID", "DV"])["DV"].tolist() == [2]

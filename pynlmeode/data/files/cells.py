@@ -94,7 +94,9 @@ def without_missing(values: pd.Series, codes: Iterable[Any], notation: Notation)
 
 def as_labels(values: pd.Series) -> pd.Series:
     """Return identifiers as integers if nothing is lost by that, else as written ("007", "1.10")."""
-    if all(_WHOLE_LABEL.fullmatch(label) for label in values.cat.categories):
+    if not is_text(values):
+        return values
+    if all(_WHOLE_LABEL.fullmatch(label) for label in values.cat.categories.tolist()):
         numbers = each(values, lambda text: float(text.replace(",", ".")))
         if not np.any(numbers > np.floor(numbers)):
             return _narrowed(numbers, values)

@@ -14,7 +14,7 @@ from pynlmeode.errors import DataError
 SPACES = " "  # as a separator: any run of spaces and tabs
 TABLE = "TABLE NO."
 _HEAD_LINES = 1000
-_VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/-]*([ED][-+]?\d+)?", re.IGNORECASE)
+_VALUE = re.compile(r"\.|[-+]?[.,]?\d[\d.,:/-]*([ED][-+]?\d+)?", re.IGNORECASE)
 
 
 class Record(NamedTuple):

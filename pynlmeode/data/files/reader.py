@@ -16,7 +16,7 @@ from pynlmeode.data.files.censoring import Limit, censor, split_censored
 from pynlmeode.data.files.clock import DATE_ORDERS, elapsed_hours, has_clock, in_hours
 from pynlmeode.data.files.layout import SPACES, find_layout
 from pynlmeode.data.files.log import Log
-from pynlmeode.data.files.rows import comment_marks, read_rows
+from pynlmeode.data.files.rows import Rows, comment_marks
 from pynlmeode.data.files.sources import open_source
 from pynlmeode.errors import DataError, DataWarning
 
@@ -80,9 +80,7 @@ def read(
         labels = [name for name in header if name == roles.get("ID") or name.upper() in _LABEL_NAMES]
         dates = [roles[role] for role in DATE_ORDERS if role in roles]
         notation = Notation(decimal or find_decimal(layout, labels + dates, log.unit), stated=decimal is not None)
-        data = read_rows(
-            source, layout, labels=labels + dates, decimal=notation.decimal, comment=comment, skip=skip, log=log
-        )
+        data = Rows(source, layout, labels + dates, notation.decimal, comment, skip).read(log)
         _apply_missing(data, missing, notation)
         for name in labels:
             data[name] = as_labels(data[name])
