@@ -1,0 +1,103 @@
+"""The system that the backend is asked to solve, and its rewriting into smooth pieces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pynlmeode.backend.jets import jacobian
+from pynlmeode.errors import ModelError
+from pynlmeode.model.equations import TIME
+from pynlmeode.model.expression import ONE, ZERO, Expr, dependents, rebuild, substitute, symbol, walk
+from pynlmeode.model.functions import ifelse, less
+
+CLOCK = symbol(("clock",))
+
+
+class Dosing(NamedTuple):
+    """How doses enter one state. ``rate`` and ``duration`` are ZERO if no record uses them."""
+
+    fraction: Expr = ONE
+    lag: Expr = ZERO
+    rate: Expr = ZERO
+    duration: Expr = ZERO
+    infused: bool = False
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """Expressions in the states, ``t``, the directions (constant over a run) and the covariates (given by record)."""
+
+    outputs: tuple[Expr, ...]
+    directions: tuple[Expr, ...]
+    covariates: tuple[Expr, ...]
+    states: tuple[Expr, ...] = ()
+    slopes: tuple[Expr, ...] = ()
+    initial: tuple[Expr, ...] = ()
+    dosing: tuple[Dosing, ...] = ()
+    updates: tuple[Expr, ...] = ()  # the states just after a measurement, for a filter
+
+
+class Switches(NamedTuple):
+    """The tests in a right-hand side, each replaced by a flag that is constant between events."""
+
+    thresholds: dict[Expr, Expr]  # flag -> the time at which it turns from 0 to 1
+    guards: dict[Expr, Expr]  # flag -> the comparison of states that it stands for
+
+
+def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
+    """Dynamics whose slopes are smooth and do not mention ``t``: if they still need it, it is one more state.
+
+    A solver must stop where a test changes, since the sensitivities jump there if that time depends on a parameter.
+    """
+    switches = Switches({}, {})
+    moving = dependents(dynamics.slopes, [*dynamics.states, TIME])
+    by_state = dependents(dynamics.slopes, dynamics.states)
+    flagged: set[Expr] = set()
+    monomials = set(dynamics.states)  # negative only if a state is
+    done: dict[Expr, Expr] = {}
+    for node in walk(dynamics.slopes):
+        args = [done[arg] for arg in node.args]
+        if node.op in ("mul", "div") and all(arg in monomials or arg not in moving for arg in node.args):
+            monomials.add(node)
+        if not flagged.isdisjoint(node.args):
+            flagged.add(node)
+        if node in moving and node.op == "floor":
+            raise ModelError(
+                "floor(), ceiling() and %% of the time or of a state cannot be used in d/dt lines, since the solver "
+                "could step over their jumps. Use ifelse(t > T, ...), repeated doses or a data column."
+            )
+        if node in moving and node.op in ("lt", "le"):
+            done[node] = _flag(rebuild(node, args), node in by_state or node in flagged, switches)
+            flagged.add(node)
+            continue
+        fractional = node.op == "pow" and not (args[1].op == "const" and args[1].value.is_integer())
+        if (fractional or node.op == "sqrt") and node.args[0] in monomials and node.args[0] in by_state:
+            args[0] = ifelse(less(args[0], 0), ZERO, args[0])  # a trial step may take an empty state below zero
+        done[node] = rebuild(node, args)
+    slopes = tuple(substitute([done[slope] for slope in dynamics.slopes], {TIME: CLOCK}))
+    guards = dict(zip(switches.guards, substitute(list(switches.guards.values()), {TIME: CLOCK}), strict=True))
+    dynamics = replace(dynamics, slopes=slopes)
+    if CLOCK in walk([*slopes, *guards.values()]):
+        dynamics = replace(
+            dynamics,
+            states=(*dynamics.states, CLOCK),
+            slopes=(*slopes, ONE),
+            initial=(*dynamics.initial, TIME),
+            dosing=(*dynamics.dosing, Dosing()),
+            updates=dynamics.updates and (*dynamics.updates, CLOCK),
+        )
+    return dynamics, Switches(switches.thresholds, guards)
+
+
+def _flag(test: Expr, by_state: bool, switches: Switches) -> Expr:
+    gap = test.args[1] - test.args[0]
+    slope = jacobian([gap], [TIME])[0][0]
+    if by_state or TIME in walk([slope]):
+        flag = symbol(("guard", len(switches.guards)))
+        switches.guards[flag] = test
+        return flag
+    flag = symbol(("threshold", len(switches.thresholds)))
+    at_zero = substitute([gap], {TIME: ZERO})[0]
+    switches.thresholds[flag] = ifelse(slope, -at_zero / slope, ZERO)
+    return ifelse(slope, ifelse(less(0, slope), flag, 1 - flag), substitute([test], {TIME: ZERO})[0])

@@ -1,0 +1,1 @@
+"""What the kernels are written in: vectors of lanes, structs of arrays, and cached compilation."""

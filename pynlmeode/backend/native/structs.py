@@ -1,0 +1,227 @@
+"""Structs of arrays that Python fills in and kernels read through one pointer.
+
+A kernel that took dozens of NumPy arrays would be slow both to call and to compile. In a kernel, an array field is
+a bare view: it has ``len`` and whole-number indices, and fewer indices than dimensions give a smaller view.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model, type_callable
+
+from pynlmeode.backend.native.lanes import LANES, VECTOR, as_lanes, lanes_type
+
+# Field annotations. ``Rows[i]`` is a vector of lanes and ``Rows[i, lane]`` one number; ``Blocks[k]`` is ``Rows``.
+Ints = Ints2 = Ints3 = Floats = Floats2 = Floats3 = Rows = Blocks = Any
+
+_WORD = ir.IntType(64)
+_POINTER = _WORD.as_pointer()
+
+
+class ViewType(types.Type):
+    def __init__(self, element: Any, ndim: int, lanes: bool = False) -> None:
+        self.element, self.ndim, self.lanes = element, ndim, lanes
+        super().__init__(f"pynlmeode.view({element}, {ndim}, {lanes})")
+
+    def indexed(self, index: Any) -> Any:
+        """The type of ``view[index]``."""
+        parts = list(index) if isinstance(index, types.BaseTuple) else [index]
+        left = self.ndim - len(parts)
+        if left < 0 or not all(isinstance(part, types.Integer) for part in parts):
+            return None
+        if left == 1 and self.lanes:
+            return lanes_type
+        return ViewType(self.element, left, self.lanes) if left else self.element
+
+
+class StructType(types.Type):
+    def __init__(self, name: str, fields: dict[str, tuple[int, Any]]) -> None:
+        self.fields = fields  # first word and type, by name
+        super().__init__(name)
+
+
+_FIELD_TYPES = {
+    "int": types.int64,
+    "float": types.float64,
+    **{f"Ints{suffix}": ViewType(types.int64, n + 1) for n, suffix in enumerate(("", "2", "3"))},
+    **{f"Floats{suffix}": ViewType(types.float64, n + 1) for n, suffix in enumerate(("", "2", "3"))},
+    "Rows": ViewType(types.float64, 2, lanes=True),
+    "Blocks": ViewType(types.float64, 3, lanes=True),
+}
+_DTYPES = {types.int64: np.dtype(np.int64), types.float64: np.dtype(np.float64)}
+
+
+class Struct:
+    """Subclasses list their fields as annotations. Kernels may write into the arrays, but not set a field."""
+
+    numba_type: ClassVar[StructType]
+    _size: ClassVar[int]
+    _words: Any
+    address: int
+
+    def __init_subclass__(cls) -> None:
+        fields, cls._size = {}, 0
+        for name, annotation in cls.__annotations__.items():
+            kind = _FIELD_TYPES[annotation]
+            fields[name] = (cls._size, kind)
+            cls._size += 1 + getattr(kind, "ndim", 0)
+        cls.numba_type = _FIELD_TYPES[cls.__name__] = StructType(f"{cls.__module__}.{cls.__name__}", fields)
+
+    def __init__(self, **values: Any) -> None:
+        words = np.zeros(self._size, np.int64)
+        vars(self).update(_words=words, address=words.ctypes.data)
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        at, kind = self.numba_type.fields[name]
+        if isinstance(kind, ViewType):
+            value = np.ascontiguousarray(value, _DTYPES[kind.element])
+            self._words[at : at + 1 + kind.ndim] = (value.ctypes.data, *value.shape)
+        elif kind is types.float64:
+            self._words.view(np.float64)[at] = value
+        else:
+            self._words[at] = value.address if isinstance(kind, StructType) else value
+        vars(self)[name] = value
+
+    def replace(self, **values: Any) -> Self:
+        """A struct that shares all the other arrays with this one."""
+        twin = type(self)()
+        twin._words[:] = self._words
+        vars(twin).update(vars(self) | vars(twin))
+        for name, value in values.items():
+            setattr(twin, name, value)
+        return twin
+
+
+def rows(*shape: int) -> Any:
+    """Zeros with a last axis of lanes, aligned to a cache line."""
+    size = LANES
+    for length in shape:
+        size *= length
+    memory = np.zeros(size + LANES)
+    skip = -memory.ctypes.data // 8 % LANES
+    return memory[skip : skip + size].reshape(*shape, LANES)
+
+
+@register_model(StructType)
+class _StructModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: StructType) -> None:
+        super().__init__(manager, kind, _POINTER)
+
+
+@register_model(ViewType)
+class _ViewModel(models.PrimitiveModel):
+    """The data pointer, then the length of each axis."""
+
+    def __init__(self, manager: Any, kind: ViewType) -> None:
+        super().__init__(manager, kind, ir.LiteralStructType([_POINTER] + [_WORD] * kind.ndim))
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = StructType
+
+    def generic_resolve(self, struct: StructType, name: str) -> Any:
+        return struct.fields[name][1] if name in struct.fields else None
+
+
+@lower_getattr_generic(StructType)
+def _field(context: Any, builder: Any, struct: StructType, pointer: Any, name: str) -> Any:
+    def word(at: int, kind: Any) -> Any:
+        value = builder.load(builder.bitcast(builder.gep(pointer, [_WORD(at)]), kind.as_pointer()))
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return value
+
+    at, kind = struct.fields[name]
+    if isinstance(kind, ViewType):
+        return cgutils.pack_struct(builder, [word(at, _POINTER)] + [word(at + 1 + i, _WORD) for i in range(kind.ndim)])
+    return word(at, context.get_value_type(kind))
+
+
+def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, list[Any]]:
+    """The address of ``view[index]``, and the lengths of the axes that are left."""
+    (kind, index_kind, *_), (view, index, *_) = signature.args, args
+    data, *shape = cgutils.unpack_tuple(builder, view, 1 + kind.ndim)
+    if kind.lanes:
+        shape[-1] = _WORD(LANES)
+    many = isinstance(index_kind, types.BaseTuple)
+    parts = zip(cgutils.unpack_tuple(builder, index, len(index_kind)), index_kind) if many else [(index, index_kind)]  # noqa: B905
+    indices = [context.cast(builder, value, part, types.int64) for value, part in parts]
+    offset = _WORD(0)
+    for axis, length in enumerate(shape):
+        offset = builder.mul(offset, length, flags=("nsw",))
+        if axis < len(indices):
+            if config.BOUNDSCHECK:  # type: ignore[attr-defined]
+                with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", indices[axis], length)):
+                    context.call_conv.return_user_exc(builder, IndexError, ("index is out of bounds",))
+            offset = builder.add(offset, indices[axis], flags=("nsw",))
+    return builder.gep(data, [offset], inbounds=True), shape[len(indices) :]
+
+
+def _view(a: Any) -> bool:
+    return isinstance(a, ViewType)
+
+
+type_callable(operator.getitem)(lambda context: lambda a, i: a.indexed(i) if _view(a) else None)
+type_callable(operator.setitem)(lambda context: lambda a, i, x: types.none if _view(a) and a.indexed(i) else None)
+type_callable(len)(lambda context: lambda a: types.int64 if _view(a) else None)
+
+
+@lower_builtin(operator.getitem, ViewType, types.Any)
+def _get(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    pointer, shape = _locate(context, builder, signature, args)
+    if isinstance(signature.return_type, ViewType):
+        return cgutils.pack_struct(builder, [pointer, *shape])
+    return builder.load(builder.bitcast(pointer, context.get_value_type(signature.return_type).as_pointer()), align=8)
+
+
+@lower_builtin(operator.setitem, ViewType, types.Any, types.Any)
+def _set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    pointer, _ = _locate(context, builder, signature, args)
+    view, index, given = signature.args
+    if view.indexed(index) == lanes_type:
+        value = as_lanes(context, builder, args[2], given)
+    else:
+        value = context.cast(builder, args[2], given, view.element)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=8)
+    return context.get_dummy_value()
+
+
+@lower_builtin(len, ViewType)
+def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.extract_value(args[0], 1)
+
+
+def _call_address(builder: Any, address: Any, result: Any, args: list[Any]) -> Any:
+    function = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(builder.inttoptr(address, function.as_pointer()), args)
+
+
+@intrinsic
+def generated(typing: Any, address: Any, x: Any, inputs: Any, constants: Any, out: Any) -> Any:
+    """Call a model's generated function on four ``Rows``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = [builder.bitcast(builder.extract_value(view, 0), VECTOR.as_pointer()) for view in args[1:]]
+        _call_address(builder, args[0], ir.VoidType(), pointers)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, x, inputs, constants, out), emit
+
+
+@intrinsic
+def invoke(typing: Any, address: Any, struct: Any, number: Any) -> Any:
+    """Call a kernel by its address, so that the two compile apart, each when it is first needed."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call_address(builder, args[0], _WORD, list(args[1:]))
+
+    return types.int64(types.int64, struct, types.int64), emit

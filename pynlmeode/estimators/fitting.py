@@ -1,0 +1,173 @@
+"""``fit``: check the request, choose the starts, run a method, and say what needs saying."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
+from pynlmeode.estimators.methods import Outcome, Report, conditional, lindstrom_bates, refuse_unserved
+from pynlmeode.estimators.progress import Progress
+from pynlmeode.estimators.starts import Pooled, Start
+from pynlmeode.model.model import Model
+from pynlmeode.problem.flipflop import flip_flop
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import Numerics, Seam
+from pynlmeode.results.estimate import METHODS, Settings
+from pynlmeode.results.fit import Fit
+
+POOR = 0.4  # a start is poor if a pooled fit promises to remove this share of its sum of squares
+
+
+def fit(
+    model: Model,
+    data: pd.DataFrame,
+    method: str | None = None,
+    *,
+    max_iter: int = 500,
+    reml: bool = False,
+    covariance: str | None = "default",
+    rtol: float = 1e-6,
+    solver: str = "auto",
+    points: int | None = None,
+    multistart: int = 1,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Fit:
+    """Estimate the model's parameters from the data.
+
+    method: ``"focei"`` (the default), ``"foce"``, ``"fo"``, ``"laplace"`` (the default for censored data), ``"agq"``
+        (adaptive quadrature, with ``points`` nodes for each random effect) or ``"lb"`` (Lindstrom-Bates, as R's nlme).
+    max_iter: 0 gives the objective and the random effects at the starting values.
+    reml: restricted maximum likelihood, for ``"lb"``.
+    covariance: ``"sandwich"`` (the default but for ``"lb"``), ``"hessian"``, ``"score"``, or None for no standard errors.
+    rtol: the integrators' relative tolerance. ``solver="explicit"`` or ``"implicit"`` overrides the automatic choice.
+    multistart: fit from this many starts, scattered by ``seed`` round the model's own, and keep the best.
+    threads: by default, as many as pay. The result does not depend on it.
+    progress: whether a long fit shows a progress bar in a terminal or notebook.
+    """
+    began = time.perf_counter()
+    if not isinstance(model, Model):
+        raise ModelError(f"fit takes a Model and then the data, not {type(model).__name__}.")
+    method = method.lower() if isinstance(method, str) else method
+    if method not in (None, *METHODS):
+        raise ModelError(f"method must be one of {', '.join(map(repr, METHODS))}; not {method!r}.")
+    if covariance not in ("default", "sandwich", "hessian", "score", None):
+        raise ModelError(f'covariance must be "sandwich", "hessian", "score" or None; not {covariance!r}.')
+    if (
+        not all(isinstance(count, int | np.integer) for count in (max_iter, multistart))
+        or max_iter < 0
+        or multistart < 1
+    ):
+        raise ModelError("max_iter must be a whole number from 0, and multistart one from 1.")
+    problem = Problem(model, data.copy() if isinstance(data, pd.DataFrame) else data, sequential=method != "lb")
+    method = method or ("laplace" if problem.censored else "focei")
+    covariance = _covariance(problem, method, covariance)
+    settings = Settings(method, bool(reml), covariance, int(max_iter), rtol, solver, points, int(multistart), seed)
+    refuse_unserved(problem, settings)
+    _check_data(problem, settings)
+
+    with np.errstate(all="ignore"), Progress("fit", " iterations", enabled=progress) as bar:
+        seam = Seam(problem, 1 if method == "lb" else 2, Numerics(rtol, solver, threads))
+        outcomes = list(_attempts(seam, settings, lambda value: bar.advance(note=f"objective {value:.3f}")))
+        best = min(outcomes, key=_rank)
+        messages = (*best.estimate.messages, *(flip_flop(problem, best.theta) if max_iter else ()))
+    estimate = replace(
+        best.estimate,
+        messages=messages,
+        evaluations=sum(outcome.estimate.evaluations for outcome in outcomes),
+        attempts=tuple(outcome.estimate.ofv for outcome in outcomes),
+        seconds=time.perf_counter() - began,
+    )
+    for message in messages:
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return Fit(problem, settings, estimate)
+
+
+def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit:
+    """Fit again from an earlier fit's estimates, with new data, or changes to arguments of ``Model`` or of ``fit``."""
+    options = asdict(earlier.settings) | {"multistart": 1, "max_iter": earlier.settings.max_iter or 500}
+    if "method" in changes or data is not None:
+        options |= {
+            "covariance": options["covariance"] and "default",
+            "reml": options["reml"] and "method" not in changes,
+        }
+    options |= {name: changes.pop(name) for name in [*options, "threads", "progress"] if name in changes}
+    data, given = earlier.data if data is None else data, changes.pop("start", {})
+    declared = {name: 0.5 for name in earlier.model.parameters if name not in changes.get("hold", earlier.model.hold)}
+    model = earlier.model.update(start=None).update(start=declared).update(**changes).update(start=given)
+    known = Problem(model, data).parameters
+    start = {name: value for name, value in earlier.start_values().items() if known.knows(name)}
+    return fit(model.update(start=start).update(start=given), data, **options)
+
+
+def _covariance(problem: Problem, method: str, kind: str | None) -> str | None:
+    if method == "lb" and kind in ("sandwich", "score"):
+        raise ModelError(f'method="lb" has R\'s standard errors, not covariance="{kind}".')
+    enough = np.count_nonzero(np.diff(problem.first_output)) > problem.parameters.size
+    if kind == "default":  # the subjects' scores cannot span more parameters than there are subjects
+        return "sandwich" if method != "lb" and enough else "hessian"
+    if kind == "score" and not enough:
+        raise ModelError('covariance="score" needs more subjects than parameters. Use "hessian".')
+    return kind
+
+
+def _check_data(problem: Problem, settings: Settings) -> None:
+    parameters, observations = problem.parameters, problem.observations
+    if settings.max_iter:
+        estimated = {c.owner for c in parameters.free} | {
+            e.parameter for block in parameters.blocks for e in block.effects
+        }
+        if idle := [name for name in problem.model.parameters if name in estimated and name not in problem.used]:
+            raise ModelError(
+                f"Parameter {idle[0]!r} does not affect any observation in this data. Hold it, or remove it."
+            )
+        if len(problem.rows) <= parameters.n_fixed:
+            raise DataError(
+                f"{len(problem.rows)} observations cannot determine {parameters.n_fixed} fixed effects and an error."
+            )
+        parameters.refuse_aliased()
+    if len(missing := observations.missing):
+        place = observations.columns.place(missing)
+        warnings.warn(
+            f"Left out for having no response: {place}. Set MDV = 1 there to say so.", DataWarning, stacklevel=3
+        )
+
+
+def _rank(outcome: Outcome) -> tuple[bool, bool, float]:
+    return not outcome.estimate.converged, outcome.doubtful, outcome.estimate.ofv
+
+
+def _attempts(seam: Seam, settings: Settings, report: Report) -> Iterator[Outcome]:
+    """Fit from the model's start or, if that is poor, from a pooled fit; and from the other too if the first is in doubt."""
+    method = lindstrom_bates if settings.method == "lb" else conditional
+    start, rng = Start(seam), np.random.default_rng(settings.seed)
+    pooled, p = Pooled(seam, start.theta), seam.problem.parameters.n_fixed
+    own, coordinates = start.theta, start.coordinates
+    if not settings.max_iter or not p:
+        yield method(seam, own, coordinates, settings, report)
+        return
+
+    def attempt(beta: np.ndarray) -> Outcome:
+        start.settle(beta)
+        return method(seam, start.theta, start.coordinates, settings, report)
+
+    poor = pooled.promise() > POOR
+    outcome = (
+        attempt(pooled.fit(own[:p], coordinates).theta) if poor else method(seam, own, coordinates, settings, report)
+    )
+    yield outcome
+    if (outcome.doubtful or not outcome.estimate.converged) and outcome.estimate.iterations < settings.max_iter:
+        yield attempt(own[:p] if poor else pooled.fit(own[:p], coordinates).theta)
+    for _ in range(settings.multistart - 1):
+        try:
+            yield attempt(start.scattered(own[:p], coordinates.scale[:p], rng))
+        except ModelError:
+            continue  # the model fails at that start

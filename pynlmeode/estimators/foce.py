@@ -1,0 +1,96 @@
+"""The objective of FO, FOCE and FOCEI. They differ only in the seam through which they see the model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.estimators.gradient import Scores, expected_information, first_order_scores
+from pynlmeode.estimators.information import covariance_information, differenced, joined
+from pynlmeode.problem.modes import Modes
+from pynlmeode.problem.seam import Seam
+
+SAMPLE = 1000  # subjects that the information is taken from
+
+
+class Snapshot(NamedTuple):
+    """What the results need from one evaluation."""
+
+    values: NDArray
+    scores: NDArray
+    information: NDArray
+    eta: NDArray
+    covariances: NDArray
+
+
+class FirstOrder:
+    """NONMEM's objective function, with each subject's share in ``values`` and ``scores``."""
+
+    tolerance = 1e-6  # of the search for modes; the step that remains is allowed for
+
+    def __init__(self, seam: Seam, interaction: bool = True) -> None:
+        self.seam, self.modes = seam, Modes(seam, self.tolerance, interaction)
+        (subjects, q), design = seam.eta.shape, seam.design
+        self.values, self.scores = np.zeros(subjects), np.zeros((subjects, len(seam.theta)))
+        self.tilt, self.drift = np.zeros((len(design.x), design.directions)), np.zeros((subjects, q))
+        self.inverse = np.zeros((subjects, q, q))
+        self._slopes = np.zeros((len(seam.theta) - len(design.owner), q, q))
+        self._workers: dict[int, Scores] = {}
+        self.evaluations = 0
+
+    def worker(self, index: int) -> Scores:
+        if index not in self._workers:
+            design = self.seam.design
+            self._workers[index] = Scores(
+                search=self.modes.worker(index),
+                slopes=self._slopes,
+                tilt=self.tilt,
+                inverse=self.inverse,
+                drift=self.drift,
+                values=self.values,
+                scores=self.scores,
+                local=np.zeros((design.directions, design.directions)),
+                cross=np.zeros((len(design.owner), len(design.carrier))),
+            )
+        return self._workers[index]
+
+    def evaluate(self, theta: NDArray, start: NDArray | None = None) -> tuple[float, NDArray]:
+        self.evaluations += 1
+        self._slopes[:] = self.modes.move(theta)
+        if not self._score(start):
+            return np.inf, np.full(len(theta), np.nan)
+        return float(self.values.sum()), self.scores.sum(axis=0)
+
+    def _score(self, start: NDArray | None) -> bool:
+        def score(index: int, subjects: NDArray) -> None:
+            first_order_scores(self.worker(index), len(subjects))
+
+        return self.modes.find(start, score) and bool(np.isfinite(self.scores).all() & np.isfinite(self.values).all())
+
+    def accept(self) -> None:
+        self.modes.anchor()
+
+    def information(self) -> NDArray:
+        w, (total, q), p = self.worker(0), self.seam.eta.shape, len(self.seam.design.owner)
+        sample = np.arange(0, total, -(-total // SAMPLE))
+        if "pulls" not in vars(w):
+            w.information, w.precisions = np.zeros((len(sample), p, p)), np.zeros((len(sample), q, q))
+            w.pulls = np.zeros((len(sample), q))
+        w.search.subjects[: len(sample)] = sample
+        expected_information(w, len(sample))
+        pull = w.precisions.sum(axis=0) - 0.25 * w.pulls.T @ w.pulls
+        random = covariance_information(w.precisions, pull, self.modes.root, self._slopes)
+        return joined(w.information.sum(axis=0), random) * (total / len(sample))
+
+    def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
+        return differenced(self.evaluate, theta, steps)
+
+    def mode_covariances(self) -> NDArray:
+        """Of each subject's eta, given its data."""
+        return self.modes.root @ self.inverse @ self.modes.root.T
+
+    def snapshot(self) -> Snapshot:
+        covariances = self.mode_covariances()
+        return Snapshot(self.values.copy(), self.scores.copy(), self.information(), self.modes.eta, covariances)

@@ -1,0 +1,195 @@
+"""The alternating algorithm of Lindstrom and Bates (1990).
+
+The PNLS step finds coefficients and random effects for given variances, by damped Gauss-Newton. The LME step finds
+the variances in the model linearised there. The estimate is the fixed point of the two. Plain alternation can cycle
+or crawl, so near the end it is accelerated by Anderson's method (Walker and Ni 2011).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.estimators.information import differenced
+from pynlmeode.estimators.lme import LinearMixed
+from pynlmeode.estimators.optimizer import Coordinates, minimize, trust_step
+from pynlmeode.problem.seam import Seam
+
+# Distances are squared, and in standard errors.
+CONVERGED = 1e-8
+NEAR = 1.0
+MEMORY = 6
+
+
+class Alternation:
+    """Holds the current point: ``beta``, ``eta`` and the rest of theta, ``variation``."""
+
+    def __init__(self, seam: Seam, theta: NDArray, coordinates: Coordinates, reml: bool) -> None:
+        p = seam.problem.parameters.n_fixed
+        self.seam, self.lme = seam, LinearMixed(seam, reml, coordinates.scale[p:])
+        self.beta, self.variation, self.eta = theta[:p], theta[p:], np.zeros_like(seam.eta)
+        self._scale, self._coordinates = coordinates.scale[:p], coordinates[p:]
+        self._radius, self._matrix = 1.0, None
+        self.value = np.inf
+        self.iterations = self.evaluations = 0
+
+    @property
+    def theta(self) -> NDArray:
+        return np.concatenate([self.beta, self.variation])
+
+    def _visit(self, beta: NDArray, eta: NDArray) -> bool:
+        """Evaluate the model, and say whether it can be linearised there."""
+        self.evaluations += 1
+        jets = self.seam.evaluate(np.concatenate([beta, self.variation]), eta)
+        return bool(np.isfinite(jets).all() and (jets[:, 1, 0] > 0).all())
+
+    def _move(self, beta: NDArray, eta: NDArray) -> None:
+        self.beta, self.eta = beta, eta
+        self.lme.linearise()
+
+    def begin(self) -> bool:
+        usable = self._visit(self.beta, self.eta)
+        self.lme.linearise()
+        return usable
+
+    def pnls(self, tolerance: float, max_iter: int = 25) -> None:
+        """Minimise the penalised sum of squares, with the weights held at the present fitted values."""
+        lme, system = self.lme, self.lme.system
+        if not np.isfinite(lme.weigh(self.variation)):
+            return
+        root = system.root
+        ridge = np.diag(1e-12 * np.sum(root**2, axis=0) + 1e-300)
+        u = self.eta @ np.linalg.solve(root.T @ root + ridge, root.T).T
+        value = lme.squares() + np.sum(u**2)
+        for _ in range(max_iter):
+            information, score = lme.eliminate()
+            if not np.isfinite(system.reduced).all():
+                return
+            scaled = information * np.outer(self._scale, self._scale)
+            step = trust_step(scaled, -score * self._scale, self._radius) if len(score) else score
+            gain = value - lme.substitute(step * self._scale)
+            if not gain > tolerance:
+                return
+            length = 1.0
+            while True:
+                beta, eta = self.beta + length * system.step, self.eta + length * (system.eta - self.eta)
+                trial = u + length * (system.u - u)
+                new = lme.squares() + np.sum(trial**2) if self._visit(beta, eta) else np.inf
+                if value - new > 0.1 * length * gain:
+                    break
+                length *= np.clip(gain * length / (new - value + 2 * gain * length), 0.2, 0.5)  # a parabola's minimum
+                if length * gain < 1e-3 * tolerance or length < 1e-8:
+                    self._visit(self.beta, self.eta)
+                    return
+            size = np.sqrt(step @ step)
+            self._radius = (
+                max(self._radius, 2 * size) if length == 1 else max(min(self._radius, 2 * length * size), 1e-3)
+            )
+            self._move(beta, eta)
+            u, value = trial, new
+
+    def lme_step(self, tolerance: float, damping: float = 1.0) -> float:
+        """Fit the variances. Give the distance from here to what the linear model predicts; 0 at the fixed point."""
+        lme, coordinates = self.lme, self._coordinates
+        best = minimize(
+            lme,
+            self.variation,
+            coordinates,
+            tolerance=tolerance,
+            enough=10 * tolerance,
+            max_iter=100,
+            matrix=self._matrix,
+        )
+        self.iterations += 1
+        if not np.isfinite(best.value):
+            return np.inf
+        if not np.array_equal(self.seam.theta[lme.p :], best.theta):
+            lme.evaluate(best.theta)
+        old, self.value = coordinates.x(self.variation), best.value
+        self.variation = (
+            best.theta if damping == 1 else coordinates.theta(old + damping * (coordinates.x(best.theta) - old))
+        )
+        self._settled = best.converged
+        return float(np.sum(self._residual() ** 2))
+
+    def _residual(self) -> NDArray:
+        """The predicted changes in the coefficients and random effects, in their standard errors."""
+        system = self.lme.system
+        precision = np.diagonal(system.cross, axis1=1, axis2=2) + 1 / (
+            np.sum(system.root**2, axis=1) + 1e-4 / self._reach()
+        )
+        parts = (
+            system.step / np.sqrt(np.diag(self.lme.covariance) + 1e-300),
+            (system.eta - self.eta) * np.sqrt(precision),
+        )
+        return np.concatenate([parts[0], parts[1].ravel() / np.sqrt(len(self.eta))])
+
+    def _reach(self) -> NDArray:
+        return np.diagonal(self.lme.system.cross, axis1=1, axis2=2).mean(axis=0) + 1e-300
+
+    def accelerate(self, distance: float, max_iter: int, report: Callable[[float], None]) -> float:
+        """Anderson's method on the map from a point to the linear model's prediction. Ends at the best point."""
+        system, p = self.lme.system, self.lme.p
+        images: list[NDArray] = []
+        residuals: list[NDArray] = []
+        best, stale = (distance, self.beta, self.eta, self.variation), 0
+        while not (distance < CONVERGED and self._settled) and self.iterations < max_iter:
+            images = [*images[-MEMORY:], np.concatenate([self.beta + system.step, system.eta.ravel()])]
+            residuals = [*residuals[-MEMORY:], self._residual()]
+            point = images[-1]
+            if len(images) > 1:
+                weights = np.linalg.lstsq(np.diff(residuals, axis=0).T, residuals[-1], rcond=1e-8)[0]
+                point = point - weights @ np.diff(images, axis=0)
+            beta, eta = point[:p], point[p:].reshape(self.eta.shape)
+            if usable := self._visit(beta, eta):
+                self._move(beta, eta)
+                distance = self.lme_step(max(1e-4 * min(distance, 1), 1e-3 * CONVERGED))
+                report(self.value)
+            stale += 1
+            if usable and distance < best[0]:
+                best, stale = (distance, self.beta, self.eta, self.variation), 0
+            elif not usable or distance > 100 * best[0] + NEAR or stale > MEMORY + 2:
+                _, self.beta, self.eta, self.variation = best
+                self.begin()
+                return self.lme_step(1e-3 * CONVERGED)
+        return distance
+
+    def run(self, max_iter: int, report: Callable[[float], None]) -> str:
+        """Find the fixed point; give the cause if that fails."""
+        distance, damping, near = np.inf, 1.0, NEAR
+        lowest, stale = np.inf, 0
+        while self.iterations < max_iter:
+            self.pnls(min(0.1, 0.03 * distance) if self.iterations else 1.0)
+            distance = self.lme_step(min(1e-2, 1e-3 * distance), damping)
+            report(self.value)
+            if not np.isfinite(distance):
+                return "the linearised model has no finite likelihood"
+            lowest, stale = (distance, 0) if distance < 0.9 * lowest else (lowest, stale + 1)
+            if distance < near or (stale and stale % 4 == 0):
+                near = 0.1 * min(near, distance)
+                distance = self.accelerate(distance, max_iter, report)
+                # The integrator's own error can keep the last digits from settling.
+                if distance < (CONVERGED if self.iterations >= max_iter else 1e3 * CONVERGED) and self._settled:
+                    return ""
+                damping = max(0.5 * damping, 0.1)
+        return f"it reached max_iter = {max_iter}"
+
+    def stay(self) -> str:
+        """Find the random effects alone, and the linear model's objective there, with theta as it is."""
+        self._scale = 0 * self._scale
+        for _ in range(20):  # since the weights follow the fitted values
+            before = self.eta
+            self.pnls(1e-10)
+            if self.eta is before:
+                break
+        self.value = self.lme.at_rest(self.variation)
+        return ""
+
+    def hessian(self) -> NDArray:
+        """Of the linear model's profiled objective, in ``variation``."""
+        lme, slope = self.lme, self._coordinates.slope(self.variation)
+        hessian = differenced(lme.evaluate, self.variation, 1e-3 * slope)
+        lme.evaluate(self.variation)
+        return hessian

@@ -1,0 +1,144 @@
+"""Each method's route from one start to an estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.estimators.diagnosis import diagnose
+from pynlmeode.estimators.foce import FirstOrder
+from pynlmeode.estimators.information import joined
+from pynlmeode.estimators.lindstrom_bates import Alternation
+from pynlmeode.estimators.optimizer import Coordinates, Optimum, minimize
+from pynlmeode.estimators.quadrature import Quadrature, default_points
+from pynlmeode.model.expression import leaves
+from pynlmeode.model.variance import FITTED
+from pynlmeode.problem.frozen import FrozenSeam
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import Seam
+from pynlmeode.results.estimate import Estimate, Settings
+
+Report = Callable[[float], None]
+
+
+class Outcome(NamedTuple):
+    estimate: Estimate
+    theta: NDArray
+    doubtful: bool
+
+
+def refuse_unserved(problem: Problem, settings: Settings) -> None:
+    """Name what the method cannot do."""
+    model, method, parameters = problem.model, settings.method, problem.parameters
+    if problem.censored and method not in ("laplace", "agq"):
+        raise ModelError(f'method="{method}" cannot fit censored data. Use "laplace", the default for it, or "agq".')
+    if settings.reml and method != "lb":
+        raise ModelError(f'REML needs method="lb", not "{method}".')
+    if method == "lb":
+        if np.isfinite([c.limits for c in parameters.fixed if not c.held]).any():
+            raise ModelError('method="lb" cannot keep fixed effects within bounds. Use a transform, or method="focei".')
+        return
+    if model.correlation is not None and not model.correlation.markov:
+        kind = type(model.correlation).__name__
+        raise ModelError(
+            f'method="{method}" takes CorAR1, CorCAR1 and CorExp in time, not this {kind}. Use method="lb".'
+        )
+    if model.correlation is not None and problem.censored:
+        raise ModelError("Censored data cannot be combined with correlated residuals.")
+    if model.correlation is not None and method in ("fo", "foce") and FITTED in leaves([problem.variance]):
+        raise ModelError(
+            f'method="{method}" cannot combine correlation with a variance that follows the prediction. Use "focei".'
+        )
+
+
+def conditional_objective(seam: Seam, settings: Settings) -> FirstOrder:
+    problem, method = seam.problem, settings.method
+    if method in ("laplace", "agq"):
+        return Quadrature(seam, 1 if method == "laplace" else settings.points or default_points(problem.n_effects))
+    if method == "fo" or (method == "foce" and FITTED in leaves([problem.variance])):
+        return FirstOrder(FrozenSeam(problem, seam.numerics, linear=method == "fo"))
+    return FirstOrder(seam)
+
+
+def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: Settings, report: Report) -> Outcome:
+    """Minimise the objective; then search again for each subject's mode, and go on if any has a better one."""
+    objective, iterations = conditional_objective(seam, settings), 0
+    modes, first = objective.modes, objective.evaluate(theta)
+    if not np.isfinite(first[0]):
+        objective.seam.refuse_failure("in the search for the subjects' modes at the starting values")
+    best = Optimum(theta, *first, None, False, 0)
+    switched: set[int] = set()
+    for attempt in range(6):
+        if settings.max_iter:
+            left = settings.max_iter - iterations
+            best = minimize(
+                objective,
+                best.theta,
+                coordinates,
+                tolerance=2e-5,
+                enough=2e-3,
+                max_iter=left,
+                first=first,
+                report=report,
+            )
+            iterations += best.iterations
+            first = objective.evaluate(best.theta)
+        state = objective.snapshot()
+        if not np.isfinite(first[0]) or settings.method == "fo":
+            break
+        better, changed = modes.recheck(thorough=bool(switched) or settings.multistart > 1)
+        if not len(changed) or attempt == 5:
+            break
+        switched.update(changed)
+        first = objective.evaluate(best.theta, better)
+    scores = state.scores if settings.covariance != "hessian" else None
+    found = diagnose(
+        seam.problem.parameters, best.theta, coordinates, best.hessian, state.information, scores, settings.covariance
+    )
+    messages = [f"The fit has not converged: {best.cause}."] if settings.max_iter and not best.converged else []
+    estimate = Estimate(
+        values=found.values,
+        covariance=found.covariance,
+        ofv=float(first[0]),
+        eta=state.eta,
+        eta_covariances=state.covariances,
+        subject_ofv=state.values,
+        converged=best.converged,
+        messages=(*messages, *found.messages),
+        iterations=iterations,
+        evaluations=objective.evaluations,
+    )
+    return Outcome(estimate, best.theta, found.doubtful)
+
+
+def lindstrom_bates(
+    seam: Seam, theta: NDArray, coordinates: Coordinates, settings: Settings, report: Report
+) -> Outcome:
+    alternation = Alternation(seam, theta, coordinates, settings.reml)
+    lme, parameters = alternation.lme, seam.problem.parameters
+    alternation.begin()
+    cause = alternation.run(settings.max_iter, report) if settings.max_iter else alternation.stay()
+    hessian, information = None, np.zeros((0, 0))
+    if settings.max_iter and np.isfinite(alternation.value):
+        # As in R, the coefficients' covariance is the linear model's, and is taken as independent of the variances'.
+        of_variances = alternation.hessian() if settings.covariance else lme.information(signed=True)
+        fixed = 2 * lme.system.reduced[:-1, :-1]
+        hessian, information = joined(fixed, of_variances), joined(fixed, lme.information())
+    found = diagnose(parameters, alternation.theta, coordinates, hessian, information, None, settings.covariance)
+    estimate = Estimate(
+        values=found.values,
+        covariance=found.covariance,
+        ofv=float(alternation.value),
+        eta=alternation.eta,
+        eta_covariances=lme.system.weight,
+        subject_ofv=np.full(len(alternation.eta), np.nan),
+        converged=bool(settings.max_iter) and not cause,
+        messages=(*([f"The fit has not converged: {cause}."] if cause else []), *found.messages),
+        iterations=alternation.iterations,
+        evaluations=alternation.evaluations,
+    )
+    return Outcome(estimate, alternation.theta, found.doubtful)

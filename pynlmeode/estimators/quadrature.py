@@ -1,0 +1,117 @@
+"""Laplace's approximation, and adaptive Gauss-Hermite quadrature (Pinheiro and Bates 1995), of which it is one node.
+
+With H = l_uu / 2 = C C' at the mode u, the nodes are u + inv(C') z. The gradient is exact but for the third
+derivatives in dH, which are differences of the exact second ones along q directions.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.estimators.foce import FirstOrder
+from pynlmeode.estimators.gradient import exact_hessian_scores
+from pynlmeode.problem.modes import Modes
+from pynlmeode.problem.seam import Seam
+
+MAX_NODES = 20_000
+STEP = 2e-3  # of the differences, in conditional SDs
+
+
+def default_points(effects: int) -> int:
+    """Nodes along each effect."""
+    return 9 if effects <= 2 else 5 if effects <= 4 else 3
+
+
+class Quadrature(FirstOrder):
+    tolerance = 1e-9
+
+    def __init__(self, seam: Seam, points: int = 1) -> None:
+        super().__init__(seam)
+        q = seam.eta.shape[1]
+        if not 1 <= points <= 100 or points**q > MAX_NODES:
+            raise ModelError(
+                f"Quadrature with {points} nodes for each of {q} random effects is past the limit of {MAX_NODES:,} a "
+                'subject. Use fewer, or method="laplace" and then pn.importance_likelihood.'
+            )
+        nodes, weights = np.polynomial.hermite_e.hermegauss(points)
+        grid = np.array(list(product(range(points), repeat=q)), int).reshape(points**q, q)
+        self._nodes = nodes[grid]
+        self._log_weights = np.sum(np.log(weights / weights.sum())[grid] + 0.5 * self._nodes**2, axis=1)
+        # Evaluations away from the mode have their own jets, so that those at the mode stay.
+        self._away = Modes(Seam(seam.problem, 2, seam.numerics))
+        self._subject = np.repeat(np.arange(len(seam.eta)), np.diff(seam.design.first_run))
+
+    def _score(self, start: NDArray | None) -> bool:
+        modes, root = self.modes, self.modes.root
+        if not modes.find(start):
+            return False
+        try:
+            factor = np.linalg.cholesky(np.eye(len(root)) + 0.5 * root.T @ modes.lifted(modes.sums.curvature) @ root)
+        except np.linalg.LinAlgError:
+            return False
+        self._spread = spread = np.linalg.inv(factor).transpose(0, 2, 1)
+        self._away.move(self.seam.theta)
+        with np.errstate(all="ignore"):
+            values, direct, pulls = self._integrate(spread)
+            if not np.isfinite(pulls).all():
+                return False
+            # The nodes turn with C. For dC = C tril(inv(C) dH inv(C')), halved on the diagonal, that is tr(turn dH).
+            turn = np.tril(pulls.transpose(0, 2, 1) @ spread)
+            turn = 0.5 * (turn + np.tril(turn, -1).transpose(0, 2, 1))
+            self._differentiate(spread, np.eye(len(root)) - turn)
+        w = self.worker(0)
+        w.search.subjects[:] = np.arange(len(values))
+        exact_hessian_scores(w, len(values))
+        if len(self._nodes) > 1:
+            self.values[:] = 0  # quadrature hardly depends on where it is centred
+        self.values += values + 2 * np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1)
+        self.scores += direct
+        return bool(np.isfinite(self.scores).all() and np.isfinite(self.values).all())
+
+    def _integrate(self, spread: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+        """-2 log of the sum over nodes, its derivative in theta with the nodes fixed, and the mean of l_u z'."""
+        design, root, (subjects, q) = self.seam.design, self.modes.root, self.modes.u.shape
+        total, direct, pulls = np.full(subjects, -np.inf), np.zeros_like(self.scores), np.zeros((subjects, q, q))
+        self.drift[:] = 0
+        for node, log_weight in zip(self._nodes, self._log_weights, strict=True):
+            u = self.modes.u + spread @ node
+            source = self._away if node.any() else self.modes
+            term = log_weight - 0.5 * (self._away.measure(u) if node.any() else self.modes.values)
+            usable = np.isfinite(term)
+            total = np.logaddexp(total, np.where(usable, term, -np.inf))
+            share = np.where(usable, np.exp(term - total), 0)[:, None]
+            gradient = np.where(share[self._subject] > 0, source.sums.gradient, 0)
+            pull = self.modes.by_subject(gradient[:, design.carrier] * design.z)
+            partial = np.c_[
+                self.modes.by_subject(gradient[:, design.owner] * design.x),
+                np.einsum("sr,krc,sc->sk", pull, self._slopes, u),
+            ]
+            direct += share * (partial - direct)
+            if len(self._nodes) > 1:
+                slope = pull @ root + 2 * u
+                self.drift += share * (slope - self.drift)
+                pulls += share[:, :, None] * (slope[:, :, None] * node - pulls)
+        return -2 * total, direct, pulls
+
+    def _differentiate(self, spread: NDArray, weight: NDArray) -> None:
+        """Fill ``inverse`` with Q = spread weight spread', and ``tilt`` with the derivatives of tr(Q H)."""
+        design, root = self.seam.design, self.modes.root
+        weighted = spread @ weight
+        self.inverse[:] = weighted @ spread.transpose(0, 2, 1)
+        self.tilt[:] = 0
+        for k in range(len(root)):
+            change = 0.0
+            for side in (1, -1):
+                self._away.measure(self.modes.u + side * STEP * spread[:, :, k])
+                change = change + side * self._away.sums.curvature[:, design.carrier]
+            self.tilt += np.einsum("nr,nrd->nd", design.z * (weighted[:, :, k] @ root.T)[self._subject], change) / (
+                4 * STEP
+            )
+
+    def mode_covariances(self) -> NDArray:
+        half = self.modes.root @ self._spread
+        return half @ half.transpose(0, 2, 1)

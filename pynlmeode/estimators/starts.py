@@ -1,0 +1,207 @@
+"""Starting values: the user's where given, the rest from the data; and a pooled fit, which mends a poor start."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.estimators.optimizer import Coordinates, Optimum, minimize
+from pynlmeode.model.transforms import FOLDED, IDENTITY
+from pynlmeode.problem.guesses import guesses
+from pynlmeode.problem.moments import MEAN, VARIANCE
+from pynlmeode.problem.seam import Seam
+
+USUAL_SD = 0.3  # of a random effect on a logarithm
+
+
+class Pooled:
+    """Least squares without random effects. Where errors grow with the response, it is on a log-like scale."""
+
+    def __init__(self, seam: Seam, theta: NDArray) -> None:
+        self.seam, self.theta, problem = seam, theta.copy(), seam.problem
+        self.p = problem.parameters.n_fixed
+        endpoint, self._knee = problem.observations.endpoint[problem.rows], np.ones(len(problem.y))
+        for k, kind in enumerate(problem.model.endpoints):
+            sizes = np.abs(problem.y[endpoint == k])
+            relative = kind.error != "additive" and kind.response.op == "symbol"
+            self._knee[endpoint == k] = sizes.mean() * (0.1 if relative else 2) or 1.0
+        self._target = np.arcsinh(problem.y / self._knee)
+
+    def evaluate(self, beta: NDArray) -> tuple[float, NDArray]:
+        self.theta[: self.p] = beta
+        self.seam.evaluate(self.theta)
+        return self.current()
+
+    def current(self) -> tuple[float, NDArray]:
+        """N log(sum of squares), which is -2 log-likelihood, and its gradient."""
+        fitted = self.seam.predictions[:, MEAN, 0]
+        residuals = self._target - np.arcsinh(fitted / self._knee)
+        self._slopes = self.seam.slopes()[0][:, : self.p] / np.hypot(self._knee, fitted)[:, None]
+        self._variance = np.mean(residuals**2) + 1e-20
+        return len(fitted) * np.log(self._variance), -2 * residuals @ self._slopes / self._variance
+
+    def promise(self) -> float:
+        """The share of the sum of squares that a Gauss-Newton step from the seam's current point would remove."""
+        gradient = self.current()[1]
+        self.accept()
+        scale = 1 / np.sqrt(np.diag(self._information) + 1e-300)
+        step = np.linalg.solve(self._information * np.outer(scale, scale) + 1e-8 * np.eye(self.p), gradient * scale)
+        return 0.5 * step @ (gradient * scale) / len(self._knee)
+
+    def accept(self) -> None:
+        self._information = 2 * self._slopes.T @ self._slopes / self._variance
+
+    def information(self) -> NDArray:
+        return self._information
+
+    def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
+        return self._information
+
+    def fit(self, beta: NDArray, coordinates: Coordinates, free: NDArray | bool = True) -> Optimum:
+        limits = np.where(free, coordinates.limits[:, : self.p], beta)
+        loose = 1e-4 * len(self._knee)
+        return minimize(
+            self, beta, replace(coordinates[: self.p], limits=limits), tolerance=loose, enough=loose, max_iter=60, far=0
+        )
+
+
+class Start:
+    """``theta`` and the ``coordinates`` in which to search from it."""
+
+    def __init__(self, seam: Seam) -> None:
+        self.seam, self.problem, self.parameters = seam, seam.problem, seam.problem.parameters
+        parameters, p = self.parameters, self.parameters.n_fixed
+        self.theta = np.zeros(parameters.size)
+        self._given = np.array([c.value for c in parameters.free])
+        missing = np.isnan(self._given[:p])
+        self.theta[:p] = np.where(missing, guesses(self.problem), self._given[:p]) if missing.any() else self._given[:p]
+        self.theta[p : len(parameters.free)] = [
+            c.transform.forward(1.0) if np.isnan(c.value) else c.value for c in parameters.free[p:]
+        ]
+        seam.evaluate(self.theta)
+        unknown = missing & np.array([not c.column.name for c in parameters.free[:p]], bool)
+        if unknown.any():
+            self._search(missing)
+        self.settle(self.theta[:p], evaluated=not unknown.any())
+
+    def _search(self, missing: NDArray) -> None:
+        """Pooled fits of what was given no start: from the guesses, and from points scattered round them."""
+        pooled, beta, rng = Pooled(self.seam, self.theta), self.theta[: len(missing)], np.random.default_rng(0)
+        scale = self._fixed_scales()
+        coordinates = Coordinates(scale, np.zeros(len(beta), bool), self.parameters.limits()[:, : len(beta)])
+        best = pooled.fit(beta, coordinates, missing)
+        for _ in range(0 if self.problem.model.curves and best.converged else 6):
+            other = pooled.fit(self.scattered(beta, scale, rng, missing), coordinates, missing)
+            if other.value < best.value - 0.05 * len(self.problem.y):
+                best = other
+        # A parameter that the pooled data lets drift away is better left near its guess.
+        far = np.array([c.transform is not IDENTITY for c in self.parameters.free[: len(beta)]]) & (
+            np.abs(best.theta - beta) > 5
+        )
+        self.theta[: len(beta)] = (
+            best.theta if not far.any() else self._restrained(pooled, best, beta, coordinates, missing)
+        )
+
+    def _restrained(
+        self, pooled: Pooled, best: Optimum, beta: NDArray, coordinates: Coordinates, missing: NDArray
+    ) -> NDArray:
+        limits = np.clip(beta + np.outer([-2, 2], coordinates.scale), *coordinates.limits)
+        near = pooled.fit(beta, replace(coordinates, limits=limits), missing)
+        return (near if near.value < best.value + 0.1 * len(self.problem.y) else best).theta
+
+    def scattered(
+        self, beta: NDArray, scale: NDArray, rng: np.random.Generator, among: NDArray | bool = True
+    ) -> NDArray:
+        """The intercepts, each moved by up to five times."""
+        free = self.parameters.free[: len(beta)]
+        step = rng.uniform(-1.6, 1.6, len(beta)) * among * [not c.column.name for c in free]
+        # A parameter that matters in proportion to its own size is scaled; a logarithm or a location is shifted.
+        relative = np.array([c.transform is IDENTITY for c in free]) & (beta > 0) & (scale > 0.3 * beta)
+        return np.clip(
+            np.where(relative, beta * np.exp(step), beta + step * scale), *self.parameters.limits()[:, : len(beta)]
+        )
+
+    def settle(self, beta: NDArray, evaluated: bool = False) -> None:
+        """Start from these coefficients, with whatever variances were not given chosen to suit them."""
+        parameters, seam, p = self.parameters, self.seam, len(beta)
+        self.theta = theta = self.theta.copy()
+        theta[:p] = beta
+        if not evaluated:
+            seam.evaluate(theta)
+        seam.refuse_failure("at the starting values")
+        scale, folded = np.ones(len(theta)), np.zeros(len(theta), bool)
+        scale[:p] = self._fixed_scales()
+        self._choose_residual(theta)
+        for k, c in enumerate(parameters.free[p:], p):
+            if c.transform is FOLDED:
+                scale[k], folded[k] = 0.3 * abs(theta[k]), True
+            elif c.transform is IDENTITY:
+                effect = seam.jets[:, VARIANCE, 1 + seam.design.owner[k]] / seam.jets[:, VARIANCE, 0]
+                scale[k] = 1 / max(np.sqrt(np.mean(effect**2)), 1e-300) if effect.any() else 0.5
+        usual = iter(self._usual_sds() if any(np.isnan(b.given[: b.size]).any() for b in parameters.blocks) else ())
+        for block, part in zip(parameters.blocks, parameters.parts, strict=True):
+            sds = np.array([next(usual, np.nan) for _ in range(block.size)])
+            defaults = np.r_[
+                np.full(block.size, sds.mean()) if block.structure.shared else sds, np.zeros(len(block.pairs))
+            ]
+            theta[part], sizes = block.coordinates(np.where(np.isnan(block.given), defaults, block.given))
+            scale[part], folded[part] = np.where(sizes > 0, 0.3 * sizes, 1), sizes > 0
+        self.coordinates = Coordinates(scale, folded, parameters.limits())
+        theta[:] = np.clip(theta, *self.coordinates.limits)
+
+    def _spread(self) -> NDArray:
+        """For each observation, the spread of its endpoint's values."""
+        endpoint, y = self.problem.observations.endpoint[self.problem.rows], self.problem.y
+        return np.array([y[endpoint == k].std() or 1.0 for k in range(endpoint.max() + 1)])[endpoint]
+
+    def _sizes(self, slopes: NDArray, columns: NDArray, owners: list[str]) -> NDArray:
+        """For each coefficient or effect, a large change: 1 on a log scale, or else one that moves the curve by its spread."""
+        parameters = self.parameters
+        typical = {
+            c.owner: abs(value) for c, value in zip(parameters.free, self.theta, strict=False) if not c.column.name
+        }
+        reach = np.sqrt(np.sum(columns**2, axis=0) / np.maximum(np.count_nonzero(columns, axis=0), 1)) + 1e-300
+        plain = np.array([parameters.transforms[owner] is IDENTITY for owner in owners], bool)
+        if not plain.any():
+            return 1 / reach
+        effect = np.sqrt(
+            np.nansum((slopes / self._spread()[:, None]) ** 2, axis=0) / np.maximum(np.count_nonzero(slopes, axis=0), 1)
+        )
+        most = np.array([max(typical.get(owner, 0), 1) for owner in owners]) / reach
+        return np.where(plain, np.clip(1 / (effect + 1e-300), 1e-12 * most, most), 1 / reach)
+
+    def _fixed_scales(self) -> NDArray:
+        p = self.parameters.n_fixed
+        return self._sizes(
+            self.seam.slopes()[0][:, :p],
+            self.problem.layout.sizes[1][:, :p],
+            [c.owner for c in self.parameters.free[:p]],
+        )
+
+    def _usual_sds(self) -> NDArray:
+        levels = self.problem.layout.levels
+        slots = [level.first + k for level in levels for k in range(level.size)]
+        owners = [effect.parameter for block in self.parameters.blocks for effect in block.effects]
+        return USUAL_SD * self._sizes(self.seam.slopes()[1][:, slots], self.problem.layout.sizes[0][:, slots], owners)
+
+    def _choose_residual(self, theta: NDArray) -> None:
+        """Scale each endpoint's variance to its residuals, of which the random effects will explain a part."""
+        seam, problem, p = self.seam, self.problem, self.parameters.n_fixed
+        unknown = [(k, c) for k, c in enumerate(self.parameters.free[p:], p) if np.isnan(c.value)]
+        if not unknown:
+            return
+        endpoint, fitted = problem.observations.endpoint[problem.rows], np.abs(seam.predictions[:, MEAN, 0])
+        for k, c in unknown:
+            proportional = "prop" in c.name or c.transform is not FOLDED
+            theta[k] = c.transform.forward(
+                1.0 if proportional else 0.3 * np.mean(fitted[endpoint == c.endpoint]) or 1.0
+            )
+        seam.revise(theta)
+        ratios = (problem.y - seam.jets[:, MEAN, 0]) ** 2 / seam.jets[:, VARIANCE, 0]
+        for k, c in unknown:
+            own = np.sort(ratios[endpoint == c.endpoint])
+            size = np.sqrt(np.minimum(own, own[int(0.9 * len(own))]).mean() * (0.3 if problem.n_effects else 1))
+            theta[k] = c.transform.forward(c.transform.inverse(theta[k]) * (size or 1e-6))
+        seam.revise(theta)

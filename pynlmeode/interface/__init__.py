@@ -1,0 +1,1 @@
+"""R's calls, translated to ``Model``."""

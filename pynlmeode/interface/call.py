@@ -1,0 +1,155 @@
+"""One of R's calls, taken apart into a ``Model``'s arguments, the rows to fit, and options for the fit."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import find_column
+from pynlmeode.errors import DataError, DataWarning, ModelError
+from pynlmeode.interface.ode import BUILT_IN, SystemFunction
+from pynlmeode.model.expression import Expr, evaluate, names
+from pynlmeode.model.formula import split
+from pynlmeode.model.model import Model
+from pynlmeode.model.parser import Parser, parse
+from pynlmeode.model.variance import VarFixed
+from pynlmeode.problem.columns import Columns
+
+# R's tuning knobs, for failures that the alternation here recovers from by itself.
+_IDLE_CONTROLS = re.compile(r"(pnls|nls|ms)(maxiter|tol|verbose)|tolerance|minscale|niterem|returnobject|gradhess|apvar|"
+                            r"\.relstep|minabsparapvar|opt|optimmethod|natural|eval\.max|verbose|mswarnnoconv")  # fmt: skip
+_FIT_OPTIONS = ("max_iter", "covariance", "rtol", "solver", "multistart", "seed", "threads", "progress")
+
+
+class Call:
+    """``arguments`` for the ``Model``, ``options`` for ``fit``, and the ``data``."""
+
+    def __init__(self, formula: str, data: pd.DataFrame, grouping: Sequence[str], given: dict[str, Any]) -> None:
+        if not isinstance(data, pd.DataFrame):
+            raise DataError(f"The data must be a pandas DataFrame, not {type(data).__name__}.")
+        self.data, self.subject = data, None
+        self.options = {name: given.pop(name) for name in _FIT_OPTIONS if name in given}
+        given.pop("verbose", None)
+        weights, start = given.pop("weights", None), given.pop("start", None)
+        self.arguments: dict[str, Any] = given | {
+            "formula": formula,
+            "error": VarFixed(weights) if isinstance(weights, str) else weights or given.get("error", "additive"),
+            "start": start["fixed"] if isinstance(start, Mapping) and "fixed" in start else start,
+        }
+        for name, value in (self.arguments.pop("control", None) or {}).items():
+            self._control(name, value)
+        self._control("sigma", self.arguments.pop("sigma", None))
+        self._expand(grouping)
+
+    def _control(self, name: str, value: Any) -> None:
+        key = name.lower().replace("_", "")
+        if key == "sigma" and value:
+            self.arguments["hold"] = {**(self.arguments.get("hold") or {}), "sigma": value}
+        elif key == "maxiter":
+            self.options.setdefault("max_iter", max(int(value), 500))
+        elif key != "sigma" and not _IDLE_CONTROLS.fullmatch(key):
+            raise ModelError(f"control has no entry {name!r}.")
+
+    def _expand(self, grouping: Sequence[str]) -> None:
+        """Replace a call of a system of ODEs by its equations."""
+        functions = {**BUILT_IN, **(self.arguments.get("functions") or {})}
+        self.arguments["functions"] = {name: f for name, f in functions.items() if not isinstance(f, SystemFunction)}
+        text = self.arguments["formula"]
+        tokens = Parser(text, "formula").tokens
+        calls = [
+            k
+            for k, token in enumerate(tokens[:-1])
+            if isinstance(functions.get(token.value), SystemFunction) and tokens[k + 1].value == "("
+        ]
+        if len(calls) > 1:
+            raise ModelError("A formula can call only one system of ODEs, once. Use pn.Model for more.")
+        for k in calls:
+            depth = np.cumsum(
+                [(token[:2] == ("sign", "(")) - (token[:2] == ("sign", ")")) for token in tokens[k + 1 :]]
+            )
+            name, opening, closing = tokens[k], tokens[k + 1], tokens[k + 1 + np.argmin(depth > 0)]
+            found = functions[name.value].translate(
+                name.value, split(text[opening.stop : closing.start], ","), self.data, grouping
+            )
+            self.data, self.subject = found.data, found.subject
+            self.arguments |= {
+                "formula": f"{text[: name.start]}`{name.value}.value`{text[closing.stop :]}",
+                "equations": f"{self.arguments.get('equations', '')}\n{found.equations}\n`{name.value}.value` = {found.value}",
+                "columns": found.columns | (self.arguments.get("columns") or {}),
+                "interpolation": found.interpolation | (self.arguments.get("interpolation") or {}),
+            }
+            self.arguments.setdefault("same_row", "dose_first" if found.every_row_observed else "dose_only")
+            if found.rtol:
+                self.options.setdefault("rtol", min(found.rtol, 1e-6))
+
+    def unknown_names(self) -> list[str]:
+        """The formula's names that are not data columns, which R takes to be the parameters."""
+        model = Model(
+            self.arguments["formula"], self.arguments.get("equations", ""), functions=self.arguments["functions"]
+        )
+        tokens = Parser(self.arguments["formula"] + "\n" + model.equations, "formula").tokens
+        used = set(names([model.endpoints[0].mean, *model.system.expressions()])) - {
+            "t",
+            *model.states,
+            *self.data.columns,
+        }
+        return list(dict.fromkeys(token.value for token in tokens if token.value in used))
+
+    def select(self, model: Model, subset: Any, na_action: str | None, na_pattern: Any) -> pd.DataFrame:
+        """The rows to fit. Those outside ``na_pattern`` stay, as doses may, but are no observations."""
+        action = str(na_action).removeprefix("na.").removeprefix("na_").lower()
+        if action not in ("fail", "omit", "exclude", "pass", "include", "none"):
+            raise ModelError(f'na_action must be "fail", "omit" or "pass", not {na_action!r}.')
+        data = self.data if subset is None else self.data[_chosen(subset, self.data, "subset")]
+        used = [name for name in model.data_names() if name in data.columns]
+        observed = np.ones(len(data), bool) if na_pattern is None else _chosen(na_pattern, data, "na_pattern")
+        if model.states:  # a row with no response may still be a dose
+            doses = (
+                Columns(data, ()).numbers(amount) > 0 if (amount := find_column(data, "AMT", model.columns)) else False
+            )
+            used = [model.endpoints[0].column]
+            incomplete = data[used[0]].isna().to_numpy() & observed
+            lost = incomplete & ~np.asarray(doses)
+        else:
+            incomplete = lost = (
+                np.any([data[name].isna().to_numpy() for name in used] or [~observed], axis=0) & observed
+            )
+        if lost.any():
+            where = Columns(data, model.grouping[:1]).place(np.flatnonzero(lost))
+            which = ", ".join(name for name in used if data[name][lost].isna().any())
+            if action not in ("omit", "exclude"):
+                raise DataError(
+                    f'{which} is missing at {where}. Use na_action="omit" to leave those rows out, or na_pattern.'
+                )
+            warnings.warn(f"Left out for missing {which}: {where}.", DataWarning, stacklevel=4)
+        if not model.states:
+            return data if observed.all() and not lost.any() else data[observed & ~lost]
+        if observed.all() and not lost.any():
+            return data
+        column = find_column(data, "MDV", model.columns) or "MDV"
+        return data.assign(**{column: 1 * (~observed | incomplete | (data.get(column, 0) == 1))})
+
+
+def _chosen(condition: Any, data: pd.DataFrame, what: str) -> NDArray:
+    """Truth by row, from booleans, a function of the data, or text such as ``"~ !is.na(conc)"``."""
+    if not isinstance(condition, str):
+        chosen = np.asarray(condition(data) if callable(condition) else condition)
+        if chosen.dtype != bool or chosen.shape != (len(data),):
+            raise DataError(f"{what} needs True or False for each of the {len(data)} rows.")
+        return chosen
+    columns = Columns(data, ())
+
+    def lookup(leaf: Expr) -> NDArray:
+        if leaf.op == "symbol" and (name := leaf.value.removeprefix("is.na ")) != leaf.value:
+            columns.check(name)
+            return data[name].isna().to_numpy(float)
+        return columns.leaf(leaf)
+
+    text = re.sub(r"is\.na\(\s*`?([^()`]+?)`?\s*\)", r"`is.na \1`", condition.strip().removeprefix("~"))
+    return np.broadcast_to(np.nan_to_num(evaluate(parse(text, what), lookup)) != 0, len(data))

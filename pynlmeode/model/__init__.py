@@ -1,0 +1,1 @@
+"""The description of a model. Nothing here sees data."""

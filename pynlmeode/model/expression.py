@@ -1,0 +1,255 @@
+"""Expressions as a shared graph: equal expressions are one object, so common work is done once."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+
+def _comparison(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, test(a, b))
+
+
+# The primitive operations and their values. Truth is 1 or 0, and NaN passes through a test as in R.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "pow": np.power,
+    "lt": _comparison(np.less),
+    "le": _comparison(np.less_equal),
+    "eq": _comparison(np.equal),
+    "select": lambda test, a, b: np.where(np.isnan(test), np.nan, np.where(test != 0, a, b)),
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+    "floor": np.floor,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "expit": lambda x: 1 / (1 + np.exp(-x)),
+    "lgamma": np.vectorize(lambda x: math.lgamma(x) if x > 0 else math.nan, otypes=[float]),
+    "exprel": lambda x: np.where(x == 0, 1.0, np.expm1(x) / x),
+}
+
+
+class Expr:
+    """A node: an operation on arguments, a ``const``, a ``symbol``, or a ``level`` (is a column at this label?)."""
+
+    __slots__ = ("__weakref__", "args", "op", "value")
+    op: str
+    args: tuple[Expr, ...]
+    value: Any
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return add(self, lift(other))
+
+    def __radd__(self, other: float) -> Expr:
+        return add(lift(other), self)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return sub(self, lift(other))
+
+    def __rsub__(self, other: float) -> Expr:
+        return sub(lift(other), self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return mul(self, lift(other))
+
+    def __rmul__(self, other: float) -> Expr:
+        return mul(lift(other), self)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("div", other, self)
+
+    def __pow__(self, other: Expr | float) -> Expr:
+        return apply("pow", self, other)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode, (encode(self),)
+
+
+_nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def _node(op: str, args: tuple[Expr, ...], value: Any = None) -> Expr:
+    key = (op, args, value)
+    with _lock:
+        node = _nodes.get(key)
+        if node is None:
+            node = _nodes[key] = Expr()
+            node.op, node.args, node.value = key
+    return node
+
+
+def constant(value: float) -> Expr:
+    return _node("const", (), math.nan if value != value else float(value))
+
+
+def symbol(name: Any) -> Expr:
+    """Users' names are strings; ours are tuples, so the two cannot meet."""
+    return _node("symbol", (), name)
+
+
+def label(value: Any) -> str:
+    """The text of a level, the same for 1, 1.0 and "1"."""
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return str(int(value) if whole else value)
+
+
+def level(of: Expr, value: Any) -> Expr:
+    return _node("level", (of,), label(value))
+
+
+def lift(value: Expr | float) -> Expr:
+    return value if isinstance(value, Expr) else constant(value)
+
+
+ZERO, ONE = constant(0), constant(1)
+
+
+def add(a: Expr, b: Expr) -> Expr:
+    return b if a is ZERO else a if b is ZERO else _fold("add", (a, b))
+
+
+def sub(a: Expr, b: Expr) -> Expr:
+    return a if b is ZERO else -b if a is ZERO else ZERO if a is b else _fold("sub", (a, b))
+
+
+def mul(a: Expr, b: Expr) -> Expr:
+    if a is ZERO or b is ZERO:
+        return ZERO
+    return b if a is ONE else a if b is ONE else _fold("mul", (a, b))
+
+
+def _fold(op: str, args: tuple[Expr, ...]) -> Expr:
+    for arg in args:
+        if arg.op != "const":
+            return _node(op, args)
+    with np.errstate(all="ignore"):
+        return constant(float(OPERATIONS[op](*(np.float64(arg.value) for arg in args))))
+
+
+_ARITHMETIC = {"add": add, "sub": sub, "mul": mul}
+
+
+def apply(op: str, *operands: Expr | float) -> Expr:
+    """The operation ``op`` on its operands, with zeros, ones and constants folded away."""
+    args = tuple(map(lift, operands))
+    first, last = args[0], args[-1]
+    if op in _ARITHMETIC:
+        return _ARITHMETIC[op](*args)
+    if op in ("div", "pow") and last is ONE:
+        return first
+    if op == "div" and first is ZERO and last is not ZERO:
+        return ZERO
+    if op == "pow" and last is ZERO:
+        return ONE
+    if (op, first.op) in (("neg", "neg"), ("log", "exp")):
+        return first.args[0]
+    if op == "select" and (first is ONE or args[1] is last):
+        return args[1]
+    if op == "select" and first is ZERO:
+        return last
+    return _fold(op, args)
+
+
+def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every node once, arguments first. Nodes that ``stop`` accepts are listed but not entered."""
+    seen: dict[Expr, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, entered = stack.pop()
+        if node in seen:
+            continue
+        if entered or not node.args or (stop and stop(node)):
+            seen[node] = None
+        else:
+            stack.append((node, True))
+            stack.extend([(arg, False) for arg in node.args[::-1]])
+    return list(seen)
+
+
+def leaves(roots: Iterable[Expr]) -> list[Expr]:
+    """The inputs of the expressions, in order of appearance: symbols and level indicators."""
+    return [node for node in walk(roots, lambda node: node.op == "level") if node.op in ("symbol", "level")]
+
+
+def names(roots: Iterable[Expr]) -> list[Any]:
+    return [node.value for node in walk(roots) if node.op == "symbol"]
+
+
+def dependents(roots: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
+    """The sources, and the nodes under ``roots`` whose value depends on one."""
+    found = set(sources)
+    for node in walk(roots):
+        if not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
+    """The node's operation on other arguments."""
+    if tuple(args) == node.args:
+        return node
+    return level(args[0], node.value) if node.op == "level" else apply(node.op, *args)
+
+
+def substitute(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    done: dict[Expr, Expr] = {}
+    for node in walk(roots, replacements.__contains__):
+        done[node] = replacements[node] if node in replacements else rebuild(node, [done[arg] for arg in node.args])
+    return [done[root] for root in roots]
+
+
+def evaluate(root: Expr, lookup: Callable[[Expr], Any]) -> Any:
+    """The expression's value with NumPy; ``lookup`` gives the value of each leaf."""
+    done: dict[Expr, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in walk([root], lambda node: node.op == "level"):
+            if node.op == "const":
+                done[node] = np.float64(node.value)
+            elif node.op in OPERATIONS:
+                done[node] = OPERATIONS[node.op](*(done[arg] for arg in node.args))
+            else:
+                done[node] = lookup(node)
+    return done[root]
+
+
+def encode(root: Expr) -> list[list[Any]]:
+    """Plain data for the graph: one ``[op, value, argument positions]`` per node."""
+    position = {node: i for i, node in enumerate(walk([root]))}
+    return [[node.op, node.value, [position[arg] for arg in node.args]] for node in position]
+
+
+def decode(rows: Sequence[Sequence[Any]]) -> Expr:
+    nodes: list[Expr] = []
+    for op, value, positions in rows:
+        args = [nodes[i] for i in positions]
+        if op == "const":
+            nodes.append(constant(value))
+        elif op == "symbol":
+            nodes.append(symbol(tuple(value) if isinstance(value, list) else value))
+        elif op == "level":
+            nodes.append(level(args[0], value))
+        else:
+            OPERATIONS[op](*np.full(len(args), 0.5))  # raises for an unknown operation or a wrong argument count
+            nodes.append(apply(op, *args))
+    return nodes[-1]

@@ -1,0 +1,62 @@
+"""Maps between a parameter's natural scale and the unbounded one on which it is estimated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.expression import OPERATIONS, Expr
+from pynlmeode.model.functions import FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Transform:
+    name: str
+    forward: Callable[[Any], Any]  # natural to estimated
+    inverse: Callable[[Any], Any]
+    expression: Callable[[Expr], Expr]  # the inverse, for generated code
+    slope: Callable[[Any], Any]  # the inverse's derivative
+    low: float = -math.inf
+    high: float = math.inf
+
+    def checked(self, value: float, name: str) -> float:
+        """``forward(value)``, for a value that a user gave."""
+        if not self.low < value < self.high:
+            raise ModelError(f"{name} = {value:g} must lie strictly between {self.low:g} and {self.high:g}.")
+        return float(self.forward(value))
+
+    def __reduce__(self) -> str:
+        return self.name.upper()
+
+
+IDENTITY = Transform("identity", np.positive, np.positive, lambda x: x, np.ones_like)
+LOG = Transform("log", np.log, np.exp, FUNCTIONS["exp"], np.exp, low=0)
+LOGIT = Transform(
+    "logit",
+    lambda p: np.log(p / (1 - p)),
+    OPERATIONS["expit"],
+    FUNCTIONS["expit"],
+    lambda x: 0.25 / np.cosh(x / 2) ** 2,
+    low=0,
+    high=1,
+)
+ATANH = Transform("atanh", np.arctanh, np.tanh, FUNCTIONS["tanh"], lambda x: np.cosh(x) ** -2, low=-1, high=1)
+# For an SD that only ever appears squared: its sign is free, so it can reach zero and come back.
+FOLDED = Transform("folded", np.positive, np.abs, lambda x: x, np.sign, low=0)
+
+TRANSFORMS = {transform.name: transform for transform in (IDENTITY, LOG, LOGIT)}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A parameter of the residual model. A ``start`` of None is chosen from the data."""
+
+    name: str
+    transform: Transform
+    start: float | None = None
+    fixed: bool = False

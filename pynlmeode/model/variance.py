@@ -1,0 +1,202 @@
+"""Residual variance functions (Pinheiro & Bates 2000, section 5.2): Var(y) = sigma^2 g^2.
+
+A class gives g^2 as an expression; its derivatives are generated.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.expression import ONE, ZERO, Expr, apply, label, substitute, symbol
+from pynlmeode.model.formula import one_sided
+from pynlmeode.model.functions import absolute, exp, ifelse
+from pynlmeode.model.parser import parse
+from pynlmeode.model.structure import Structure
+from pynlmeode.model.transforms import FOLDED, IDENTITY, LOG, Scalar, Transform
+
+FITTED = symbol(("fitted",))
+ERRORS = ("additive", "proportional", "combined")
+
+Value = float | Mapping[Any, float] | None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a variance function may ask for."""
+
+    declare: Callable[[Scalar], Expr]  # registers a parameter, and gives its natural value
+    strata: Callable[[Sequence[str]], dict[str, Expr]]  # an indicator for each level of these columns
+
+
+class Var(Structure):
+    """A variance function of one covariate, by default the fitted value, with parameters for each stratum."""
+
+    scaled = True  # whether sigma is estimated as well
+    parameters: ClassVar[dict[str, tuple[Transform, float | None]]] = {}  # transform and default start
+
+    def __init__(self, value: Value | str = None, form: str = "~ fitted(.)", fixed: Any = None) -> None:
+        if isinstance(value, str):
+            value, form = None, value
+        self.value, self.form, self.fixed = value, form, fixed
+        covariates, self.groups = one_sided(form, type(self).__name__)
+        text = re.sub(r"fitted\(\s*\.?\s*\)", "`fitted(.)`", " + ".join(covariates) or "1")
+        self.covariates = substitute([parse(text, type(self).__name__)], {symbol("fitted(.)"): FITTED})
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        """g^2 at covariate ``v``, given the parameters' values in the order of ``parameters``."""
+        raise NotImplementedError
+
+    def given(self, name: str) -> tuple[Any, Any]:
+        """The user's start and fixed value for a parameter: each None, a number, or numbers by stratum."""
+        return self.value, self.fixed
+
+    def scalar(self, name: str, stratum: str | None, strata: Sequence[str | None]) -> Scalar:
+        start, fixed = (self._pick(given, stratum, strata) for given in self.given(name))
+        transform, default = self.parameters[name]
+        value = next((float(value) for value in (fixed, start, default) if value is not None), None)
+        return Scalar(f"error.{name}" + (f"[{stratum}]" if stratum else ""), transform, value, fixed is not None)
+
+    def _pick(self, given: Any, stratum: str | None, strata: Sequence[str | None]) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        by_label = {label(key): value for key, value in given.items()}
+        if unknown := [key for key in by_label if key not in strata]:
+            raise ModelError(f"{type(self).__name__} has no stratum {unknown[0]!r}. Its strata are {list(strata)}.")
+        return by_label.get(stratum)  # type: ignore[arg-type]
+
+    def expression(self, context: Context) -> Expr:
+        strata: Mapping[Any, Expr] = context.strata(self.groups) if self.groups else {None: ONE}
+        result = ZERO
+        for stratum, indicator in strata.items():
+            values = [context.declare(self.scalar(name, stratum, list(strata))) for name in self.parameters]
+            result = ifelse(indicator, self.squared(self.covariates[0], *values), result)
+        return result
+
+
+class VarFixed(Var):
+    """Variance proportional to a covariate: ``VarFixed("~ age")``."""
+
+    def __init__(self, value: str | None = None, form: str = "~ 1") -> None:
+        super().__init__(value, form)
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        return absolute(v)
+
+
+class VarPower(Var):
+    """SD = sigma |v|^power, where v is the covariate in ``form``. The parameter is ``error.power``."""
+
+    parameters: ClassVar = {"power": (IDENTITY, 0.0)}
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        return absolute(v) ** (2 * values[0])
+
+
+class VarExp(Var):
+    """SD = sigma exp(expon v), where v is the covariate in ``form``. The parameter is ``error.expon``."""
+
+    parameters: ClassVar = {"expon": (IDENTITY, 0.0)}
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        return exp(2 * values[0] * v)
+
+
+class VarIdent(Var):
+    """One SD per stratum, ``VarIdent(form="~ 1 | SEX")``: sigma for the first, times ``error.ratio[level]`` after."""
+
+    parameters: ClassVar = {"ratio": (LOG, 1.0)}
+
+    def __init__(self, value: Value | str = None, form: str = "~ 1", fixed: Any = None) -> None:
+        super().__init__(value, form, fixed)
+
+    def expression(self, context: Context) -> Expr:
+        strata = context.strata(self.groups) if self.groups else {}
+        named = {label(key) for given in (self.value, self.fixed) if isinstance(given, Mapping) for key in given}
+        reference = next((stratum for stratum in strata if stratum not in named), None)
+        if strata and reference is None:
+            raise ModelError("VarIdent gives ratios to one stratum: leave that one out of value and fixed.")
+        result = ONE
+        for stratum, indicator in strata.items():
+            if stratum != reference:
+                result = ifelse(indicator, context.declare(self.scalar("ratio", stratum, list(strata))) ** 2, result)
+        return result
+
+
+class _TwoParameters(Var):
+    def given(self, name: str) -> tuple[Any, Any]:
+        if not (isinstance(self.fixed or {}, Mapping) and set(self.fixed or {}) <= set(self.parameters)):
+            raise ModelError(f"{type(self).__name__} takes fixed as a dict with keys among {list(self.parameters)}.")
+        return getattr(self, name), (self.fixed or {}).get(name)
+
+
+class VarConstPower(_TwoParameters):
+    """SD = sigma (const + |v|^power). The parameters are ``error.const`` and ``error.power``."""
+
+    parameters: ClassVar = {"const": (LOG, 1.0), "power": (IDENTITY, 0.5)}
+
+    def __init__(self, const: Value = None, power: Value = None, form: str = "~ fitted(.)", fixed: Any = None) -> None:
+        super().__init__(None, form, fixed)
+        self.const, self.power = const, power
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        return (values[0] + absolute(v) ** values[1]) ** 2
+
+
+class VarConstProp(_TwoParameters):
+    """SD = sqrt(const^2 + prop^2 v^2), with ``error.const`` and ``error.prop``. sigma would be redundant, and is 1."""
+
+    scaled = False
+    parameters: ClassVar = {"const": (FOLDED, None), "prop": (FOLDED, None)}
+
+    def __init__(self, const: Value = None, prop: Value = None, form: str = "~ fitted(.)", fixed: Any = None) -> None:
+        super().__init__(None, form, fixed)
+        self.const, self.prop = const, prop
+        self.scaled = bool(fixed)
+
+    def squared(self, v: Expr, /, *values: Expr) -> Expr:
+        return values[0] ** 2 + (values[1] * v) ** 2
+
+
+class VarComb(Var):
+    """The product of variance functions. A parameter name that recurs gets its position: ``error.power.2``."""
+
+    def __init__(self, *functions: Var) -> None:
+        if not functions or not all(isinstance(function, Var) for function in functions):
+            raise ModelError(
+                'VarComb takes variance functions, such as VarComb(VarIdent(form="~ 1 | SEX"), VarPower()).'
+            )
+        self.functions = list(functions)
+        self.covariates = [expr for function in functions for expr in function.covariates]
+        self.groups = tuple(name for function in functions for name in function.groups)
+        self.scaled = all(function.scaled for function in functions)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"functions": self.functions}
+
+    def expression(self, context: Context) -> Expr:
+        result, taken = ONE, set()
+
+        def declare(scalar: Scalar) -> Expr:
+            name = f"{scalar.name}.{position}" if scalar.name in taken else scalar.name
+            taken.add(name)
+            return context.declare(replace(scalar, name=name))
+
+        for position, function in enumerate(self.functions, 1):  # noqa: B007
+            result *= function.expression(replace(context, declare=declare))
+        return result
+
+
+def variance(error: str | Var, context: Context) -> Expr:
+    """The residual variance of one endpoint, in terms of ``FITTED``."""
+    if error == "combined":
+        add, prop = (context.declare(Scalar(f"sigma.{part}", FOLDED)) for part in ("add", "prop"))
+        return add**2 + (prop * FITTED) ** 2
+    if isinstance(error, str):
+        sigma = context.declare(Scalar("sigma", LOG))
+        return apply("pow", sigma * FITTED if error == "proportional" else sigma, 2)
+    sigma = context.declare(Scalar("sigma", LOG) if error.scaled else Scalar("sigma", LOG, 1.0, fixed=True))
+    return sigma**2 * error.expression(context)

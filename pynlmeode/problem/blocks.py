@@ -1,0 +1,139 @@
+"""A block of random effects: from its parameters to a square root of its covariance, and to SDs and correlations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.covariance import Pd, cholesky
+from pynlmeode.problem.coding import Column
+
+Limits = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Effect:
+    name: str
+    parameter: str
+    column: Column
+
+
+class Block:
+    """Its ``names`` are the SDs and then the correlations; ``given`` values may be NaN for unknown.
+
+    The parameters are the structure's own (L is linear in them) unless some entries are held or bounded. Then they
+    are the free SDs and the inverse tanh of the free correlations.
+    """
+
+    def __init__(self, structure: Pd, effects: Sequence[Effect], level: int, suffix: str) -> None:
+        self.structure, self.effects, self.level = structure, effects, level
+        self.size = size = len(effects)
+        self.pairs = [(i, j) for i in range(size) for j in range(i + 1, size)] if structure.correlated else []
+        self.names = [f"sd({effect.name}{suffix})" for effect in effects]
+        self.names += [f"cor({effects[i].name}, {effects[j].name}{suffix})" for i, j in self.pairs]
+        self.aliases = {
+            f"cor({effects[j].name}, {effects[i].name}{suffix})": size + k for k, (i, j) in enumerate(self.pairs)
+        }
+        self._basis = structure.basis(size)
+        # Entries of ``names`` that are one parameter have the same number.
+        self._tied = (
+            np.r_[np.zeros(size, int), np.ones(len(self.pairs), int)]
+            if structure.shared
+            else np.arange(len(self.names))
+        )
+        self.given = np.full(len(self.names), np.nan)
+        if structure.value is not None:
+            cov = np.array(structure.value)
+            if cov.shape != (size, size) or not np.allclose(cov, cov.T) or np.any(np.linalg.eigvalsh(cov) <= 0):
+                raise ModelError(f"{type(structure).__name__}'s value must be a {size} by {size} covariance matrix.")
+            self.given = self._describe(cov)
+        self.held = np.zeros(len(self.names), bool)
+        self._bounds: dict[int, Limits] = {}
+        self._free: NDArray | None = None
+
+    def settle(self, start: Mapping[str, float], hold: Mapping[str, float], bounds: Mapping[str, Limits]) -> None:
+        for k, name in enumerate(self.names):
+            same = self._tied == self._tied[k]
+            if name in hold or (name in start and not self.held[k]):
+                value = self.given[same] = hold.get(name, start.get(name))
+                self.held[same] = name in hold
+                if not ((value > 0 or (value == 0 and name in hold)) if k < self.size else abs(value) < 1):  # type: ignore[operator,arg-type]
+                    raise ModelError(f"{name} = {value} must be {'positive' if k < self.size else 'between -1 and 1'}.")
+            if name in bounds:
+                self._bounds[self._tied[k]] = bounds[name]
+        if self.held.any() or self._bounds:
+            self._free = np.unique(self._tied[~self.held])
+
+    @property
+    def count(self) -> int:
+        return len(self._basis if self._free is None else self._free)
+
+    def _covariance(self, values: NDArray) -> tuple[NDArray, NDArray]:
+        correlation = np.eye(self.size, dtype=values.dtype)
+        for (i, j), value in zip(self.pairs, values[self.size :], strict=True):
+            correlation[i, j] = correlation[j, i] = value
+        return values[: self.size], correlation
+
+    def _describe(self, cov: NDArray) -> NDArray:
+        sd = np.sqrt(np.diag(cov))
+        return np.array([*sd, *(cov[i, j] / (sd[i] * sd[j]) if cov[i, j] else 0.0 for i, j in self.pairs)])
+
+    def coordinates(self, values: NDArray) -> tuple[NDArray, NDArray]:
+        """The parameters for these SDs and correlations, and the size against which each is small (0 if none)."""
+        sd, correlation = self._covariance(values)
+        if np.linalg.eigvalsh(correlation)[0] < -1e-12 if self.pairs else False:
+            raise ModelError(f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix.")
+        if self._free is not None:
+            at = np.searchsorted(self._tied, self._free)
+            return np.where(at < self.size, values[at], np.arctanh(values[at] * (at >= self.size))), values[at] * (
+                at < self.size
+            )
+        weights = self._basis / np.sum(self._basis**2, axis=(1, 2), keepdims=True)
+        root = self.structure.root(correlation * np.outer(sd, sd))
+        rows = np.abs(self._basis).sum(axis=2)
+        return np.sum(weights * root, axis=(1, 2)), rows @ sd / rows.sum(axis=1)
+
+    def limits(self) -> list[Limits]:
+        if self._free is None:
+            return [(-np.inf, np.inf)] * self.count
+        found = []
+        for tie in self._free:
+            low, high = self._bounds.get(tie, (-np.inf, np.inf))
+            if np.searchsorted(self._tied, tie) < self.size:
+                found.append((low if low > 0 else -high, high))
+            else:
+                found.append((np.arctanh(low) if low > -1 else -np.inf, np.arctanh(high) if high < 1 else np.inf))
+        return found
+
+    def _constrained_root(self, theta: NDArray) -> NDArray:
+        assert self._free is not None
+        values = self.given.astype(theta.dtype)
+        values[~self.held] = theta[np.searchsorted(self._free, self._tied[~self.held])]
+        values[self.size :] = np.where(self.held, values, np.tanh(values))[self.size :]
+        sd, correlation = self._covariance(values)
+        return (sd if not self.pairs else sd * np.where(sd.real < 0, -1, 1))[:, None] * cholesky(correlation)
+
+    def root(self, theta: NDArray) -> tuple[NDArray, NDArray]:
+        """L, with cov = L L', and its derivative in each parameter."""
+        if self._free is None:
+            return (theta @ self._basis.reshape(len(theta), -1)).reshape(self.size, self.size), self._basis
+        # A complex step gives derivatives that are exact to rounding.
+        slopes = [self._constrained_root(theta + 1e-30j * step).imag * 1e30 for step in np.eye(len(theta))]
+        return self._constrained_root(theta), np.reshape(slopes, (len(theta), self.size, self.size))
+
+    def values(self, theta: NDArray) -> tuple[NDArray, NDArray]:
+        """The SDs and correlations, and their Jacobian."""
+        root, slopes = self.root(theta)
+        values, change = self._describe(root @ root.T), slopes @ root.T
+        sd = np.maximum(values[: self.size], 1e-150)
+        relative = np.diagonal(change, axis1=1, axis2=2).T / sd[:, None] ** 2
+        jacobian = [*(relative * sd[:, None])]
+        for (i, j), correlation in zip(self.pairs, values[self.size :], strict=True):
+            jacobian.append(
+                (change[:, i, j] + change[:, j, i]) / (sd[i] * sd[j]) - correlation * (relative[i] + relative[j])
+            )
+        return np.where(self.held, self.given, values), np.array(jacobian) * ~self.held[:, None]

@@ -1,0 +1,124 @@
+"""The design columns of formulas, learnt from the fitted data and kept as expressions, so that new data reuses them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.expression import ONE, ZERO, Expr, level, mul, names, symbol
+from pynlmeode.model.formula import Factor, Terms
+from pynlmeode.problem.columns import Columns
+
+MAX_COLUMNS = 2000
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a design matrix, named as formulaic names it. The intercept's name and term are empty."""
+
+    name: str
+    term: str
+    expr: Expr
+
+
+class Coding:
+    """Learns from these ``rows`` of the data: the levels of factors, centres, and orthogonal polynomials."""
+
+    def __init__(self, columns: Columns, rows: NDArray) -> None:
+        self._columns, self._rows = columns, rows
+        self.levels: dict[Expr, list[str]] = {}
+
+    def design(self, terms: Terms, parameter: str) -> list[Column]:
+        """Treatment contrasts by R's rule: a factor loses its first level if the term without it is in the model."""
+        present = {frozenset(term) for term in terms.terms}
+        design: list[Column] = []
+        for term in terms.terms:
+            parts, size = [], 1
+            for factor in term:
+                margin = frozenset(term) - {factor}
+                parts.append(self._factor(factor, reduced=margin in present))
+                size *= len(parts[-1])
+                if factor.expr in self.levels:
+                    present.add(margin)  # a full set of levels spans its margin
+            if len(design) + size > MAX_COLUMNS:
+                raise ModelError(f"The formula for {parameter} has more than the limit of {MAX_COLUMNS} coefficients.")
+            for reverse in product(*parts[::-1]):  # the first factor varies fastest, as in R
+                labels, exprs = [text for text, _ in reverse[::-1]], [expr for _, expr in reverse[::-1]]
+                design.append(Column(":".join(labels), ":".join(f.name for f in term), reduce(mul, exprs, ONE)))
+        return design
+
+    def refuse_aliased(self, design: Sequence[Column], parameter: str) -> None:
+        if all(column.expr is ONE for column in design):
+            return
+        matrix = np.column_stack([self._values(column.expr, column.name) for column in design])
+        norms = np.linalg.norm(matrix, axis=0)
+        triangle = np.linalg.qr(np.vstack([matrix / np.where(norms, norms, 1), np.zeros((len(design),) * 2)]), "r")
+        for k in np.flatnonzero(np.abs(np.diag(triangle)) < 1e-9)[:1]:
+            weights = np.linalg.lstsq(triangle[:k, :k], triangle[:k, k])[0]
+            others = [design[j].name or "the intercept" for j in np.flatnonzero(np.abs(weights) > 1e-6)]
+            cause = f"is aliased with {', '.join(others)}" if others else "is zero on every row"
+            raise DataError(
+                f"{parameter}.{design[k].name} cannot be estimated: it {cause}. Remove it from the formula."
+            )
+
+    def strata(self, groups: Sequence[str], rows: NDArray) -> dict[str, Expr]:
+        """An indicator for each combination of these columns that the rows hold, in order of appearance."""
+        for name in groups:
+            self._levels(symbol(name), name, rows)
+        coded = [self._columns.codes(symbol(name)) for name in groups]
+        found, first = np.unique(np.column_stack([codes[rows] for codes, _ in coded]), axis=0, return_index=True)
+        strata = {}
+        for combination in found[np.argsort(first)]:
+            labels = [texts[code] for (_, texts), code in zip(coded, combination, strict=True)]
+            strata["*".join(labels)] = reduce(mul, map(level, map(symbol, groups), labels))
+        return strata
+
+    def refuse_new_levels(self, columns: Columns, rows: NDArray, used: Sequence[Expr]) -> None:
+        for expr in {leaf.args[0] for leaf in used if leaf.op == "level"} & self.levels.keys():
+            codes, labels = columns.codes(expr)
+            new = np.array([*(text not in self.levels[expr] for text in labels), False])[codes[rows]]
+            if new.any():
+                raise DataError(
+                    f"{names([expr])[0]} has the level {labels[codes[rows][new][0]]!r} at {columns.place(rows[new])}, "
+                    f"which the fit has not seen. Its levels are {self.levels[expr]}."
+                )
+
+    def _values(self, expr: Expr, name: str) -> NDArray:
+        return self._columns.finite(expr, self._rows, name)
+
+    def _levels(self, expr: Expr, name: str, rows: NDArray) -> list[str]:
+        codes, labels = self._columns.codes(expr)
+        self._columns.require(expr, rows, np.where(codes[rows] < 0, np.nan, 0), name)
+        found = [labels[code] for code in np.unique(codes[rows])]
+        self.levels[expr] = list(dict.fromkeys([*self.levels.get(expr, ()), *found]))
+        return found
+
+    def _factor(self, factor: Factor, reduced: bool) -> list[tuple[str, Expr]]:
+        name, kind, x = factor.name, factor.kind, factor.expr
+        if kind == "factor" or (kind == "column" and self._columns.is_text(x.value)):
+            levels = self._levels(x, name, self._rows)
+            if reduced and len(levels) < 2:
+                raise DataError(f"The factor {name} has only the level {levels[0]!r}. Remove it from the formula.")
+            return [(f"{name}[{'T.' * reduced}{text}]", level(x, text)) for text in levels[reduced:]]
+        if kind in ("column", "numeric"):
+            return [(name, x)]
+        if kind == "raw_poly":
+            return [(f"{name}[{k}]", x**k) for k in range(1, factor.degree + 1)]
+        values = self._values(x, name)
+        if len(np.unique(values)) <= factor.degree:
+            raise DataError(f"{name} needs more than {factor.degree} different values.")
+        if kind != "poly":
+            return [(name, (x - values.mean()) / (values.std(ddof=1) if kind == "scale" else 1))]
+        # Polynomials orthonormal on the data, by their three-term recurrence (Kennedy and Gentle 1980, 8.5).
+        polynomials, norms = [ZERO, ONE], [1.0, float(len(values))]
+        for _ in range(factor.degree):
+            centre = values @ self._values(polynomials[-1], name) ** 2 / norms[-1]
+            polynomials.append((x - centre) * polynomials[-1] - polynomials[-2] * (norms[-1] / norms[-2]))
+            norms.append(np.sum(self._values(polynomials[-1], name) ** 2))
+        return [(f"{name}[{k}]", polynomials[k + 1] / np.sqrt(norms[k + 1])) for k in range(1, factor.degree + 1)]

@@ -1,0 +1,103 @@
+"""The values of expressions on the rows of a data frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import numeric, place
+from pynlmeode.errors import DataError
+from pynlmeode.model.expression import Expr, evaluate, label, names, symbol
+from pynlmeode.model.parser import suggest
+
+
+class Columns:
+    """Reads each column once. Whatever is missing is NaN until ``require`` is asked about it."""
+
+    def __init__(self, data: pd.DataFrame, subject: Sequence[str]) -> None:
+        self.data, self.subject = data, subject
+        self._values: dict[Expr, NDArray] = {}
+        self._codes: dict[Expr, tuple[NDArray, list[str]]] = {}
+
+    def check(self, name: str) -> None:
+        if name not in self.data.columns:
+            raise DataError(
+                f"{name!r} is not a column of the data, nor a state, a defined name or a parameter."
+                f"{suggest(name, self.data.columns)} If it is a parameter, name it in start or fixed."
+            )
+
+    def place(self, rows: NDArray) -> str:
+        return place(self.data, self.subject, np.unique(rows))
+
+    def replace(self, name: str, values: Any) -> None:
+        """Use these values for a column; the caller's frame is not touched."""
+        self.data = self.data.copy(deep=False)
+        self.data[name] = getattr(values, "array", values)
+        self._values.clear()
+        self._codes.clear()
+
+    def leaf(self, leaf: Expr) -> NDArray:
+        if leaf not in self._values:
+            if leaf.op == "level":
+                codes, labels = self.codes(leaf.args[0])
+                self._values[leaf] = np.array([*(text == leaf.value for text in labels), np.nan])[codes]
+            else:
+                self.check(leaf.value)
+                self._values[leaf] = numeric(self.data, leaf.value, self.subject)
+        return self._values[leaf]
+
+    def numbers(self, name: str) -> NDArray:
+        return self.leaf(symbol(name))
+
+    def values(self, expr: Expr) -> NDArray:
+        result = evaluate(expr, self.leaf)
+        return result if np.ndim(result) else np.full(len(self.data), result)
+
+    def codes(self, expr: Expr) -> tuple[NDArray, list[str]]:
+        """Each row's level (-1 if missing), and the levels' labels: in a categorical's own order, or else sorted."""
+        if expr not in self._codes:
+            if expr.op == "symbol":
+                self.check(expr.value)
+            codes, levels = pd.factorize(self.data[expr.value] if expr.op == "symbol" else self.values(expr), sort=True)
+            labels = [label(level) for level in levels]
+            missing = np.array([*(text.strip() in ("", ".") for text in labels), True])
+            self._codes[expr] = np.where(missing[codes], -1, codes), labels
+        return self._codes[expr]
+
+    def is_text(self, name: str) -> bool:
+        """Whether a column holds categories, so that a formula makes a factor of it."""
+        self.check(name)
+        column = self.data[name]
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return True
+        if pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "boolean", "empty"):
+            return False
+        labels = self.codes(symbol(name))[1]
+        numbers = pd.to_numeric(pd.Series(labels), errors="coerce").notna()
+        if numbers.mean() > 0.5 and (not numbers.all() or len(labels) > 10):
+            odd = next((f" such as {text!r}" for text, number in zip(labels, numbers, strict=True) if not number), "")
+            raise DataError(
+                f"Column {name!r} holds numbers, but is stored as text{odd}. Convert it to numbers (pn.read does), "
+                f"or write factor({name}) if these are categories."
+            )
+        return True
+
+    def require(self, expr: Expr, rows: NDArray, values: NDArray, what: str) -> NDArray:
+        """Give back ``values``, the expression at these rows, if all are finite."""
+        if np.isfinite(values).all():
+            return values
+        bad = rows[~np.isfinite(values)]
+        for name in names([expr]):
+            if name in self.data.columns and len(missing := bad[self.codes(symbol(name))[0][bad] < 0]):
+                raise DataError(
+                    f"Column {name!r} is missing at {self.place(missing)}. Fill it in or drop those subjects; for a "
+                    f'value that varies in time, interpolation={{"{name}": "previous"}} fills the gaps.'
+                )
+        raise DataError(f"{what} is not finite at {self.place(bad)}. Correct the values, or drop those rows.")
+
+    def finite(self, expr: Expr, rows: NDArray, what: str) -> NDArray:
+        return self.require(expr, rows, self.values(expr)[rows], what)

@@ -1,0 +1,47 @@
+"""Notice an oral one-compartment fit in which absorption and elimination may have changed places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.backend.jets import jacobian
+from pynlmeode.model.expression import ZERO, Expr, leaves, substitute
+from pynlmeode.model.functions import exp
+from pynlmeode.problem.problem import Problem
+
+
+def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
+    """The absorption and elimination rates of each first-order depot that feeds a lone compartment."""
+    for call in problem.model.curves:
+        if call.name == "SSfol":
+            ke, ka = substitute([problem.model.system.resolve(arg) for arg in call.args[2:4]], problem.layout.meanings)
+            yield exp(ka), exp(ke)
+    dynamics = problem.dynamics
+    dosed = [problem.states.index(state) for state in problem.schedule.dosing()]
+    if len(dosed) != 1 or len(dynamics.states) < 2:
+        return
+    rates, depot = jacobian(dynamics.slopes, dynamics.states), dosed[0]
+    for central, row in enumerate(rates):
+        if central != depot and [j for j, rate in enumerate(row) if rate is not ZERO] == sorted((depot, central)):
+            yield -rates[depot][depot], -row[central]
+
+
+def flip_flop(problem: Problem, theta: NDArray) -> list[str]:
+    """A message, if the typical subject absorbs more slowly than it eliminates."""
+    known = {*problem.layout.directions, *problem.dynamics.covariates}
+    for ka, ke in _rate_pairs(problem):
+        if set(leaves([ka, ke])) <= known:
+            design = problem.design
+            directions = design.offset[0].copy()
+            np.add.at(directions, design.owner, design.x[0] * theta[: len(design.owner)])
+            absorption, elimination = (problem.value(rate, directions, 0) for rate in (ka, ke))
+            if 0 < absorption < elimination:
+                return [
+                    f"Flip-flop: absorption ({absorption:.3g}) is slower than elimination ({elimination:.3g}). The twin "
+                    "solution, with these rates swapped and the volume rescaled, has the same typical curve; start "
+                    "with faster absorption to reach it."
+                ]
+    return []

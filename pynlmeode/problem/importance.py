@@ -1,0 +1,43 @@
+"""Importance sampling of each subject's random effects, round their mode."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.problem.modes import Modes
+from pynlmeode.problem.seam import Seam
+
+DEGREES = 5  # of the t distribution
+DEFENSIVE = 0.1  # the share drawn from the population instead, which bounds the weights (Hesterberg 1995)
+
+
+class Proposal:
+    """A t distribution with the modes' expected Hessian, mixed with the population's distribution."""
+
+    def __init__(self, modes: Modes) -> None:
+        self._centre, root, seam = modes.u + modes.step, modes.root, modes.seam
+        self._factor = np.linalg.cholesky(np.eye(len(root)) + root.T @ modes.lifted(modes.sums.fisher) @ root)
+        self._spread = np.linalg.inv(self._factor)
+        self._log_scale = np.log(np.diagonal(self._factor, axis1=1, axis2=2)).sum(axis=1)
+        self._log_scale += (
+            math.lgamma((DEGREES + len(root)) / 2) - math.lgamma(DEGREES / 2) - len(root) / 2 * math.log(DEGREES / 2)
+        )
+        self._points = Modes(Seam(seam.problem, 0, seam.numerics))
+        self._points.move(seam.theta)
+
+    def draw(self, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
+        """One u for each subject, and its log weight, whose exponential has the subject's likelihood as its mean."""
+        subjects, q = self._centre.shape
+        z = rng.standard_normal((subjects, q))
+        near = self._centre + np.einsum("si,sij->sj", z, self._spread) / np.sqrt(
+            rng.chisquare(DEGREES, (subjects, 1)) / DEGREES
+        )
+        u = np.where(rng.random((subjects, 1)) < DEFENSIVE, z, near)
+        distance = np.sum(np.einsum("si,sij->sj", u - self._centre, self._factor) ** 2, axis=1)
+        log_t = self._log_scale - (DEGREES + q) / 2 * np.log1p(distance / DEGREES)
+        log_density = np.logaddexp(math.log(1 - DEFENSIVE) + log_t, math.log(DEFENSIVE) - 0.5 * np.sum(u**2, axis=1))
+        values = self._points.measure(u)
+        return u, np.where(np.isfinite(values), -0.5 * values - log_density, -np.inf)

@@ -1,0 +1,162 @@
+"""The subjects' conditional modes at given parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.problem.newton import FAILED, FIRST, KNOWN, PHASE, VALUE, Search, Sums, extrapolate, measure, newton
+from pynlmeode.problem.seam import Seam
+
+Job = Callable[[int, NDArray], None]
+
+
+class Modes:
+    """After ``find``: the modes ``u`` and ``eta``, and the seam's jets and the ``sums`` there.
+
+    A search ends when Newton's step would gain less than ``tolerance``; that step is kept in ``step``.
+    """
+
+    def __init__(self, seam: Seam, tolerance: float = 1e-8, interaction: bool = True) -> None:
+        self.seam, self._tolerance, self._interaction = seam, tolerance, interaction
+        subjects, q = seam.eta.shape
+        self.u, self.trial, self.step = np.zeros((3, subjects, q))
+        self.state = np.zeros((subjects, 5))
+        self.root, self._transposed = np.zeros((2, q, q))
+        self.sums, self._anchor = self._sums(seam.eta), self._sums(np.zeros((subjects, q)))
+        self._anchor_theta: NDArray | None = None
+        self._change = np.zeros(len(seam.theta))
+        self._workers: dict[int, Search] = {}
+        self.evaluations = 0  # of one subject
+
+    def _sums(self, eta: NDArray) -> Sums:
+        design = self.seam.design
+        runs, random, directions = len(design.x), self.seam.basis.random, self.seam.basis.directions
+        return Sums(
+            gradient=np.zeros((runs, directions)),
+            curvature=np.zeros((runs, random, directions)),
+            fisher=np.zeros((runs, random, random)),
+            eta=eta,
+        )
+
+    def worker(self, index: int) -> Search:
+        if index not in self._workers:
+            seam, problem, q = self.seam, self.seam.problem, len(self.root)
+            self._workers[index] = Search(
+                design=seam.design,
+                jets=seam.jets,
+                y=problem.y,
+                censoring=problem.censoring,
+                limit=problem.limit,
+                interaction=self._interaction,
+                root=self.root,
+                transposed=self._transposed,
+                subjects=np.zeros(len(self.u), np.int64),
+                sums=self.sums,
+                anchor=self._anchor,
+                change=self._change,
+                tolerance=self._tolerance,
+                rivals=np.zeros((0, q)),
+                u=self.u,
+                trial=self.trial,
+                step=self.step,
+                state=self.state,
+                matrices=np.zeros((6, q, q)),
+                vectors=np.zeros((5, max(q, seam.design.directions))),
+            )
+        return self._workers[index]
+
+    @property
+    def eta(self) -> NDArray:
+        return (self.u + self.step) @ self.root.T
+
+    def move(self, theta: NDArray) -> NDArray:
+        """Set the parameters, and give the derivatives of L."""
+        self.seam.set_theta(theta)
+        self.root[:], slopes = self.seam.problem.layout.root(theta)
+        self._transposed[:] = self.root.T
+        return slopes
+
+    def find(self, start: NDArray | None = None, then: Job | None = None, rivals: Any = None) -> bool:
+        """Search from ``start``, or else from the anchor, and run ``then`` on each chunk while its jets are at hand.
+
+        Says whether every subject's likelihood could be computed.
+        """
+        warm = start is None and self._anchor_theta is not None
+        self.state[:, PHASE:], self.step[:] = FIRST, 0.0
+        if warm:
+            self._change[:] = self.seam.theta - self._anchor_theta
+        else:
+            self.trial[:] = 0.0 if start is None else start
+            self.seam.eta[:] = self.trial @ self._transposed
+
+        def job(index: int, subjects: NDArray) -> None:
+            search, count = self.worker(index), len(subjects)
+            if rivals is not None or len(search.rivals):
+                search.rivals = self.u[:0] if rivals is None else rivals
+            search.subjects[:count] = subjects
+            if warm:
+                extrapolate(search, count)
+            while count:
+                self.seam.evaluate_some(index, search.subjects[:count])
+                count = newton(search, count)
+            if then:
+                search.subjects[: len(subjects)] = subjects
+                then(index, subjects)
+
+        self.seam.team.run(job)
+        self.evaluations += int(self.state[:, -1].sum())
+        return bool((self.state[:, PHASE] != FAILED).all())
+
+    @property
+    def values(self) -> NDArray:
+        """Each subject's l: -2 log of the joint density of its data and u, without constants."""
+        return self.state[:, VALUE]
+
+    def measure(self, u: NDArray) -> NDArray:
+        """Give l at these points, and fill the sums, without searching."""
+        self.trial[:], self.seam.eta[:] = u, u @ self._transposed
+
+        def job(index: int, subjects: NDArray) -> None:
+            self.seam.evaluate_some(index, subjects)
+            self.worker(index).subjects[: len(subjects)] = subjects
+            measure(self.worker(index), len(subjects))
+
+        self.seam.team.run(job)
+        return self.values
+
+    def by_subject(self, by_run: NDArray) -> NDArray:
+        """Sums over each subject's runs."""
+        first = self.seam.design.first_run
+        total, some = np.zeros((len(first) - 1, *by_run.shape[1:])), np.diff(first) > 0
+        total[some] = np.add.reduceat(by_run, first[:-1][some])
+        return total
+
+    def lifted(self, by_run: NDArray) -> NDArray:
+        """Second derivatives along the directions, carried over to each subject's eta."""
+        z, carrier = self.seam.design.z, self.seam.design.carrier
+        return self.by_subject(by_run[:, carrier][:, :, carrier] * z[:, :, None] * z[:, None])
+
+    def anchor(self) -> None:
+        """Let later searches start from what is known here."""
+        self._anchor_theta = self.seam.theta.copy()
+        for name in ("gradient", "curvature", "fisher", "eta"):
+            getattr(self._anchor, name)[:] = getattr(self.sums, name)
+
+    def recheck(self, thorough: bool = False) -> tuple[NDArray, NDArray]:
+        """Search again from other starts. Give the best modes, and the subjects for which they are new.
+
+        The jets are left at other points: ``find`` from the result brings them back.
+        """
+        best, lowest = self.u + self.step, self.values.copy()
+        first, q = lowest.copy(), len(self.root)
+        # The population's values, and the far side of them; then, if thorough, both ends of each effect's range.
+        starts = [np.zeros(q), -1.5 * best / np.maximum(np.abs(best).max(axis=1, initial=0, keepdims=True), 1e-9)]
+        for start in starts + ([*2 * np.eye(q)[:20], *-2 * np.eye(q)[:20]] if thorough else []):
+            self.find(start, rivals=best)
+            better = (self.state[:, PHASE] != KNOWN) & (self.values < lowest - 1e-3)
+            best[better], lowest[better] = self.u[better], self.values[better]
+        return best, np.flatnonzero(lowest < first)

@@ -1,0 +1,181 @@
+"""Which rows of the data are observations: of which endpoint, in which group, with what value and censoring."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import find_column, group_codes, numeric
+from pynlmeode.data.events import read_events
+from pynlmeode.errors import DataError
+from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
+from pynlmeode.model.model import Endpoint, Model, by_endpoint
+from pynlmeode.model.parser import suggest
+from pynlmeode.problem.columns import Columns
+
+
+class Observations:
+    """The validated ``events``, and the ``wanted`` records: the observations in a fit, or else all that are predicted."""
+
+    def __init__(self, model: Model, data: pd.DataFrame, fitting: bool, any_endpoint: bool = False) -> None:
+        if not isinstance(data, pd.DataFrame):
+            raise DataError(f"The data must be a pandas DataFrame, not {type(data).__name__}. pn.read reads a file.")
+        if not len(data):
+            raise DataError("The data has no rows.")
+        if not data.columns.is_unique:
+            raise DataError(f"The column {data.columns[data.columns.duplicated()][0]!r} appears twice. Rename one.")
+        self.model, self.data = model, data
+        identifier = find_column(data, "ID", model.columns)
+        correlated = model.correlation.groups[:1] if model.correlation and not (model.states and identifier) else ()
+        self.grouping = model.grouping or correlated or ((identifier,) if identifier else ())
+        if fitting and model.levels and not self.grouping:
+            raise DataError(
+                'Random effects need a grouping column. The data has no ID: say which, as in groups="Subject".'
+            )
+        if not fitting and not set(self.grouping) <= set(data.columns):
+            self.grouping = tuple(name for name in self.grouping[:1] if name in data.columns)
+        # A system of equations runs over one outermost group, unless an ID role says that it is a smaller unit.
+        self.subject = self.grouping[:1]
+        if model.states and identifier and ("ID" in model.columns or identifier in self.grouping):
+            inner = self.grouping[: self.grouping.index(identifier)] if identifier in self.grouping else self.subject
+            self.subject = (*inner, identifier)
+        self.columns = Columns(data, self.subject)
+
+        self.endpoint = np.zeros(len(data), np.int64) if any_endpoint else self._endpoints()
+        self.raw = self._raw_response(fitting)
+        self.events = events = read_events(
+            data,
+            subject=self.subject,
+            response=self.raw,
+            states=model.states,
+            columns=model.columns,
+            same_row=model.same_row,
+        )
+        candidates = events.observed if fitting else events.predicted
+        self.wanted = candidates & (self.endpoint[events.row] >= 0)
+        self.other_endpoints = events.row[candidates & ~self.wanted]
+        self.missing = events.missing[self.endpoint[events.missing] >= 0]
+        if fitting:
+            self._check_endpoints()
+
+    @cached_property
+    def groups(self) -> list[NDArray]:
+        """For each level of grouping, each record's group."""
+        subject, rows = self.events.subject, self.events.row
+        levels = [self.grouping[: k + 1] for k in range(max(len(self.grouping), 1))]
+        return [subject if columns == self.subject else group_codes(self.data, columns)[rows] for columns in levels]
+
+    def _endpoints(self) -> NDArray:
+        """Each row's position among the model's endpoints, or -1."""
+        model = self.model
+        if model.endpoint is None or (len(model.endpoints) == 1 and model.endpoint not in self.data.columns):
+            return np.zeros(len(self.data), np.int64)
+        if model.endpoint not in self.data.columns:
+            raise DataError(
+                f"The data has no endpoint column {model.endpoint!r}.{suggest(model.endpoint, self.data.columns)}"
+            )
+        codes, labels = self.columns.codes(symbol(model.endpoint))
+        position = {endpoint.key: k for k, endpoint in enumerate(model.endpoints)}
+        return np.array([*(position.get(text, -1) for text in labels), -1])[codes]
+
+    def _raw_response(self, fitting: bool) -> NDArray | None:
+        raw = None
+        for k, endpoint in enumerate(self.model.endpoints):
+            if endpoint.column in self.data.columns:
+                values = self.columns.leaf(symbol(endpoint.column))
+                raw = values if raw is None else np.where(self.endpoint == k, values, raw)
+            elif fitting:
+                hint = suggest(endpoint.column, self.data.columns)
+                raise DataError(f"The data has no response column {endpoint.column!r}.{hint}")
+        return raw
+
+    def _check_endpoints(self) -> None:
+        model, events = self.model, self.events
+        rows = events.row[events.observed]
+        if not len(rows):
+            raise DataError("The data has no observations: every row is a dose, another event, or has no response.")
+        if model.endpoint is not None:
+            self.columns.check(model.endpoint)
+            codes, labels = self.columns.codes(symbol(model.endpoint))
+            if (codes[rows] < 0).any():
+                raise DataError(
+                    f"{model.endpoint} is missing at {self.columns.place(rows[codes[rows] < 0])}. Fill it in."
+                )
+            for k in np.flatnonzero(np.bincount(self.endpoint[rows] + 1, minlength=len(model.endpoints) + 1)[1:] == 0):
+                seen = [labels[code] for code in np.unique(codes[rows])]
+                raise DataError(
+                    f"No observation has {model.endpoint} = {model.endpoints[k].key}. Its values are {seen}."
+                )
+            return
+        for role in ("DVID", "CMT") if model.states else ("DVID",):
+            column = find_column(self.data, role, model.columns)
+            if column is None:
+                continue
+            codes, labels = self.columns.codes(symbol(column))
+            telling = np.array([*(role == "DVID" or text != "0" for text in labels), False])[codes[rows]]
+            kinds, subjects = codes[rows][telling], events.subject[events.observed][telling]
+            differ = kinds[1:] != kinds[:-1]
+            if role == "CMT":  # one compartment for each subject may only tell the route of dosing
+                pure = ~np.isin(rows[telling], events.row[events.dose]) if differ.any() else telling[telling]
+                differ = (np.diff(kinds[pure]) != 0) & (np.diff(subjects[pure]) == 0)
+            if differ.any() and not self._chooses_by_row(column):
+                found = [labels[code] for code in np.unique(kinds)]
+                raise DataError(
+                    f"The observations have different values of {column} ({', '.join(found[:6])}), but the model has one "
+                    f'formula. Give one for each, as in Model({{{found[0]}: "DV ~ cp", ...}}, endpoint="{column}"), or '
+                    "drop the column if they all measure the same thing."
+                )
+
+    def _chooses_by_row(self, column: str) -> bool:
+        """Whether the one formula already tells the rows apart: by this column, or by testing another for equality."""
+        mean = self.model.endpoints[0].mean
+        tested = names(node for node in walk([mean]) if node.op in ("eq", "level"))
+        return column in names([mean]) or any(name in self.data.columns for name in tested)
+
+    def response(self, rows: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+        """At these rows, on the formula's scale: the value or limit, the censoring (1 below, -1 above), and LIMIT."""
+        assert self.raw is not None
+        model, raw = self.model, self.raw[rows]
+        censoring, limit = np.zeros(len(rows), np.int64), np.full(len(rows), np.nan)
+        if column := find_column(self.data, "CENS", model.columns):
+            flags = np.nan_to_num(numeric(self.data, column)[rows])
+            if (bad := (flags != 0) & (np.abs(flags) != 1)).any():
+                raise DataError(
+                    f"{column} must be 0, 1 (below DV) or -1 (above it) at {self.columns.place(rows[bad])}."
+                )
+            censoring = flags.astype(np.int64)
+        y = np.empty(len(rows))
+        limits = (column := find_column(self.data, "LIMIT", model.columns)) and numeric(self.data, column)[rows]
+        for k, endpoint in enumerate(model.endpoints):
+            own = self.endpoint[rows] == k
+            if (lloq := by_endpoint(model.lloq, endpoint.key)) is not None:
+                below = own & (raw < lloq) & (censoring >= 0)
+                raw, censoring = np.where(below, lloq, raw), np.where(below, 1, censoring)
+            y[own] = self.on_scale(endpoint, raw[own], rows[own])
+            if limits is not None:
+                limit[own] = self.on_scale(endpoint, limits[own], rows[own])  # type: ignore[index]
+            if censoring[own].any() and np.any(
+                self.on_scale(endpoint, raw[own] + 1e-6 * np.abs(raw[own]), rows[own]) < y[own]
+            ):
+                raise DataError(
+                    f"Censoring needs a left side that rises with {endpoint.column}, such as its logarithm."
+                )
+        if not np.isfinite(y).all():
+            raise DataError(
+                f"The left side of the formula is not finite at {self.columns.place(rows[~np.isfinite(y)])}; a logarithm "
+                "needs a positive response. Set MDV = 1 on those rows, censor them with lloq=, or use a combined error."
+            )
+        if limits is not None and (bad := np.where(censoring < 0, limit <= y, limit >= y) & (censoring != 0)).any():
+            raise DataError(f"LIMIT must lie beyond the censoring limit in DV at {self.columns.place(rows[bad])}.")
+        return y, censoring, np.where(np.isfinite(limit), limit, np.nan)
+
+    def on_scale(self, endpoint: Endpoint, raw: NDArray, rows: NDArray) -> NDArray:
+        """The formula's left side at these rows, with ``raw`` in place of the response column."""
+
+        def lookup(leaf: Expr) -> NDArray:
+            return raw if leaf.value == endpoint.column else self.columns.leaf(leaf)[rows]
+
+        return evaluate(endpoint.response, lookup)

@@ -1,0 +1,236 @@
+"""The parameter vector, theta: free coefficients, free residual parameters, then the random effects' parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.expression import ONE
+from pynlmeode.model.parser import suggest
+from pynlmeode.model.transforms import ATANH, FOLDED, IDENTITY, LOG, Transform
+from pynlmeode.problem.blocks import Block, Effect
+from pynlmeode.problem.coding import Coding, Column
+from pynlmeode.problem.observations import Observations
+from pynlmeode.problem.residual import Series, residual_variance
+
+
+@dataclass(frozen=True)
+class Coefficient:
+    """A fixed effect or a residual parameter. ``value``, its start or held value, is on the estimated scale."""
+
+    name: str
+    label: str  # its name on the estimated scale
+    owner: str  # the model parameter that it is part of; a residual parameter is its own
+    column: Column
+    transform: Transform
+    value: float = np.nan
+    held: bool = False
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    endpoint: int = -1  # of a variance function's parameter
+
+
+def _squeeze(name: Any) -> Any:
+    return "".join(name.replace("**", "^").replace('"', "'").split()) if isinstance(name, str) else name
+
+
+class Parameters:
+    """Every parameter of a model on some data, by name. A fit's ``Parameters`` also serve for new data."""
+
+    def __init__(self, observations: Observations, rows: NDArray, outputs: NDArray) -> None:
+        """Factor levels are learnt from ``rows``, and the residual model from the rows that have ``outputs``."""
+        self.model = model = observations.model
+        self.coding = coding = Coding(observations.columns, rows)
+        self.transforms = {name: parameter.transform for name, parameter in model.parameters.items()}
+        self.fixed = [
+            Coefficient(f"{name}.{column.name}", f"{name}.{column.name}", name, column, IDENTITY)
+            if column.name
+            else Coefficient(name, parameter.label, name, column, parameter.transform)
+            for name, parameter in model.parameters.items()
+            for column in coding.design(parameter.terms, name)
+        ]
+        self.blocks = list(self._blocks(observations))
+        self.variance, scalars, endpoints = residual_variance(observations, coding, outputs)
+        if model.correlation is not None:
+            scalars += Series(observations, outputs, model.correlation).scalars()
+        self.residual = [
+            Coefficient(s.name, s.name, s.name, Column("", "", ONE), s.transform, held=s.fixed, endpoint=endpoint)
+            for s, endpoint in zip(scalars, [*endpoints, *[-1] * len(scalars)], strict=False)
+        ]
+        self._settle({s.name: s.start for s in scalars if s.start is not None})
+
+        self.free = [c for c in (*self.fixed, *self.residual) if not c.held]
+        self.n_fixed = sum(not c.held for c in self.fixed)
+        ends = np.cumsum([len(self.free), *(block.count for block in self.blocks)]).tolist()
+        self.parts = [slice(a, b) for a, b in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+        self.size = ends[-1]
+
+    def _blocks(self, observations: Observations) -> Iterator[Block]:
+        for level, structure in enumerate(self.model.levels):
+            suffix = f" | {self.model.grouping[level]}" if level else ""
+            seen: set[str] = set()
+            for block in structure.blocks:
+                effects = [
+                    Effect(f"{name}.{column.name}" if column.name else name, name, column)
+                    for name, terms in block.terms.items()
+                    for column in self.coding.design(terms, name)
+                ]
+                if not effects or (twice := seen & {effect.name for effect in effects}):
+                    raise ModelError(
+                        f"random lists {min(twice)!r} twice." if effects else "A random formula has no terms."
+                    )
+                seen |= {effect.name for effect in effects}
+                yield Block(block, effects, level, suffix)
+
+    @cached_property
+    def _spellings(self) -> dict[Any, list[str]]:
+        """Each way of naming parameters, without spaces, and what it names."""
+        known: dict[Any, list[str]] = {}
+        for k, c in enumerate(self.fixed):
+            known[k] = [c.name]
+            in_r = c.name.replace("[T.", "").replace("]", "") if c.column.name else f"{c.name}.(Intercept)"
+            known |= {_squeeze(in_r): [c.name], _squeeze(c.label): [c.label], _squeeze(c.name): [c.name]}
+        for c in self.residual:
+            known.setdefault(c.name.partition("[")[0], []).append(c.name)
+        for block in self.blocks:
+            known |= {_squeeze(alias): [block.names[k]] for alias, k in block.aliases.items()}
+        return known | {_squeeze(name): [name] for name in self.names}
+
+    def knows(self, name: str) -> bool:
+        return _squeeze(name) in self._spellings
+
+    def resolve(self, given: Mapping[Any, Any], what: str) -> dict[str, Any]:
+        """The same values under the parameters' own names. A narrower name overrides a wider one, such as ``sigma``."""
+        if not given:
+            return {}
+        known, found = self._spellings, {}
+        listed = sum(isinstance(key, int) for key in given)
+        if listed and max(key for key in given if isinstance(key, int)) + 1 != len(self.fixed):
+            raise ModelError(f"start has {listed} values, but needs {len(self.fixed)}: {[c.name for c in self.fixed]}.")
+        for key in given:
+            if _squeeze(key) not in known:
+                raise ModelError(
+                    f"{what} names {key!r}, which is not a parameter.{suggest(key, self.names)} They are {self.names}."
+                )
+        for key in sorted(given, key=lambda key: (not isinstance(key, int), -len(known[_squeeze(key)]))):
+            found |= dict.fromkeys(known[_squeeze(key)], given[key])
+        return found
+
+    def _settle(self, defaults: dict[str, float]) -> None:
+        model = self.model
+        start, hold, bounds = (self.resolve(getattr(model, what), what) for what in ("start", "hold", "bounds"))
+        start = defaults | start | {c.name: defaults[c.name] for c in self.residual if c.held}
+        varying = {effect.parameter for block in self.blocks for effect in block.effects}
+        varying |= {c.owner for c in self.fixed if c.column.name}
+        varying |= {name for name, parameter in model.parameters.items() if parameter.terms.offset.op != "const"}
+
+        def settled(c: Coefficient) -> Coefficient:
+            if c.name in hold and not c.column.name and c.owner not in varying:
+                self.transforms[c.owner] = IDENTITY  # so that a held Imax may be 1
+                return replace(c, transform=IDENTITY, label=c.name, value=hold[c.name], held=True)
+            held = c.name in hold or c.label in hold
+            source = hold if held else start
+            value = source.get(c.label, np.nan) if c.label != c.name else np.nan
+            if np.isnan(value) and c.name in source:
+                value = c.transform.checked(source[c.name], c.name)
+            low, high = bounds.get(c.label, (-np.inf, np.inf))
+            if c.name in bounds:
+                low, high = bounds[c.name]
+                high = c.transform.checked(high, f"The upper bound of {c.name}") if high < c.transform.high else np.inf
+                floor = -high if c.transform is FOLDED else -np.inf
+                low = c.transform.checked(low, f"The lower bound of {c.name}") if low > c.transform.low else floor
+            if not held and (value < low or value > high):
+                raise ModelError(f"The start of {c.name} lies outside its bounds.")
+            return replace(c, value=value, held=held or c.held, limits=(low, high))
+
+        self.transforms |= {c.name: c.transform for c in self.residual}
+        self.fixed, self.residual = list(map(settled, self.fixed)), list(map(settled, self.residual))
+        for block in self.blocks:
+            block.settle(start, hold, bounds)
+
+    def refuse_aliased(self) -> None:
+        for name in self.model.parameters:
+            self.coding.refuse_aliased([c.column for c in self.fixed if c.owner == name and not c.held], name)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every parameter, held ones too, in the order in which results list them."""
+        random = [name for block in self.blocks for name in block.names]
+        return [*(c.name for c in self.fixed), *random, *(c.name for c in self.residual)]
+
+    @property
+    def scales(self) -> list[Transform]:
+        """For each of ``names``, the scale on which its estimate is nearest to normal."""
+        random = [LOG if k < block.size else ATANH for block in self.blocks for k in range(len(block.names))]
+        residual = [LOG if c.transform is FOLDED else c.transform for c in self.residual]
+        return [*(c.transform for c in self.fixed), *random, *residual]
+
+    @property
+    def held(self) -> NDArray:
+        random = [held for block in self.blocks for held in block.held]
+        return np.array([*(c.held for c in self.fixed), *random, *(c.held for c in self.residual)], bool)
+
+    def limits(self) -> NDArray:
+        """Lower and upper bounds of theta."""
+        found = [*(c.limits for c in self.free), *(pair for block in self.blocks for pair in block.limits())]
+        return np.reshape(found, (-1, 2)).T
+
+    def values(self, theta: NDArray) -> tuple[NDArray, NDArray]:
+        """Each of ``names``, fixed effects on their estimated scale and the rest natural; and the Jacobian in theta."""
+        free = iter(enumerate(theta))
+        values, slopes = np.zeros(len(self.names)), np.zeros((len(self.names), self.size))
+        for row, c in zip(
+            [*range(len(self.fixed)), *range(-len(self.residual), 0)], self.fixed + self.residual, strict=True
+        ):
+            k, value = (-1, c.value) if c.held else next(free)
+            inverse = c.transform.inverse if row < 0 else float
+            values[row] = inverse(value)
+            if not c.held:
+                slopes[row, k] = c.transform.slope(value) if row < 0 else 1
+        row = len(self.fixed)
+        for block, part in zip(self.blocks, self.parts, strict=True):
+            span, row = slice(row, row + len(block.names)), row + len(block.names)
+            values[span], slopes[span, part] = block.values(theta[part])
+        return values, slopes
+
+    def natural(self, values: NDArray) -> NDArray:
+        """``values`` with the fixed effects on their natural scale too."""
+        return np.array(
+            [*(c.transform.inverse(v) for c, v in zip(self.fixed, values, strict=False)), *values[len(self.fixed) :]]
+        )
+
+    def correlation(self, theta: NDArray) -> NDArray:
+        """The natural values of the residual correlation's parameters."""
+        free = iter(theta[self.n_fixed :])
+        values = [(c, c.value if c.held else next(free)) for c in self.residual]
+        return np.array([c.transform.inverse(value) for c, value in values if c.endpoint < 0])
+
+    def vector(self, values: NDArray) -> NDArray:
+        """theta, from ``values``."""
+        known = dict(zip(self.names, values, strict=True))
+        random = [block.coordinates(np.array([known[name] for name in block.names]))[0] for block in self.blocks]
+        free = [
+            known[c.name] if k < self.n_fixed else c.transform.forward(known[c.name]) for k, c in enumerate(self.free)
+        ]
+        return np.concatenate([free, *random])
+
+    def covariances(self, theta: NDArray) -> list[NDArray]:
+        """The covariance of the random effects at each level."""
+        found = []
+        for level in range(len(self.model.levels)):
+            size = len(self.effects(level))
+            root, at = np.zeros((size, size)), 0
+            for block, part in zip(self.blocks, self.parts, strict=True):
+                if block.level == level:
+                    root[at : at + block.size, at : at + block.size] = block.root(theta[part])[0]
+                    at += block.size
+            found.append(root @ root.T)
+        return found
+
+    def effects(self, level: int) -> list[Effect]:
+        return [effect for block in self.blocks if block.level == level for effect in block.effects]

@@ -1,0 +1,215 @@
+"""``Problem``: a model bound to data, ready for the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.backend.dynamics import Dosing, Dynamics
+from pynlmeode.backend.jets import Basis
+from pynlmeode.backend.kernels.engine import Records
+from pynlmeode.backend.system import System, compiled
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.equations import TIME
+from pynlmeode.model.expression import ZERO, Expr, evaluate, leaves, names, substitute, symbol
+from pynlmeode.model.model import Model
+from pynlmeode.model.variance import FITTED
+from pynlmeode.problem.design import Layout
+from pynlmeode.problem.observations import Observations
+from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.residual import Series, by_endpoint
+from pynlmeode.problem.schedule import Schedule
+
+
+class Problem:
+    """Its outputs are at ``rows`` of the data, subject by subject.
+
+    When ``fitting`` these are the observations, with their values ``y``; otherwise every row that gets a prediction.
+    ``parameters`` from a fit keep its coding. ``outputs`` replace the endpoints' means. ``sequential`` prepares for
+    correlated residuals to be taken one after another, each given the last.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: pd.DataFrame,
+        *,
+        fitting: bool = True,
+        parameters: Parameters | None = None,
+        outputs: Sequence[Expr] = (),
+        sequential: bool = False,
+    ) -> None:
+        self.model, self.data, self.sequential = model, data, sequential and model.correlation is not None
+        self.observations = observations = Observations(model, data, fitting, any_endpoint=bool(outputs))
+        self.schedule = schedule = Schedule(observations)
+        self.rows = schedule.row[schedule.output]
+        if parameters is None:
+            self._refuse_shadows()
+        self.parameters = parameters or Parameters(observations, np.unique(schedule.row), self.rows)
+        if fitting:
+            self.y, self.censoring, self.limit = observations.response(self.rows)
+
+        outputs = list(outputs) or [by_endpoint(model, [endpoint.mean for endpoint in model.endpoints])]
+        dosing, lines = schedule.dosing(), model.system.lines
+        self.states = self._needed_states(outputs, list(dosing))
+        slopes = [lines["d/dt"][state] for state in self.states]
+        initial = [lines["initial"].get(state, ZERO) for state in self.states]
+        doses = [dosing.get(state, Dosing()) for state in self.states]
+        exprs = [*outputs, *slopes, *initial, *(expr for dose in doses for expr in dose[:4])]
+        self.used = {name for name in names(exprs) if name in model.parameters}
+        self.layout = layout = Layout(self.parameters, schedule, self.used, self.sequential)
+        self.design, self.n_subjects = layout.design, layout.n_subjects
+
+        exprs = substitute(exprs, layout.meanings)
+        exprs = substitute(exprs, schedule.meanings(leaves(exprs)))
+        states = tuple(map(symbol, self.states))
+        known = {*layout.directions, *states, *([TIME] if model.states else [])}
+        k, n = len(outputs), len(states)
+        self.dynamics = Dynamics(
+            outputs=tuple(exprs[:k]),
+            directions=layout.directions,
+            covariates=tuple(leaf for leaf in leaves(exprs) if leaf not in known),
+            states=states,
+            slopes=tuple(exprs[k : k + n]),
+            initial=tuple(exprs[k + n : k + 2 * n]),
+            dosing=tuple(Dosing(*exprs[k + 2 * n + 4 * i :][:4], dose.infused) for i, dose in enumerate(doses)),  # type: ignore[call-arg,arg-type]
+        )
+        if parameters is not None:
+            design = [c.column.expr for c in parameters.fixed if c.owner in self.used]
+            design += [e.column.expr for block in parameters.blocks for e in block.effects if e.parameter in self.used]
+            parameters.coding.refuse_new_levels(observations.columns, schedule.row, leaves(design))
+        elif fitting:
+            self._refuse_unmatched_text()
+        self._records: Records | None = None
+
+    def _refuse_shadows(self) -> None:
+        roles = {*self.observations.events.roles.values(), *(endpoint.column for endpoint in self.model.endpoints)}
+        for name in self.model.parameters:
+            if name in self.data.columns and name not in roles:
+                raise ModelError(
+                    f"{name!r} is both a parameter and a column of the data. Rename one, or drop the column."
+                )
+
+    def _refuse_unmatched_text(self) -> None:
+        """A misspelt level would otherwise just be false on every row."""
+        for leaf in self.dynamics.covariates:
+            if leaf.op == "level" and leaf.value not in (labels := self.observations.columns.codes(leaf.args[0])[1]):
+                raise DataError(f"No row has {names([leaf])[0]} == {leaf.value!r}. Its values are {labels[:20]}.")
+
+    def _needed_states(self, outputs: list[Expr], dosed: list[str]) -> list[str]:
+        """The states that are dosed, or that can affect an output."""
+        slopes, needed = self.model.system.lines["d/dt"], set()
+        new = {*dosed, *names(outputs)} & slopes.keys()
+        while new:
+            needed |= new
+            new = (set(names(slopes[state] for state in new)) & slopes.keys()) - needed
+        return [state for state in self.model.states if state in needed]
+
+    def basis(self, order: int) -> Basis:
+        return Basis(self.design.directions if order else 0, self.design.random if order == 2 else 0)
+
+    def compile(self, order: int, solver: str = "auto") -> tuple[System, Records]:
+        """The system with derivatives up to this order, and the records to run it on."""
+        system = compiled(self.dynamics, self.basis(order), solver)
+        if self._records is None:
+            self._refuse_steady_state(system)
+            schedule, covariates = self.schedule, self.dynamics.covariates
+            table = np.empty((len(schedule.row), len(covariates)))
+            for k, leaf in enumerate(covariates):
+                needed = None if k in system.steering else schedule.output
+                table[:, k] = schedule.values(leaf, f"Column {names([leaf])[0]!r}", needed)
+            self._records = schedule.records(self.layout.first_record, table, system.steering, self.states)
+        return system, self._records
+
+    def _refuse_steady_state(self, system: System) -> None:
+        if not len(rows := self.schedule.steady_rows()):
+            return
+        place = self.observations.columns.place
+        if system.tables.clock >= 0 or system.switches.thresholds or system.tables.timed:
+            raise ModelError(
+                f"There is a steady-state dose at {place(rows)}, but the equations depend on the time (through t or "
+                "linear interpolation), so no cycle repeats. Give the earlier doses with ADDL instead."
+            )
+        if len(rows := self.schedule.steady_rows(2)) and any(b is not ZERO for b in system.forcing or [None]):
+            raise ModelError(
+                f"SS = 2 at {place(rows)} adds one steady state to another, which holds only for linear equations "
+                "with no input of their own. Give the earlier doses with ADDL instead."
+            )
+
+    @cached_property
+    def variance(self) -> Expr:
+        """The residual variance, in terms of ``FITTED``, directions and covariates."""
+        variance = self.parameters.variance
+        if self.parameters.coding.levels:
+            self.parameters.coding.refuse_new_levels(self.observations.columns, self.rows, leaves([variance]))
+        for name in names([variance]):
+            if name in self.model.parameters or name in self.model.states or name in self.model.system.lines["name"]:
+                if name not in self.data.columns:
+                    raise ModelError(f"A variance function takes fitted(.) and data columns, and {name!r} is neither.")
+        meanings = {key: value for key, value in self.layout.meanings.items() if isinstance(key.value, tuple)}
+        return substitute([variance], meanings | {FITTED: FITTED})[0]
+
+    @cached_property
+    def series(self) -> Series:
+        assert self.model.correlation is not None
+        return Series(self.observations, self.rows, self.model.correlation)
+
+    @cached_property
+    def first_output(self) -> NDArray:
+        """Where each subject's outputs begin, and one past the last."""
+        return self.design.first_output[self.design.first_run]
+
+    @cached_property
+    def run(self) -> NDArray:
+        """The run of each output."""
+        return np.repeat(np.arange(len(self.design.x)), np.diff(self.design.first_output))
+
+    @cached_property
+    def subject(self) -> NDArray:
+        """The subject of each output."""
+        return self.layout.subject[self.schedule.output]
+
+    @property
+    def censored(self) -> bool:
+        return bool(self.censoring.any() or not np.isnan(self.limit).all())
+
+    @property
+    def n_effects(self) -> int:
+        """The length of one subject's eta."""
+        return len(self.design.carrier)
+
+    def slots(self, level: int) -> tuple[pd.Index, NDArray, NDArray]:
+        """The groups of a level: their labels, their subjects, and where their effects begin in eta."""
+        observations, found = self.observations, self.layout.levels[level]
+        if level == 0:  # also those with nothing observed
+            subjects, first = np.unique(observations.groups[0], return_index=True)
+            rows, at = observations.events.row[first], np.zeros(len(first), np.int64)
+        else:
+            own = np.flatnonzero(~self.schedule.carrier)
+            first = own[np.unique((self.layout.subject * found.groups + found.group)[own], return_index=True)[1]]
+            subjects, rows, at = (
+                self.layout.subject[first],
+                self.schedule.row[first],
+                found.first + found.size * found.group[first],
+            )
+        labels = observations.columns.data[list(observations.grouping[: level + 1])].iloc[rows]
+        index = (
+            pd.MultiIndex.from_frame(labels) if level else pd.Index(labels.iloc[:, 0].tolist(), name=labels.columns[0])
+        )
+        return index, subjects, at
+
+    def value(self, expr: Expr, directions: NDArray, run: int) -> float:
+        """An expression in the directions and covariates, at the start of a run."""
+        known, record = dict(zip(self.layout.directions, directions, strict=True)), self.layout.first_record[run]
+        return float(evaluate(expr, lambda leaf: known[leaf] if leaf in known else self.schedule.leaf(leaf)[record]))
+
+    def describe(self, directions: NDArray, run: int) -> str:
+        """The individual parameters at the start of a run, for a message."""
+        used = [name for name in self.model.parameters if name in self.used]
+        return ", ".join(
+            f"{name} = {self.value(self.layout.meanings[symbol(name)], directions, run):.4g}" for name in used
+        )

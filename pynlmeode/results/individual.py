@@ -1,0 +1,132 @@
+"""A new patient: the conditional distribution of their random effects, and forecasts from it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from pynlmeode.data.columns import find_column
+from pynlmeode.errors import DataError
+from pynlmeode.problem.grid import Grid
+from pynlmeode.problem.importance import Proposal
+from pynlmeode.problem.modes import Modes
+from pynlmeode.problem.observations import Observations
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import Seam
+from pynlmeode.results.prediction import Output, Predictor, effect_tables, matched_effects, outputs_at, output_names
+
+DRAWS = 2000
+
+
+class Individual:
+    """One patient's ``random_effects`` (by level, as in a fit) and individual ``parameters``.
+
+    With no measurements, the patient is a member of the population, and intervals span it.
+    """
+
+    def __init__(self, predictor: Predictor, data: pd.DataFrame, grouping: tuple[str, ...]) -> None:
+        model, self._predictor = predictor.parameters.model, predictor
+        self.data = data = data.assign(**{name: 1 for name in grouping[:1] if name not in data.columns})
+        observations = Observations(model, data, fitting=False)
+        if observations.groups[0].max() > 0:
+            raise DataError(f"individualize takes one patient, but the data has several values of {grouping[0]}.")
+        self._modes = None
+        if (observations.events.observed & observations.wanted).any() and grouping:
+            self._problem = Problem(model, data, parameters=predictor.parameters, sequential=True)
+            self._modes = modes = Modes(Seam(self._problem, 2, predictor.numerics), tolerance=1e-10)
+            with np.errstate(all="ignore"):
+                modes.move(predictor.theta)
+                if not modes.find():
+                    modes.seam.refuse_failure("for this patient")
+                modes.find(modes.recheck(thorough=True)[0])
+        else:
+            self._problem = predictor.bind(data)
+        eta = self._modes.eta if self._modes else np.zeros((1, self._problem.n_effects))
+        self.random_effects = effect_tables(self._problem, eta) if grouping else {}
+
+    @property
+    def parameters(self) -> pd.Series:
+        """The patient's own parameters, on the natural scale, at their last record."""
+        grid = Grid(self._problem.model, self.data, self._along)
+        return self.predict(grid.spans[-1, 1:], output=list(self._problem.model.parameters)).iloc[0].rename(None)
+
+    @cached_property
+    def _along(self) -> str:
+        model = self._problem.model
+        covariates = [leaf.value for leaf in self._problem.dynamics.covariates if leaf.value in self.data.columns]
+        column = find_column(self.data, "TIME", model.columns) or (covariates[0] if len(covariates) == 1 else None)
+        if column is None:
+            raise DataError(
+                'The data has no TIME column to predict along. Name it in the model: columns={"TIME": ...}.'
+            )
+        return column
+
+    def predict(
+        self,
+        times: ArrayLike,
+        output: Output = None,
+        interval: float | None = None,
+        doses: pd.DataFrame | None = None,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """The ``output`` quantities (by default each endpoint's prediction) at these times, as a table by time.
+
+        ``interval=0.9`` adds ``<name>_lower`` and ``<name>_upper``, from the uncertainty in the patient's random
+        effects and without measurement error. ``doses`` are further records, merged into the patient's by time; what
+        they leave out of the covariates is carried forward.
+        """
+        model, times = self._problem.model, np.atleast_1d(np.asarray(times, dtype=float))
+        if not np.isfinite(times).all() or not (interval is None or 0 < interval < 1):
+            raise DataError("The times must be finite, and interval must lie between 0 and 1.")
+        grid = Grid(model, self.data if doses is None else self._with_doses(doses), self._along)
+        model, frame, new = grid.frame(np.full(len(times), len(grid.spans) - 1), times)
+        names = output_names(output) or [endpoint.qualified("IPRED") for endpoint in model.endpoints]
+        problem = self._predictor.bind(frame, output, model, default=[endpoint.mean for endpoint in model.endpoints])
+        wanted = np.searchsorted(problem.rows, new)
+        eta = matched_effects(problem, self.random_effects, len(self.random_effects))[0]
+        values = outputs_at(problem, self._predictor.theta, eta, self._predictor.numerics)[wanted]
+        table = pd.DataFrame(values, pd.Index(times, name=self._along), names)
+        if interval is None:
+            return table
+        seam = Seam(problem, 0, self._predictor.numerics, variance=False)
+        draws, weights = self._draws(problem, np.random.default_rng(seed))
+        samples = np.array([seam.evaluate(self._predictor.theta, draw)[wanted, :, 0] for draw in draws])
+        seam.refuse_failure("in prediction", np.isnan(seam.jets).any(axis=(1, 2)))
+        limits = np.nanquantile(
+            samples, [0.5 - interval / 2, 0.5 + interval / 2], axis=0, weights=weights, method="inverted_cdf"
+        )
+        for k, name in enumerate(names):
+            table[f"{name}_lower"], table[f"{name}_upper"] = limits[:, :, k]
+        return table[[f"{name}{suffix}" for name in names for suffix in ("", "_lower", "_upper")]]
+
+    def _with_doses(self, doses: pd.DataFrame) -> pd.DataFrame:
+        model, data = self._problem.model, self.data
+        grid = Grid(model, data, self._along)
+        roles = grid.observations.events.roles
+        doses = doses.rename(columns=lambda name: roles.get(str(name).upper(), name))
+        doses = doses.assign(**{name: data[name].iloc[-1] for name in grid.observations.grouping[:1]})
+        if "EVID" not in roles:
+            doses = doses.drop(columns="EVID", errors="ignore")
+        elif roles["EVID"] not in doses.columns:
+            doses = doses.assign(**{roles["EVID"]: 1})
+        events = {*roles.values(), *(endpoint.column for endpoint in model.endpoints), "CENS"} - {self._along}
+        start = grid.observations.events.row[grid.first[-1]]
+        last = pd.concat([data.iloc[start:], doses], ignore_index=True).sort_values(self._along, kind="stable")
+        for name in data.columns.difference([*doses.columns, *events]):
+            last[name] = last[name].where(last.index < len(data) - start, last[name].ffill().bfill())
+        return pd.concat([data.iloc[:start], last], ignore_index=True)
+
+    def _draws(self, problem: Problem, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
+        """Weighted draws of eta for the problem: from the population, but for the groups that have been measured."""
+        draws = rng.standard_normal((DRAWS, problem.n_effects)) @ problem.layout.root(self._predictor.theta)[0].T
+        if self._modes is None:
+            return draws, np.ones(DRAWS)
+        proposal = Proposal(self._modes)
+        u, log_weights = map(np.array, zip(*(proposal.draw(rng) for _ in range(DRAWS)), strict=True))
+        positions = effect_tables(self._problem, 1.0 + np.arange(self._problem.n_effects)[None])
+        source = matched_effects(problem, positions, len(positions))[0][0].astype(int) - 1
+        draws[:, source >= 0] = (u[:, 0] @ self._modes.root.T)[:, source[source >= 0]]
+        return draws, np.exp(log_weights[:, 0] - log_weights.max())

@@ -1,0 +1,138 @@
+"""Predictions on any data, as pandas objects that join back to its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.expression import Expr, label
+from pynlmeode.model.model import Model
+from pynlmeode.model.parser import parse
+from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import PREDICTION_RTOL, Numerics, Seam
+
+Output = str | Sequence[str] | None
+
+
+def output_names(output: Output) -> list[str]:
+    return [output] if isinstance(output, str) else list(output or ())
+
+
+def output_expressions(model: Model, output: Output) -> list[Expr]:
+    return [model.system.resolve(parse(name, "output", model.functions)) for name in output_names(output)]
+
+
+def given_theta(parameters: Parameters, needed: set[str]) -> NDArray:
+    """theta with the model's own values of the fixed effects. Covariate coefficients that have none are 0."""
+    theta = np.zeros(parameters.size)
+    for k, c in enumerate(parameters.free[: parameters.n_fixed]):
+        if np.isnan(c.value) and not c.column.name and c.owner in needed:
+            raise ModelError(f"Parameter {c.name!r} has no value. Give one in start, or fit the model first.")
+        theta[k] = np.nan_to_num(c.value)
+    return theta
+
+
+def on_rows(problem: Problem, values: NDArray, output: Output = None, name: str = "PRED") -> pd.Series | pd.DataFrame:
+    """A Series for one quantity, or a DataFrame for a list of them; NaN on rows without an output."""
+    table = np.full((len(problem.data), values.shape[1]), np.nan)
+    table[problem.rows] = values
+    if output is None or isinstance(output, str):
+        return pd.Series(table[:, 0], problem.data.index, name=output or name)
+    return pd.DataFrame(table, problem.data.index, list(output))
+
+
+def outputs_at(
+    problem: Problem, theta: NDArray, eta: NDArray | float, numerics: Numerics, known: NDArray | bool = True
+) -> NDArray:
+    """Each output's value; NaN unless ``known``."""
+    seam = Seam(problem, 0, numerics, variance=False)
+    values = seam.evaluate(theta, eta)[:, :, 0]
+    # The logarithm of a prediction of zero, before any dose, is an answer.
+    seam.refuse_failure("in prediction", known & ~np.isneginf(values).any(axis=1))
+    return np.where(np.reshape(known, (-1, 1)), values, np.nan)
+
+
+def predict(
+    model: Model,
+    data: pd.DataFrame,
+    *,
+    output: Output = None,
+    rtol: float = PREDICTION_RTOL,
+    solver: str = "auto",
+    threads: int | None = None,
+) -> pd.Series | pd.DataFrame:
+    """Typical predictions at the model's starting values: a Series on the data's index, NaN on doses.
+
+    ``output`` names other quantities instead (states, defined names, parameters or expressions); a list gives a
+    DataFrame. ``solver="explicit"`` or ``"implicit"`` forces an integrator, with relative tolerance ``rtol``.
+    """
+    if not isinstance(model, Model):
+        raise ModelError(
+            f"predict takes a Model, not {type(model).__name__}. A fit has its own method, fit.predict(data)."
+        )
+    problem = Problem(model, data, fitting=False, outputs=output_expressions(model, output))
+    theta = given_theta(problem.parameters, problem.used)
+    return on_rows(problem, outputs_at(problem, theta, 0.0, Numerics(rtol, solver, threads)), output)
+
+
+def _keys(index: pd.Index) -> list[tuple[str, ...]]:
+    return [tuple(map(label, key if isinstance(key, tuple) else (key,))) for key in index]
+
+
+def effect_tables(problem: Problem, eta: NDArray) -> dict[str, pd.DataFrame]:
+    """The subjects' vectors as one table for each level of grouping."""
+    tables = {}
+    for level, found in enumerate(problem.layout.levels):
+        index, subjects, at = problem.slots(level)
+        columns = [effect.name for effect in problem.parameters.effects(level)]
+        tables[problem.observations.grouping[level]] = pd.DataFrame(
+            eta[subjects[:, None], at[:, None] + np.arange(found.size)], index, columns
+        )
+    return tables
+
+
+def matched_effects(problem: Problem, tables: Mapping[str, pd.DataFrame], depth: int) -> tuple[NDArray, NDArray]:
+    """eta for the problem's subjects from the outermost ``depth`` tables, and which outputs belong to known groups."""
+    eta, known = np.zeros((problem.n_subjects, problem.n_effects)), np.ones(len(problem.rows), bool)
+    for level, (name, table) in enumerate(list(tables.items())[:depth]):
+        if name not in problem.observations.grouping:
+            raise DataError(f"Individual predictions need the column {name!r}. level={level} does without it.")
+        index, subjects, at = problem.slots(level)
+        position = {key: row for row, key in enumerate(_keys(table.index))}
+        rows = np.array([position.get(key, -1) for key in _keys(index)], int)
+        values = np.vstack([table.to_numpy(), np.zeros(table.shape[1])])[rows]
+        eta[subjects[:, None], at[:, None] + np.arange(table.shape[1])] = values
+        found, seen = problem.layout.levels[level], np.ones(eta.shape, bool)
+        seen[subjects, at] = rows >= 0
+        known &= seen[problem.subject, found.first + found.size * found.group[problem.schedule.output]]
+    return eta, known
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Estimates, ready to be applied to other data with the coding of the data that they came from."""
+
+    parameters: Parameters
+    theta: NDArray
+    effects: Mapping[str, pd.DataFrame]
+    numerics: Numerics
+
+    def bind(
+        self, data: pd.DataFrame, output: Output = None, model: Model | None = None, default: Sequence[Expr] = ()
+    ) -> Problem:
+        model = model or self.parameters.model
+        outputs = output_expressions(model, output) or default
+        return Problem(model, data, fitting=False, parameters=self.parameters, outputs=outputs)
+
+    def values(self, problem: Problem, level: int | None) -> NDArray:
+        depth = len(self.effects) if level is None else level
+        if not (isinstance(depth, int | np.integer) and 0 <= depth <= len(self.effects)):
+            raise ModelError(f"level runs from 0, the population, to {len(self.effects)}; not {level!r}.")
+        eta, known = matched_effects(problem, self.effects, depth)
+        return outputs_at(problem, self.theta, eta, self.numerics, known)

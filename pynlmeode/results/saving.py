@@ -1,0 +1,142 @@
+"""A fit as one gzipped JSON file. Loading builds objects from a fixed list of kinds, and executes nothing."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import DataError
+from pynlmeode.model.expression import decode, encode
+from pynlmeode.model.functions import Function
+from pynlmeode.model.model import Model
+from pynlmeode.model.structure import Structure
+from pynlmeode.problem.problem import Problem
+from pynlmeode.results.estimate import Estimate, Settings
+from pynlmeode.results.frames import frame_from_plain, frame_to_plain
+from pynlmeode.version import __version__
+
+FORMAT = 1
+MAX_BYTES = 2**30  # once unpacked
+
+
+def to_plain(value: Any) -> Any:
+    """JSON for a model's argument. A dict becomes a list of pairs, since its keys may be numbers."""
+    if isinstance(value, Structure):
+        return {"structure": type(value).__name__, "arguments": to_plain(value.arguments())}
+    if isinstance(value, Function):
+        return {"function": value.count, "body": encode(value.body)}
+    if isinstance(value, Mapping):
+        return {"pairs": [[to_plain(key), to_plain(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return list(map(to_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _from_plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_from_plain, value))
+    if not isinstance(value, dict):
+        return value
+    if "structure" in value:
+        arguments = _from_plain(value["arguments"])
+        return Structure.kinds[value["structure"]](*arguments.pop("functions", ()), **arguments)
+    if "function" in value:
+        return Function(int(value["function"]), decode(value["body"]))
+    return {key: _from_plain(item) for key, item in value["pairs"]}
+
+
+def write_atomically(path: str | PathLike[str], content: bytes) -> None:
+    """The file is either as it was, or complete."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(
+    path: str | PathLike[str],
+    model: Model,
+    data: pd.DataFrame,
+    names: list[str],
+    settings: Settings,
+    estimate: Estimate,
+) -> None:
+    content = {
+        "pynlmeode": __version__,
+        "format": FORMAT,
+        "kind": "fit",
+        "model": to_plain(model.arguments()),
+        "data": frame_to_plain(data),
+        "names": names,
+        "settings": {name: to_plain(value) for name, value in asdict(settings).items()},
+        "estimate": {name: to_plain(value) for name, value in vars(estimate).items()},
+    }
+    text = json.dumps(content).encode()
+    if len(text) > MAX_BYTES:
+        raise DataError(f"This fit is past the file's limit of {MAX_BYTES:,} bytes. Drop unused columns and fit again.")
+    write_atomically(path, gzip.compress(text, 3, mtime=0))
+
+
+def load(path: str | PathLike[str]) -> tuple[Problem, Settings, Estimate]:
+    with Path(path).open("rb") as raw:
+        try:
+            content = json.loads(gzip.GzipFile(fileobj=raw).read(MAX_BYTES))
+            if content["format"] <= FORMAT:
+                return _rebuild(content)
+            newer = f"{path} was saved by pynlmeode {content['pynlmeode']}, in a newer format. Upgrade pynlmeode to read it."
+        except (
+            OSError,
+            EOFError,
+            zlib.error,
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            RuntimeError,
+            ArithmeticError,
+        ) as error:
+            raise DataError(f"{path} is not a fit saved by pynlmeode, or is damaged ({error!r:.200}).") from error
+    raise DataError(newer)
+
+
+def _rebuild(content: dict[str, Any]) -> tuple[Problem, Settings, Estimate]:
+    problem = Problem(Model(**_from_plain(content["model"])), frame_from_plain(content["data"]))
+    if content["names"] != problem.parameters.names:
+        raise ValueError("its results are not those of its model")
+    n, subjects, q = len(content["names"]), problem.n_subjects, problem.n_effects
+    shapes = {
+        "values": (n,),
+        "covariance": (n, n),
+        "eta": (subjects, q),
+        "eta_covariances": (subjects, q, q),
+        "subject_ofv": (subjects,),
+    }
+    kinds: dict[str, Any] = {"float": float, "int": int, "bool": bool, "tuple[str, ...]": lambda x: tuple(map(str, x))}
+    found = {}
+    for field in fields(Estimate):
+        value = content["estimate"][field.name]
+        found[field.name] = (
+            np.array(value, float).reshape(shapes[field.name])
+            if field.name in shapes
+            else kinds.get(str(field.type), tuple)(value)
+        )
+    return problem, Settings(**content["settings"]), Estimate(**found)
