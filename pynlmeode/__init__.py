@@ -3,6 +3,7 @@
 from pynlmeode.data import check, datasets, read
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
 from pynlmeode.estimators.fitting import fit, refit
+from pynlmeode.estimators.likelihood import importance_likelihood, profile
 from pynlmeode.interface.nlme import gnls, nlme, nls_list
 from pynlmeode.interface.ode import nlme_ode
 from pynlmeode.model import library
@@ -14,3 +15,48 @@ from pynlmeode.results.comparison import anova, compare
 from pynlmeode.results.fit import Fit, load
 from pynlmeode.results.prediction import predict
 from pynlmeode.version import __version__
+
+__all__ = [
+    "ConvergenceWarning",
+    "CorAR1",
+    "CorARMA",
+    "CorCAR1",
+    "CorCompSymm",
+    "CorExp",
+    "CorGaus",
+    "CorSymm",
+    "DataError",
+    "DataWarning",
+    "Fit",
+    "Model",
+    "ModelError",
+    "PdBlocked",
+    "PdCompSymm",
+    "PdDiag",
+    "PdIdent",
+    "PdSymm",
+    "VarComb",
+    "VarConstPower",
+    "VarConstProp",
+    "VarExp",
+    "VarFixed",
+    "VarIdent",
+    "VarPower",
+    "__version__",
+    "anova",
+    "check",
+    "compare",
+    "datasets",
+    "fit",
+    "gnls",
+    "importance_likelihood",
+    "library",
+    "load",
+    "nlme",
+    "nlme_ode",
+    "nls_list",
+    "predict",
+    "profile",
+    "read",
+    "refit",
+]

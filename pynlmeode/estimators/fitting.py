@@ -5,24 +5,24 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
 from pynlmeode.estimators.methods import Outcome, Report, conditional, lindstrom_bates, refuse_unserved
 from pynlmeode.estimators.progress import Progress
-from pynlmeode.estimators.starts import Pooled, Start
+from pynlmeode.estimators.starts import Start
 from pynlmeode.model.model import Model
 from pynlmeode.problem.flipflop import flip_flop
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Numerics, Seam
 from pynlmeode.results.estimate import METHODS, Settings
 from pynlmeode.results.fit import Fit
-
-POOR = 0.4  # a start is poor if a pooled fit promises to remove this share of its sum of squares
 
 
 def fit(
@@ -141,33 +141,36 @@ def _check_data(problem: Problem, settings: Settings) -> None:
         )
 
 
-def _rank(outcome: Outcome) -> tuple[bool, bool, float]:
-    return not outcome.estimate.converged, outcome.doubtful, outcome.estimate.ofv
+def _rank(outcome: Outcome) -> float:
+    """The objective decides, but a sound optimum is preferred to a slightly lower point that is in doubt."""
+    return outcome.estimate.ofv + 4 * (not outcome.estimate.converged) + 0.1 * outcome.doubtful
 
 
 def _attempts(seam: Seam, settings: Settings, report: Report) -> Iterator[Outcome]:
-    """Fit from the model's start or, if that is poor, from a pooled fit; and from the other too if the first is in doubt."""
+    """Fit from the model's start or, if that is poor, from a pooled fit; and from others while the result is in doubt."""
     method = lindstrom_bates if settings.method == "lb" else conditional
     start, rng = Start(seam), np.random.default_rng(settings.seed)
-    pooled, p = Pooled(seam, start.theta), seam.problem.parameters.n_fixed
-    own, coordinates = start.theta, start.coordinates
-    if not settings.max_iter or not p:
-        yield method(seam, own, coordinates, settings, report)
+    p = seam.problem.parameters.n_fixed
+    own, scale = start.theta[:p], start.coordinates.scale[:p]
+    if not (settings.max_iter and p):
+        yield method(seam, start.theta, start.coordinates, settings, report)
         return
+    poor = start.is_poor()
+    if poor:
+        start.settle(start.mended(own))
+    tried = [start.theta[:p]]
+    yield (outcome := method(seam, start.theta, start.coordinates, settings, report))
 
-    def attempt(beta: np.ndarray) -> Outcome:
-        start.settle(beta)
-        return method(seam, start.theta, start.coordinates, settings, report)
+    def others() -> Iterator[NDArray]:
+        for make in (lambda: own, lambda: start.mended(own, scatter=True)):
+            if (outcome.doubtful or not outcome.estimate.converged) and outcome.estimate.iterations < settings.max_iter:
+                yield make()
+        for _ in range(settings.multistart - 1):
+            yield start.scattered(own, scale, rng)
 
-    poor = pooled.promise() > POOR
-    outcome = (
-        attempt(pooled.fit(own[:p], coordinates).theta) if poor else method(seam, own, coordinates, settings, report)
-    )
-    yield outcome
-    if (outcome.doubtful or not outcome.estimate.converged) and outcome.estimate.iterations < settings.max_iter:
-        yield attempt(own[:p] if poor else pooled.fit(own[:p], coordinates).theta)
-    for _ in range(settings.multistart - 1):
-        try:
-            yield attempt(start.scattered(own[:p], coordinates.scale[:p], rng))
-        except ModelError:
-            continue  # the model fails at that start
+    for beta in others():
+        if all(np.max(np.abs(beta - earlier) / scale) > 0.1 for earlier in tried):
+            tried.append(beta)
+            with suppress(ModelError):  # the model may fail at that start
+                start.settle(beta)
+                yield (outcome := method(seam, start.theta, start.coordinates, settings, report))

@@ -23,6 +23,7 @@ class Snapshot(NamedTuple):
     information: NDArray
     eta: NDArray
     covariances: NDArray
+    remarks: list[str]
 
 
 class FirstOrder:
@@ -91,6 +92,12 @@ class FirstOrder:
         """Of each subject's eta, given its data."""
         return self.modes.root @ self.inverse @ self.modes.root.T
 
+    def remarks(self) -> list[str]:
+        """What the user should know of the approximation at the last point."""
+        return []
+
     def snapshot(self) -> Snapshot:
         covariances = self.mode_covariances()
-        return Snapshot(self.values.copy(), self.scores.copy(), self.information(), self.modes.eta, covariances)
+        return Snapshot(
+            self.values.copy(), self.scores.copy(), self.information(), self.modes.eta, covariances, self.remarks()
+        )

@@ -132,7 +132,7 @@ def _assemble(w: Scores, subject: int, part: int, direct: float) -> float:
             total[r] += design.z[run, r] * w.tilt[run, carrier[r]]
     transform(search.transposed, total, q, v)
     remaining = dot(v, step, q) + 0.5 * search.state[subject, SLOPE] * (dot(step, step, q) > 0.0)
-    factor_hessian(search)
+    factor_hessian(search, 1.0)
     for r in range(q):
         v[r] += w.drift[subject, r]
     solve(matrices[HESSIAN], q, v)

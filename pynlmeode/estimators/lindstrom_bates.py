@@ -21,6 +21,7 @@ from pynlmeode.problem.seam import Seam
 CONVERGED = 1e-8
 NEAR = 1.0
 MEMORY = 6
+PATIENCE = 12  # rounds without progress
 
 
 class Alternation:
@@ -31,7 +32,7 @@ class Alternation:
         self.seam, self.lme = seam, LinearMixed(seam, reml, coordinates.scale[p:])
         self.beta, self.variation, self.eta = theta[:p], theta[p:], np.zeros_like(seam.eta)
         self._scale, self._coordinates = coordinates.scale[:p], coordinates[p:]
-        self._radius, self._matrix = 1.0, None
+        self._radius, self._first = 1.0, self.variation
         self.value = np.inf
         self.iterations = self.evaluations = 0
 
@@ -100,7 +101,6 @@ class Alternation:
             tolerance=tolerance,
             enough=10 * tolerance,
             max_iter=100,
-            matrix=self._matrix,
         )
         self.iterations += 1
         if not np.isfinite(best.value):
@@ -172,9 +172,26 @@ class Alternation:
                 distance = self.accelerate(distance, max_iter, report)
                 # The integrator's own error can keep the last digits from settling.
                 if distance < (CONVERGED if self.iterations >= max_iter else 1e3 * CONVERGED) and self._settled:
-                    return ""
+                    if not self._leave_boundary():
+                        return ""
+                    distance, near, lowest, stale = np.inf, NEAR, np.inf, 0
                 damping = max(0.5 * damping, 0.1)
+            if stale > PATIENCE:
+                return "the PNLS and LME steps do not settle on a common point"
         return f"it reached max_iter = {max_iter}"
+
+    def _leave_boundary(self) -> bool:
+        """A variance of zero may be only a local optimum of the linear model. Try from its starting value."""
+        lme, coordinates = self.lme, self._coordinates
+        zero = coordinates.folded & (np.abs(coordinates.x(self.variation)) < 0.02) & (self._first != 0)
+        if not zero.any():
+            return False
+        lifted = np.where(zero, self._first, self.variation)
+        other = minimize(lme, lifted, coordinates, tolerance=1e-4, enough=1e-3, max_iter=50)
+        better = other.value < self.value - 1e-2
+        self.variation = other.theta if better else self.variation
+        lme.evaluate(self.variation)
+        return better
 
     def stay(self) -> str:
         """Find the random effects alone, and the linear model's objective there, with theta as it is."""

@@ -70,6 +70,10 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
     modes, first = objective.modes, objective.evaluate(theta)
     if not np.isfinite(first[0]):
         objective.seam.refuse_failure("in the search for the subjects' modes at the starting values")
+        raise ModelError(
+            f'The objective of method="{settings.method}" is not finite at the starting values: a subject has no smooth '
+            'mode there. Start from other values, such as those of a fit by "focei".'
+        )
     best = Optimum(theta, *first, None, False, 0)
     switched: set[int] = set()
     for attempt in range(6):
@@ -87,8 +91,12 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
             )
             iterations += best.iterations
             first = objective.evaluate(best.theta)
+            if not np.isfinite(first[0]):
+                raise ModelError(
+                    "The model fails close to the estimates. Try other starting values, or a smaller rtol."
+                )
         state = objective.snapshot()
-        if not np.isfinite(first[0]) or settings.method == "fo":
+        if settings.method == "fo":
             break
         better, changed = modes.recheck(thorough=bool(switched) or settings.multistart > 1)
         if not len(changed) or attempt == 5:
@@ -108,7 +116,7 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
         eta_covariances=state.covariances,
         subject_ofv=state.values,
         converged=best.converged,
-        messages=(*messages, *found.messages),
+        messages=(*messages, *found.messages, *state.remarks),
         iterations=iterations,
         evaluations=objective.evaluations,
     )
@@ -129,6 +137,12 @@ def lindstrom_bates(
         fixed = 2 * lme.system.reduced[:-1, :-1]
         hessian, information = joined(fixed, of_variances), joined(fixed, lme.information())
     found = diagnose(parameters, alternation.theta, coordinates, hessian, information, None, settings.covariance)
+    if not parameters.blocks:  # R's gnls divides by N - p for the residual variance
+        excess = np.array([c.name.partition("[")[0] == "sigma" and not c.held for c in parameters.residual], bool)
+        n = len(seam.problem.rows)
+        found.values[len(parameters.fixed) :][excess] *= (
+            np.sqrt(n / (n - lme.p)) if settings.max_iter and not settings.reml else 1
+        )
     estimate = Estimate(
         values=found.values,
         covariance=found.covariance,

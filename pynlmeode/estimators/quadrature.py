@@ -18,12 +18,29 @@ from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.seam import Seam
 
 MAX_NODES = 20_000
+FLATTEST = 0.25  # an eigenvalue of H: the conditional SD is then twice the population's
 STEP = 2e-3  # of the differences, in conditional SDs
 
 
 def default_points(effects: int) -> int:
     """Nodes along each effect."""
     return 9 if effects <= 2 else 5 if effects <= 4 else 3
+
+
+def _floored(curvatures: NDArray) -> tuple[NDArray, NDArray]:
+    """H's eigenvalues, kept away from zero; and that map's divided differences, which give its derivative in H.
+
+    Where a subject's mode is about to split in two, log|H| falls without bound though the likelihood does not, and a
+    search would run into that hole. Below FLATTEST, the logarithm is continued by a parabola that levels off at 0.
+    """
+    ratio = np.clip(curvatures / FLATTEST, 0, 1)
+    floored = np.where(ratio < 1, FLATTEST * np.exp(0.5 * (ratio**2 - 1)), curvatures)
+    slopes = np.where(ratio < 1, floored * ratio / FLATTEST, 1)
+    gaps = curvatures[:, :, None] - curvatures[:, None]
+    apart = np.abs(gaps) > 1e-6
+    return floored, np.where(
+        apart, (floored[:, :, None] - floored[:, None]) / np.where(apart, gaps, 1), slopes[:, None]
+    )
 
 
 class Quadrature(FirstOrder):
@@ -49,10 +66,10 @@ class Quadrature(FirstOrder):
         modes, root = self.modes, self.modes.root
         if not modes.find(start):
             return False
-        try:
-            factor = np.linalg.cholesky(np.eye(len(root)) + 0.5 * root.T @ modes.lifted(modes.sums.curvature) @ root)
-        except np.linalg.LinAlgError:
-            return False
+        curvatures, axes = np.linalg.eigh(np.eye(len(root)) + 0.5 * root.T @ modes.lifted(modes.sums.curvature) @ root)
+        floored, divided = _floored(curvatures)
+        self._flat = (curvatures < FLATTEST).any(axis=1)
+        factor = np.linalg.cholesky((axes * floored[:, None]) @ axes.transpose(0, 2, 1))
         self._spread = spread = np.linalg.inv(factor).transpose(0, 2, 1)
         self._away.move(self.seam.theta)
         with np.errstate(all="ignore"):
@@ -62,7 +79,10 @@ class Quadrature(FirstOrder):
             # The nodes turn with C. For dC = C tril(inv(C) dH inv(C')), halved on the diagonal, that is tr(turn dH).
             turn = np.tril(pulls.transpose(0, 2, 1) @ spread)
             turn = 0.5 * (turn + np.tril(turn, -1).transpose(0, 2, 1))
-            self._differentiate(spread, np.eye(len(root)) - turn)
+            along = axes.transpose(0, 2, 1) @ spread
+            in_axes = along @ (np.eye(len(root)) - turn) @ along.transpose(0, 2, 1)
+            self.inverse[:] = axes @ (divided * in_axes) @ axes.transpose(0, 2, 1)
+            self._differentiate(spread, self.inverse @ factor)
         w = self.worker(0)
         w.search.subjects[:] = np.arange(len(values))
         exact_hessian_scores(w, len(values))
@@ -97,11 +117,9 @@ class Quadrature(FirstOrder):
                 pulls += share[:, :, None] * (slope[:, :, None] * node - pulls)
         return -2 * total, direct, pulls
 
-    def _differentiate(self, spread: NDArray, weight: NDArray) -> None:
-        """Fill ``inverse`` with Q = spread weight spread', and ``tilt`` with the derivatives of tr(Q H)."""
+    def _differentiate(self, spread: NDArray, weighted: NDArray) -> None:
+        """Fill ``tilt`` with the derivatives of tr(Q H), where Q = weighted spread'."""
         design, root = self.seam.design, self.modes.root
-        weighted = spread @ weight
-        self.inverse[:] = weighted @ spread.transpose(0, 2, 1)
         self.tilt[:] = 0
         for k in range(len(root)):
             change = 0.0
@@ -111,6 +129,16 @@ class Quadrature(FirstOrder):
             self.tilt += np.einsum("nr,nrd->nd", design.z * (weighted[:, :, k] @ root.T)[self._subject], change) / (
                 4 * STEP
             )
+
+    def remarks(self) -> list[str]:
+        problem = self.seam.problem
+        if len(self._nodes) > 1 or not self._flat.any():
+            return []
+        place = problem.observations.columns.place(problem.rows[self._flat[problem.subject]])
+        return [
+            f"Laplace's approximation is poor at {place}: the random effects there have a nearly flat mode, whose "
+            'curvature was given a floor. Check the fit with method="agq".'
+        ]
 
     def mode_covariances(self) -> NDArray:
         half = self.modes.root @ self._spread

@@ -13,6 +13,7 @@ from pynlmeode.problem.guesses import guesses
 from pynlmeode.problem.moments import MEAN, VARIANCE
 from pynlmeode.problem.seam import Seam
 
+POOR = 0.4  # the share of the sum of squares that a step from a poor start promises to remove
 USUAL_SD = 0.3  # of a random effect on a logarithm
 
 
@@ -42,13 +43,13 @@ class Pooled:
         self._variance = np.mean(residuals**2) + 1e-20
         return len(fitted) * np.log(self._variance), -2 * residuals @ self._slopes / self._variance
 
-    def promise(self) -> float:
-        """The share of the sum of squares that a Gauss-Newton step from the seam's current point would remove."""
+    def is_poor(self) -> bool:
+        """Whether a constant beats the seam's current curve, or a Gauss-Newton step promises a much better one."""
         gradient = self.current()[1]
         self.accept()
         scale = 1 / np.sqrt(np.diag(self._information) + 1e-300)
         step = np.linalg.solve(self._information * np.outer(scale, scale) + 1e-8 * np.eye(self.p), gradient * scale)
-        return 0.5 * step @ (gradient * scale) / len(self._knee)
+        return self._variance > self._target.var() or 0.5 * step @ (gradient * scale) > POOR * len(self._knee)
 
     def accept(self) -> None:
         self._information = 2 * self._slopes.T @ self._slopes / self._variance
@@ -59,12 +60,9 @@ class Pooled:
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         return self._information
 
-    def fit(self, beta: NDArray, coordinates: Coordinates, free: NDArray | bool = True) -> Optimum:
-        limits = np.where(free, coordinates.limits[:, : self.p], beta)
-        loose = 1e-4 * len(self._knee)
-        return minimize(
-            self, beta, replace(coordinates[: self.p], limits=limits), tolerance=loose, enough=loose, max_iter=60, far=0
-        )
+    def fit(self, beta: NDArray, coordinates: Coordinates) -> Optimum:
+        loose = 1e-3 * len(self._knee)
+        return minimize(self, beta, coordinates, tolerance=loose, enough=2 * loose, max_iter=60, far=0)
 
 
 class Start:
@@ -83,33 +81,41 @@ class Start:
         seam.evaluate(self.theta)
         unknown = missing & np.array([not c.column.name for c in parameters.free[:p]], bool)
         if unknown.any():
-            self._search(missing)
+            self.theta[:p] = self.pooled([self.theta[:p]], missing, scatter=not self.problem.model.curves)
         self.settle(self.theta[:p], evaluated=not unknown.any())
 
-    def _search(self, missing: NDArray) -> None:
-        """Pooled fits of what was given no start: from the guesses, and from points scattered round them."""
-        pooled, beta, rng = Pooled(self.seam, self.theta), self.theta[: len(missing)], np.random.default_rng(0)
-        scale = self._fixed_scales()
-        coordinates = Coordinates(scale, np.zeros(len(beta), bool), self.parameters.limits()[:, : len(beta)])
-        best = pooled.fit(beta, coordinates, missing)
-        for _ in range(0 if self.problem.model.curves and best.converged else 6):
-            other = pooled.fit(self.scattered(beta, scale, rng, missing), coordinates, missing)
-            if other.value < best.value - 0.05 * len(self.problem.y):
-                best = other
-        # A parameter that the pooled data lets drift away is better left near its guess.
-        far = np.array([c.transform is not IDENTITY for c in self.parameters.free[: len(beta)]]) & (
-            np.abs(best.theta - beta) > 5
-        )
-        self.theta[: len(beta)] = (
-            best.theta if not far.any() else self._restrained(pooled, best, beta, coordinates, missing)
-        )
+    def is_poor(self) -> bool:
+        """Whether the typical curve, as last evaluated, is far from the data."""
+        return Pooled(self.seam, self.theta).is_poor()
 
-    def _restrained(
-        self, pooled: Pooled, best: Optimum, beta: NDArray, coordinates: Coordinates, missing: NDArray
-    ) -> NDArray:
-        limits = np.clip(beta + np.outer([-2, 2], coordinates.scale), *coordinates.limits)
-        near = pooled.fit(beta, replace(coordinates, limits=limits), missing)
-        return (near if near.value < best.value + 0.1 * len(self.problem.y) else best).theta
+    def pooled(self, starts: list[NDArray], free: NDArray | bool = True, scatter: bool = False) -> NDArray:
+        """The coefficients of a pooled fit from the first start, unless one from another start is clearly better."""
+        pooled, rng, n = Pooled(self.seam, self.theta), np.random.default_rng(0), len(self.problem.y)
+        fits, limits = [], self.parameters.limits()[:, : pooled.p]
+        for beta in starts:
+            pooled.evaluate(beta)
+            coordinates = Coordinates(self._fixed_scales(), np.zeros(len(beta), bool), np.where(free, limits, beta))
+            points = [beta, *(self.scattered(beta, coordinates.scale, rng, free) for _ in range(5 * scatter))]
+            fits += [(pooled.fit(point, coordinates), beta, coordinates) for point in points]
+        lowest = min(found.value for found, _, _ in fits)
+        best, beta, coordinates = next(entry for entry in fits if entry[0].value <= lowest + 0.05 * n)
+        # Pooled data may let a parameter drift away; it is better left within reach if that costs little.
+        reach = np.outer([-3, 3], np.maximum(coordinates.scale, 3 * np.abs(beta) * self._plain))
+        if np.any(np.abs(best.theta - beta) > 1.5 * reach[1]):
+            near = pooled.fit(beta, replace(coordinates, limits=np.clip(beta + reach, *coordinates.limits)))
+            best = near if near.value < best.value + 0.1 * n else best
+        return best.theta
+
+    def mended(self, beta: NDArray, scatter: bool = False) -> NDArray:
+        """A pooled fit from these coefficients, or from the data's own guesses if that does better."""
+        return self.pooled([beta, guesses(self.problem)], scatter=scatter)
+
+    @property
+    def _plain(self) -> NDArray:
+        return np.array(
+            [self.parameters.transforms[c.owner] is IDENTITY for c in self.parameters.free[: self.parameters.n_fixed]],
+            bool,
+        )
 
     def scattered(
         self, beta: NDArray, scale: NDArray, rng: np.random.Generator, among: NDArray | bool = True
@@ -118,7 +124,7 @@ class Start:
         free = self.parameters.free[: len(beta)]
         step = rng.uniform(-1.6, 1.6, len(beta)) * among * [not c.column.name for c in free]
         # A parameter that matters in proportion to its own size is scaled; a logarithm or a location is shifted.
-        relative = np.array([c.transform is IDENTITY for c in free]) & (beta > 0) & (scale > 0.3 * beta)
+        relative = self._plain & (beta > 0) & (scale > 0.3 * beta)
         return np.clip(
             np.where(relative, beta * np.exp(step), beta + step * scale), *self.parameters.limits()[:, : len(beta)]
         )

@@ -20,6 +20,7 @@ from pynlmeode.model.model import Model
 from pynlmeode.model.parser import Parser, parse
 from pynlmeode.model.variance import VarFixed
 from pynlmeode.problem.columns import Columns
+from pynlmeode.problem.observations import Observations
 
 # R's tuning knobs, for failures that the alternation here recovers from by itself.
 _IDLE_CONTROLS = re.compile(r"(pnls|nls|ms)(maxiter|tol|verbose)|tolerance|minscale|niterem|returnobject|gradhess|apvar|"
@@ -107,20 +108,15 @@ class Call:
         if action not in ("fail", "omit", "exclude", "pass", "include", "none"):
             raise ModelError(f'na_action must be "fail", "omit" or "pass", not {na_action!r}.')
         data = self.data if subset is None else self.data[_chosen(subset, self.data, "subset")]
-        used = [name for name in model.data_names() if name in data.columns]
         observed = np.ones(len(data), bool) if na_pattern is None else _chosen(na_pattern, data, "na_pattern")
-        if model.states:  # a row with no response may still be a dose
-            doses = (
-                Columns(data, ()).numbers(amount) > 0 if (amount := find_column(data, "AMT", model.columns)) else False
-            )
-            used = [model.endpoints[0].column]
-            incomplete = data[used[0]].isna().to_numpy() & observed
-            lost = incomplete & ~np.asarray(doses)
+        if model.states:  # a row with no response may still be a dose, and stays
+            used, lost = [model.endpoints[0].column], np.zeros(len(data), bool)
+            if used[0] in data.columns and data[used[0]].isna().any():
+                lost[Observations(model, data, fitting=False).missing] = True
         else:
-            incomplete = lost = (
-                np.any([data[name].isna().to_numpy() for name in used] or [~observed], axis=0) & observed
-            )
-        if lost.any():
+            used = [name for name in model.data_names() if name in data.columns]
+            lost = np.any([np.zeros(len(data), bool), *(pd.isna(data[name].array) for name in used)], axis=0)
+        if (lost := lost & observed).any():
             where = Columns(data, model.grouping[:1]).place(np.flatnonzero(lost))
             which = ", ".join(name for name in used if data[name][lost].isna().any())
             if action not in ("omit", "exclude"):
@@ -128,12 +124,12 @@ class Call:
                     f'{which} is missing at {where}. Use na_action="omit" to leave those rows out, or na_pattern.'
                 )
             warnings.warn(f"Left out for missing {which}: {where}.", DataWarning, stacklevel=4)
-        if not model.states:
-            return data if observed.all() and not lost.any() else data[observed & ~lost]
-        if observed.all() and not lost.any():
+        if (kept := observed & ~lost).all():
             return data
+        if not model.states:
+            return data[kept]
         column = find_column(data, "MDV", model.columns) or "MDV"
-        return data.assign(**{column: 1 * (~observed | incomplete | (data.get(column, 0) == 1))})
+        return data.assign(**{column: 1 * (~kept | (data.get(column, 0) == 1))})
 
 
 def _chosen(condition: Any, data: pd.DataFrame, what: str) -> NDArray:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.seam import Seam
+from pynlmeode.problem.whitening import Whitening
 
 DEGREES = 5  # of the t distribution
 DEFENSIVE = 0.1  # the share drawn from the population instead, which bounds the weights (Hesterberg 1995)
@@ -27,6 +28,19 @@ class Proposal:
         )
         self._points = Modes(Seam(seam.problem, 0, seam.numerics))
         self._points.move(seam.theta)
+        self._whitening = None
+        if seam.problem.model.correlation is not None and not seam.problem.sequential:
+            self._whitening = Whitening(seam.problem.series)
+            self._whitening.set(seam.problem.parameters.correlation(seam.theta))
+
+    def _correlated(self, u: NDArray) -> NDArray:
+        """l for residuals whose correlation is not Markov."""
+        assert self._whitening is not None
+        seam = self._points.seam
+        mean, variance = seam.evaluate(seam.theta, u @ self._points.root.T)[:, :, 0].T
+        whitened = self._whitening.whiten(((seam.problem.y - mean) / np.sqrt(variance))[:, None])[:, 0]
+        terms = whitened**2 + np.log(variance * self._whitening.rest**2)
+        return np.bincount(seam.problem.subject, terms, len(u)) + np.sum(u**2, axis=1)
 
     def draw(self, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
         """One u for each subject, and its log weight, whose exponential has the subject's likelihood as its mean."""
@@ -39,5 +53,5 @@ class Proposal:
         distance = np.sum(np.einsum("si,sij->sj", u - self._centre, self._factor) ** 2, axis=1)
         log_t = self._log_scale - (DEGREES + q) / 2 * np.log1p(distance / DEGREES)
         log_density = np.logaddexp(math.log(1 - DEFENSIVE) + log_t, math.log(DEFENSIVE) - 0.5 * np.sum(u**2, axis=1))
-        values = self._points.measure(u)
+        values = self._points.measure(u) if self._whitening is None else self._correlated(u)
         return u, np.where(np.isfinite(values), -0.5 * values - log_density, -np.inf)

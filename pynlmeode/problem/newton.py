@@ -112,17 +112,21 @@ def lift(w: Search, sums: Sums, subject: int) -> None:
 
 
 @helper
-def factor_hessian(w: Search) -> bool:
-    """Factor l's Hessian in u into HESSIAN. Where it is not positive, its expectation replaces it, in CURVATURE too."""
+def factor_hessian(w: Search, share: float) -> bool:
+    """Factor l's Hessian in u into HESSIAN. While it is not positive, a growing share of CURVATURE is replaced by its
+    expectation. All of it is safest far from the mode, but would crawl along a ridge.
+    """
     q, matrices = len(w.root), w.matrices
-    for _ in range(2):
+    while True:
         sandwich(w.transposed, matrices[CURVATURE], q, 2.0, matrices[SCRATCH], matrices[HESSIAN])
         if math.isfinite(cholesky(matrices[HESSIAN], q)):
             return True
+        if share > 1.0:
+            return False
         for r in range(q):
             for s in range(q):
-                matrices[CURVATURE, r, s] = 2.0 * matrices[FISHER, r, s]
-    return False
+                matrices[CURVATURE, r, s] += share * (2.0 * matrices[FISHER, r, s] - matrices[CURVATURE, r, s])
+        share *= 2.0
 
 
 @Kernel
@@ -145,7 +149,7 @@ def extrapolate(w: Search, count: int) -> int:
                 for c in range(len(design.owner) if design.z[run, r] != 0.0 else 0):
                     slope = w.anchor.curvature[run, design.carrier[r], design.owner[c]]
                     pull[r] += design.z[run, r] * slope * design.x[run, c] * w.change[c]
-        if factor_hessian(w):
+        if factor_hessian(w, 1.0):
             transform(w.matrices[CURVATURE], w.anchor.eta[subject], q, spare)
             for r in range(q):
                 spare[r] -= pull[r]
@@ -199,7 +203,8 @@ def _propose(w: Search, subject: int) -> bool:
     q, trial, gradient, step = len(w.root), w.trial[subject], w.vectors[GRADIENT], w.step[subject]
     lift(w, w.sums, subject)
     transform(w.transposed, w.vectors[PULL], q, gradient)
-    if not (factor_hessian(w) and math.isfinite(dot(gradient, gradient, q))):
+    creeping = w.state[subject, PHASE] == SEARCHING and w.state[subject, SLOPE] > -1.0
+    if not (factor_hessian(w, 1 / 256 if creeping else 1.0) and math.isfinite(dot(gradient, gradient, q))):
         return False
     for r in range(q):
         gradient[r] += 2.0 * trial[r]

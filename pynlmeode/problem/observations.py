@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import find_column, group_codes, numeric
+from pynlmeode.data.columns import find_column, find_with_aliases, group_codes, numeric
 from pynlmeode.data.events import read_events
 from pynlmeode.errors import DataError
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
@@ -140,6 +140,13 @@ class Observations:
         assert self.raw is not None
         model, raw = self.model, self.raw[rows]
         censoring, limit = np.zeros(len(rows), np.int64), np.full(len(rows), np.nan)
+        for column in find_with_aliases(self.data, ["BLQ"], model.columns).values():
+            flagged = np.nan_to_num(numeric(self.data, column)[rows]) != 0
+            if flagged.any() and model.lloq is None and not find_column(self.data, "CENS", model.columns):
+                raise DataError(
+                    f"{column} marks {self.columns.place(rows[flagged])} as below the limit, which would be fitted as "
+                    'measurements. Give lloq=, or columns={"CENS": ...} if the response holds the limit there.'
+                )
         if column := find_column(self.data, "CENS", model.columns):
             flags = np.nan_to_num(numeric(self.data, column)[rows])
             if (bad := (flags != 0) & (np.abs(flags) != 1)).any():

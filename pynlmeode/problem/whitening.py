@@ -9,7 +9,10 @@ from pynlmeode.problem.residual import Series
 
 
 class Whitening:
-    """For correlation C = F F' with F lower triangular, multiplies by inv(F), or by F to colour."""
+    """For correlation C = F F' with F lower triangular, multiplies by inv(F), or by F to colour.
+
+    ``rest`` is the diagonal of F: each residual's SD given those before it.
+    """
 
     def __init__(self, series: Series) -> None:
         self._series, self._structure = series, series.structure
@@ -23,22 +26,22 @@ class Whitening:
 
     def set(self, values: NDArray) -> float:
         """Take the correlation's parameters. Give log|C|, which is NaN if they describe no correlation."""
-        series, logdet = self._series, 0.0
+        series = self._series
         if self._structure.markov:
             rho = self._structure.between(series.position, series.position[series.previous], values)
             self._rho = np.where(series.previous >= 0, rho, 0)
-            self._rest = np.sqrt(1 - self._rho**2)
-            return 2 * np.log(self._rest).sum() if self._rest.all() else np.nan
-        self._factors = []
-        for _, positions, which in self._patterns:
+            self.rest = np.sqrt(1 - self._rho**2)
+            return 2 * np.log(self.rest).sum() if self.rest.all() else np.nan
+        self._factors, self.rest = [], np.ones(len(series.order))
+        for members, positions, which in self._patterns:
             matrix = self._structure.between(positions[:, :, None], positions[:, None], values)
             try:
                 factor = np.linalg.cholesky(np.where(np.eye(positions.shape[1]), 1, matrix))
             except np.linalg.LinAlgError:
                 return np.nan
-            logdet += 2 * np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1)[which].sum()
+            self.rest[members] = np.diagonal(factor, axis1=1, axis2=2)[which]
             self._factors.append((factor, np.linalg.inv(factor)))
-        return logdet
+        return 2 * np.log(self.rest).sum()
 
     def _multiplied(self, matrix: NDArray, inverse: bool) -> NDArray:
         result = matrix.copy()
@@ -50,12 +53,12 @@ class Whitening:
     def whiten(self, matrix: NDArray) -> NDArray:
         if not self._structure.markov:
             return self._multiplied(matrix, inverse=True)
-        return (matrix - self._rho[:, None] * matrix[self._series.previous]) / self._rest[:, None]
+        return (matrix - self._rho[:, None] * matrix[self._series.previous]) / self.rest[:, None]
 
     def colour(self, matrix: NDArray) -> NDArray:
         if not self._structure.markov:
             return self._multiplied(matrix, inverse=False)
-        series, result = self._series, matrix * self._rest[:, None]
+        series, result = self._series, matrix * self.rest[:, None]
         at, end = series.first[:-1] + 1, series.first[1:]
         while len(at := at[(more := at < end)]):
             now, end, at = series.order[at], end[more], at + 1

@@ -1,0 +1,134 @@
+"""Two checks on a fit: its exact likelihood by importance sampling, and profile-likelihood intervals."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
+from pynlmeode.estimators.fitting import fit as fit_model
+from pynlmeode.estimators.progress import Progress
+from pynlmeode.model.transforms import IDENTITY
+from pynlmeode.problem.importance import Proposal
+from pynlmeode.problem.modes import Modes
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import Numerics, Seam
+from pynlmeode.results.fit import Fit
+from pynlmeode.results.inference import quantile
+
+
+class Likelihood(NamedTuple):
+    """``llf`` and ``ofv`` as in a fit, the Monte Carlo standard error of each, and the fewest effective draws."""
+
+    llf: float
+    llf_se: float
+    ofv: float
+    ofv_se: float
+    effective_draws: float
+
+
+def importance_likelihood(fit: Fit, draws: int = 2000, seed: int = 0) -> Likelihood:
+    """The likelihood at a fit's estimates, free of its method's approximation. It is comparable between methods."""
+    if draws < 2:
+        raise ModelError("draws must be at least 2.")
+    correlation = fit.model.correlation
+    problem = Problem(
+        fit.model, fit.data, parameters=fit.problem.parameters, sequential=bool(correlation and correlation.markov)
+    )
+    modes, rng = Modes(Seam(problem, 2, Numerics(fit.settings.rtol, fit.settings.solver))), np.random.default_rng(seed)
+    with np.errstate(all="ignore"), Progress("importance sampling", " draws", draws) as bar:
+        modes.move(fit.predictor.theta)
+        if not modes.find(fit.estimate.eta @ np.linalg.pinv(modes.root).T):
+            modes.seam.refuse_failure("at the estimates")
+        proposal, sums = Proposal(modes), np.full((2, problem.n_subjects), -np.inf)
+        for _ in range(draws):
+            sums = np.logaddexp(sums, np.outer([1, 2], proposal.draw(rng)[1]))
+            bar.advance()
+    effective = np.exp(2 * sums[0] - sums[1])
+    ofv = -2 * float(np.sum(sums[0] - math.log(draws)))
+    se = math.sqrt(max(np.sum(1 / effective - 1 / draws), 0))
+    return Likelihood(
+        -0.5 * (ofv + (fit.nobs - fit.n_censored) * math.log(2 * math.pi)), se, ofv, 2 * se, float(effective.min())
+    )
+
+
+def profile(fit: Fit, parameters: str | Sequence[str] | None = None, level: float = 0.95) -> pd.DataFrame:
+    """Profile-likelihood intervals, ``estimate lower upper`` on the natural scale; by default for every parameter.
+
+    A limit is where the objective, with the others refitted, has risen by the chi-square quantile. If it never
+    does, the limit is the end of the parameter's range.
+    """
+    known = fit.problem.parameters
+    free = [name for name, held in zip(known.names, known.held, strict=True) if not held]
+    if parameters is not None:
+        labels = {c.label: c.name for c in known.fixed}
+        given = known.resolve(dict.fromkeys([parameters] if isinstance(parameters, str) else parameters), "profile")
+        names = [labels.get(name, name) for name in given]
+        if held := [name for name in names if name not in free]:
+            raise ModelError(f"{held[0]} is held, so it has no profile.")
+    else:
+        names = free
+    if not fit.converged:
+        raise ModelError("A profile needs a fit that has converged.")
+    if fit.settings.reml and {c.name for c in known.fixed} & set(names):
+        raise ModelError("The restricted likelihood cannot be profiled in a fixed effect. Fit by ML.")
+    rows, estimates = [], fit.estimates["estimate"]
+    with Progress("profile", " parameters", len(names)) as bar:
+        for name in names:
+            rows.append([estimates[name], *(_limit(fit, name, side, float(quantile(level))) for side in (-1, 1))])
+            bar.advance()
+    return pd.DataFrame(rows, names, ["estimate", "lower", "upper"])
+
+
+def _limit(fit: Fit, name: str, side: int, target: float) -> float:
+    """Solve sqrt(rise) = target by secants: on a suitable scale, that root is nearly linear in the parameter."""
+    known, settings = fit.problem.parameters, fit.settings
+    k, row = known.names.index(name), fit.estimates.loc[name]
+    domain = known.scales[k]
+    low, high = known.resolve(fit.model.bounds, "bounds").get(name, (-math.inf, math.inf))
+    edge = max(low, domain.low) if side < 0 else min(high, domain.high)
+    inside = row["se"] > 0 and row["se"] < 2 * domain.slope(domain.forward(row["estimate"]))
+    scale = domain if inside else IDENTITY
+    centre = scale.forward(row["estimate"])
+    distance = target * row["se"] / scale.slope(centre) if row["se"] > 0 else 0.1 * max(abs(centre), 0.1)
+    with np.errstate(all="ignore"):
+        furthest = side * (scale.forward(edge) - centre) * (1 - 1e-6)
+    below, above = (0.0, 0.0), None
+    for attempt in range(40):
+        distance = min(distance, furthest)
+        value = float(scale.inverse(centre + side * distance))
+        model = fit.model.update(start=fit.start_values(), hold={**fit.model.hold, name: value})
+        with (
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            warnings.catch_warnings(action="ignore", category=DataWarning),
+        ):
+            try:
+                options = {option: getattr(settings, option) for option in ("reml", "rtol", "solver", "points")}
+                held = fit_model(model, fit.data, settings.method, covariance=None, progress=False, **options)
+                rise = held.ofv - fit.ofv
+            except ModelError:
+                held, rise = None, math.inf
+        if rise < -0.05 and settings.method != "lb":
+            raise ModelError(f"The objective is {-rise:.3g} lower at {name} = {value:.4g}. Fit again from there first.")
+        root = math.sqrt(max(rise, 0))
+        if abs(root - target) < 2e-3 or (above and above[0] - below[0] < 1e-4 * distance):
+            if not (held and held.converged):
+                warnings.warn(
+                    f"The fit with {name} held at {value:.4g} has not converged.", ConvergenceWarning, stacklevel=3
+                )
+            return value
+        below, above = ((distance, root), above) if root < target else (below, (distance, root))
+        if above is None:
+            if distance >= furthest or attempt >= 8:
+                return edge
+            distance *= min(target / max(root, 1e-9), 3)
+        else:
+            distance = below[0] + (above[0] - below[0]) * np.clip(
+                (target - below[1]) / (above[1] - below[1]), 0.05, 0.98
+            )
+    return math.nan

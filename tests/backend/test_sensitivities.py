@@ -1,0 +1,93 @@
+"""The solvers against each other, and their derivatives against finite differences, on random models and regimens."""
+
+import numpy as np
+import pytest
+
+import pynlmeode as pn
+from tests.models import differences, random_equations, records, regimen, seam_for, start_of
+
+
+def assert_derivatives(model, data, solver="auto", tolerance=2e-5):
+    """Each coefficient is an intercept here, so the directions are theta's entries."""
+    seam = seam_for(model, data, solver=solver)
+    theta, design = start_of(seam), seam.design
+    count, index = len(design.owner), seam.basis.index
+    jets = seam.evaluate(theta).copy()
+    moved = differences(lambda x: seam.evaluate(np.r_[x, theta[count:]]).copy(), theta[:count], 1e-4)
+    size = np.abs(jets[:, :, :1]) + np.abs(jets).max(axis=2, keepdims=True)
+    for c, d in enumerate(design.owner):
+        for key in [(), *((a,) for a in range(design.random))]:
+            error = (jets[:, :, index[tuple(sorted((*key, d)))]] - moved[:, :, index[key], c]) / size[:, :, 0]
+            assert np.abs(error).max() < tolerance, (key, seam.problem.parameters.free[c].name)
+    return seam
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("linear", "solver"), [(True, "auto"), (False, "auto"), (False, "implicit")])
+def test_derivatives_on_random_models_and_regimens(seed, linear, solver):
+    rng = np.random.default_rng(seed)
+    text, start = random_equations(rng, linear)
+    random = " + ".join(rng.choice(list(start), 4, replace=False)) + " ~ 1"
+    model = pn.Model("DV ~ y", text, random=random, transform="log", start=start, error="combined")
+    seam = assert_derivatives(model, regimen(rng, steady=(0, 1, 2) if linear else (0, 1)), solver)
+    assert bool(seam.system.tables.linear) == linear
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_linear_path_and_integrators_agree(seed):
+    rng = np.random.default_rng(100 + seed)
+    text, start = random_equations(rng, linear=True)
+    model = pn.Model("DV ~ cp", text, fixed="CL ~ offset(log(WT / 70))", transform="log", start=start)
+    data = regimen(rng, subjects=11, steady=(0, 1, 2))
+    exact = pn.predict(model, data)
+    for solver in ("explicit", "implicit"):
+        np.testing.assert_allclose(pn.predict(model, data, solver=solver), exact, rtol=1e-6, atol=1e-10)
+
+
+@pytest.mark.parametrize("solver", ["auto", "explicit", "implicit"])
+@pytest.mark.parametrize(
+    "slope",
+    [
+        "ifelse(t > T, -k, -2 * k) * x",
+        "ifelse(t >= T & t < 2 * T, k, 0) - k * x",
+        "k * max(t - T, 0) - k * x",
+        "ifelse(3 * T > 2 * t, -k * x * sin(t), -k * x^2)",
+        "ifelse(x > T, -k * x, -0.2 * k)",
+        "-k * abs(x - T) - 0.1",
+        "ifelse(t^2 > T, -k * x, k)",
+    ],
+)
+def test_switches_that_depend_on_parameters(slope, solver):
+    text = f"d/dt(x) = {slope}\nalag(x) = L\nx(0) = T / 2"
+    model = pn.Model("DV ~ x", text, random="k + T + L ~ 1", transform="log", start={"k": 0.4, "T": 1.7, "L": 0.3})
+    assert_derivatives(model, records({"TIME": 0, "AMT": 3}, times=[0.2, 1, 2, 3, 4, 6], DV=1.0), solver)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    ["a^b", "x^b * a", "(x * a)^b", "lgamma(a + x) * b", "expit(a * x - b)", "pnorm(a * x - b)", "tanh(a * x) / b",
+     "log1p(a * x) + expm1(b * x)", "cos(a * x) * tan(b / 9)", "sqrt(a * x + b)", "a^-2 * b^3", "SSfol(3, x, a, a + b - 1.3, b)"],
+)  # fmt: skip
+def test_derivatives_of_functions(mean):
+    model = pn.Model(f"DV ~ {mean}", random="a + b ~ 1", start={"a": 0.7, "b": 1.3}, error=pn.VarExp(0.1))
+    assert_derivatives(model, records(times=range(5), DV=1.0, x=[0, 0.3, 1, 2, 5]), tolerance=1e-6)
+
+
+def test_a_subject_does_not_depend_on_its_neighbours_or_on_threads():
+    rng = np.random.default_rng(5)
+    text, start = random_equations(rng, linear=False)
+    model = pn.Model("DV ~ y", text, random="CL + V ~ 1", transform="log", start=start | {"sigma": 1})
+    data = regimen(rng, subjects=21)
+    together = seam_for(model, data, rtol=1e-6, threads=1)
+    theta = start_of(together)
+    jets = together.evaluate(theta)
+    assert np.array_equal(seam_for(model, data, rtol=1e-6, threads=3).evaluate(theta), jets)
+    for subject in (0, 9, 20):
+        alone = data.assign(MDV=(data.EVID != 0) | (data.ID != subject))
+        own = seam_for(model, alone, rtol=1e-6)
+        if own.system is together.system:
+            assert np.array_equal(own.evaluate(theta), jets[together.problem.subject == subject])
+        else:  # without some kind of dose, the generated code differs
+            np.testing.assert_allclose(
+                own.evaluate(theta), jets[together.problem.subject == subject], rtol=1e-3, atol=1e-4
+            )
