@@ -60,3 +60,19 @@ __all__ = [
     "read",
     "refit",
 ]
+
+_LAZY = {
+    "plot": "pynlmeode.plot",
+    "sequential": "pynlmeode.studies.sequential",
+}
+
+
+def __getattr__(name: str) -> object:
+    import importlib.util
+
+    if name in _LAZY:
+        return importlib.import_module(_LAZY[name])
+    for module in ("pynlmeode.studies", "pynlmeode.estimators.mcmc"):
+        if importlib.util.find_spec(module) and name in getattr(importlib.import_module(module), "__all__", ()):
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'pynlmeode' has no attribute {name!r}")

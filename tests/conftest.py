@@ -1,8 +1,14 @@
+import importlib.util
 import os
+import shutil
 
 import pytest
 
 from r_compat import cases
+
+
+def has_r():
+    return bool(shutil.which("R") and importlib.util.find_spec("rpy2"))
 
 
 def require(available, what):

@@ -77,7 +77,7 @@ def random_equations(rng, linear):
         "CL * cp * (1 + cp^g / (K^g + cp^g))",
         "CL * cp * exp(0.1 * atan(cp / K))",
     ]
-    loss += ["CL * ifelse(cp > K, 2, 1) * cp", "CL * cp + 3 * max(cp - K, 0)"]
+    loss += ["CL * ifelse(cp > K, 0.5, 1) * cp", "CL * cp + 3 * max(cp - K, 0)"]
     central, output = f"ka * depot - {loss[0 if linear else rng.integers(1, len(loss))]}", "cp"
     more = []
     if rng.random() < 0.5:

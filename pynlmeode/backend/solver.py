@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import rows
 from pynlmeode.backend.system import System
 
+SLACK = (1, 1, 20)  # the error allowed in each order of derivative, in units of that in the state
 MAX_PENDING = 4096
 FAILURES = {
     codes.QUEUE_FULL: f"more than {MAX_PENDING} doses and infusions are pending at once",
@@ -68,9 +70,7 @@ class Solver:
             return
         main.travel = travel.address
         main.advance = (propagate if model.linear else radau if implicit else dormand_prince).address
-        main.weights = [
-            (inverse[key[0]] * (inverse[key[1]] if key[1:] else 1) if key else 1) for _, key in system.layout.order
-        ]
+        main.weights = [math.prod(inverse[d] for d in key) * SLACK[len(key)] for _, key in system.layout.order]
         main.scale, main.delay = rows(system.size), rows(len(model.slot))
         main.guard = rows(model.guard_count * (2 + len(model.slot)))
         main.work, main.matrices = rows(10, system.size), rows(6, 4 * model.states**2)

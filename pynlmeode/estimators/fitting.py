@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -155,22 +154,28 @@ def _attempts(seam: Seam, settings: Settings, report: Report) -> Iterator[Outcom
     if not (settings.max_iter and p):
         yield method(seam, start.theta, start.coordinates, settings, report)
         return
-    poor = start.is_poor()
-    if poor:
-        start.settle(start.mended(own))
-    tried = [start.theta[:p]]
-    yield (outcome := method(seam, start.theta, start.coordinates, settings, report))
+    failures: list[ModelError] = []
+    tried: list[NDArray] = []
+    outcome = None
 
-    def others() -> Iterator[NDArray]:
+    def starts() -> Iterator[NDArray]:
+        yield start.mended(own) if start.is_poor() else own
         for make in (lambda: own, lambda: start.mended(own, scatter=True)):
-            if (outcome.doubtful or not outcome.estimate.converged) and outcome.estimate.iterations < settings.max_iter:
+            found = outcome and outcome.estimate
+            if not found or ((outcome.doubtful or not found.converged) and found.iterations < settings.max_iter):
                 yield make()
         for _ in range(settings.multistart - 1):
             yield start.scattered(own, scale, rng)
 
-    for beta in others():
-        if all(np.max(np.abs(beta - earlier) / scale) > 0.1 for earlier in tried):
-            tried.append(beta)
-            with suppress(ModelError):  # the model may fail at that start
+    for beta in starts():
+        if any(np.max(np.abs(beta - earlier) / scale) < 0.1 for earlier in tried):
+            continue
+        try:
+            if tried or beta is not own:
                 start.settle(beta)
-                yield (outcome := method(seam, start.theta, start.coordinates, settings, report))
+            yield (outcome := method(seam, start.theta, start.coordinates, settings, report))
+        except ModelError as error:
+            failures.append(error)
+        tried.append(beta)
+    if outcome is None:
+        raise failures[0]

@@ -107,8 +107,9 @@ class Start:
         return best.theta
 
     def mended(self, beta: NDArray, scatter: bool = False) -> NDArray:
-        """A pooled fit from these coefficients, or from the data's own guesses if that does better."""
-        return self.pooled([beta, guesses(self.problem)], scatter=scatter)
+        """A pooled fit from these coefficients or from the data's guesses, which keep a self-starting curve's phases in order."""
+        starts = [beta, guesses(self.problem)]
+        return self.pooled(starts[::-1] if self.problem.model.curves else starts, scatter=scatter)
 
     @property
     def _plain(self) -> NDArray:

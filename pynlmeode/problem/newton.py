@@ -126,6 +126,7 @@ def factor_hessian(w: Search, share: float) -> bool:
         for r in range(q):
             for s in range(q):
                 matrices[CURVATURE, r, s] += share * (2.0 * matrices[FISHER, r, s] - matrices[CURVATURE, r, s])
+            matrices[CURVATURE, r, r] *= 1.0 + 1e-10  # against rounding, where the data's part is vast
         share *= 2.0
 
 

@@ -16,7 +16,7 @@ from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Seam
-from pynlmeode.results.prediction import Output, Predictor, effect_tables, matched_effects, outputs_at, output_names
+from pynlmeode.results.prediction import Output, Predictor, effect_tables, matched_effects, output_names, outputs_at
 
 DRAWS = 2000
 

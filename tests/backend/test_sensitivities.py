@@ -14,7 +14,7 @@ def assert_derivatives(model, data, solver="auto", tolerance=2e-5):
     count, index = len(design.owner), seam.basis.index
     jets = seam.evaluate(theta).copy()
     moved = differences(lambda x: seam.evaluate(np.r_[x, theta[count:]]).copy(), theta[:count], 1e-4)
-    size = np.abs(jets[:, :, :1]) + np.abs(jets).max(axis=2, keepdims=True)
+    size = np.abs(jets[:, :, :1]) + np.abs(jets).max(axis=2, keepdims=True) + 1e-9
     for c, d in enumerate(design.owner):
         for key in [(), *((a,) for a in range(design.random))]:
             error = (jets[:, :, index[tuple(sorted((*key, d)))]] - moved[:, :, index[key], c]) / size[:, :, 0]

@@ -21,7 +21,7 @@ from pynlmeode.backend.native.structs import generated, invoke
 
 @Kernel
 def dormand_prince(w: Engine, order: int) -> int:
-    """Take each lane to its stop. States and first derivatives are under error control; all rows share the steps."""
+    """Take each lane to its stop. Every row is under error control: at equilibrium, steps would outgrow the others."""
     model, lane, x, c, work = w.model, w.lane, w.x, w.constants, w.work
     k1, k2, k3, k4, k5, k6, k7, y, z = work[0], work[1], work[2], work[3], work[4], work[5], work[6], work[7], work[8]
     n = model.count[2]
@@ -51,9 +51,9 @@ def dormand_prince(w: Engine, order: int) -> int:
             y[i] = x[i] + h * (early - 2187 / 6784 * k5[i] + 11 / 84 * k6[i])
         generated(model.slopes, y, x, c, k7)
 
-        set_scale(w, y, model.count[1])
+        set_scale(w, y, n)
         error, rise, run = spread(0.0), spread(0.0), spread(0.0)
-        for i in range(model.count[1]):
+        for i in range(n):
             early = 71 / 57600 * k1[i] - 71 / 16695 * k3[i] + 71 / 1920 * k4[i]
             inverse = 1.0 / w.scale[i]
             error = worse(error, h * (early - 17253 / 339200 * k5[i] + 22 / 525 * k6[i] - 1 / 40 * k7[i]) * inverse)

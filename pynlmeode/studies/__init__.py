@@ -1,0 +1,1 @@
+"""Studies built on fits: simulation, the bootstrap, predictive checks and sequential PKPD."""
