@@ -1,4 +1,4 @@
-"""The classic data sets of R's `datasets` and `nlme` packages, with R's columns."""
+"""The classic data sets of R's `datasets` and `nlme` packages, with R's columns; and two simulated PK/PD studies."""
 
 from importlib.resources import files
 
@@ -25,8 +25,15 @@ _LEVELS: dict[str, dict[str, list[str]]] = {
         "Heart": ["No/Mild", "Moderate", "Severe"],
         "Creatinine": ["< 50", ">= 50"],
     },
+    "degarelix": {},
+    "midazolam": {},
 }
-_ALIASES = {"theophylline": "theoph", "indomethacin": "indometh", "phenobarbital": "phenobarb"}
+_ALIASES = {
+    "theophylline": "theoph",
+    "indomethacin": "indometh",
+    "phenobarbital": "phenobarb",
+    "degarelix_like": "degarelix",
+}
 
 
 def names() -> list[str]:
@@ -50,13 +57,19 @@ def load(name: str, events: bool = False) -> pd.DataFrame:
     - "ovary": Pierson and Ginther (1987)
     - "orange", "soybean", "wafer": as published by Draper and Smith (1998), Davidian and Giltinan (1995), and
       Pinheiro and Bates (2000)
+
+    Two are simulated, with assumed values, and hold no real measurements. They are records already, with DVID 1 for
+    the drug and 2 for its effect:
+
+    - "degarelix": infusions and testosterone in 24 subjects, after the model of Tornøe and others (2004)
+    - "midazolam": infusions and an EEG effect in rats, after the design of Lunn and others (2009)
     """
     key = _ALIASES.get(name.lower(), name.lower())
     if key not in _LEVELS:
         raise DataError(f"There is no data set called {name!r}. Choose from {', '.join(_LEVELS)}.")
     with files(__name__).joinpath(f"{key}.csv").open("rb") as file:
         data = pd.read_csv(file, dtype={column: pd.CategoricalDtype(v) for column, v in _LEVELS[key].items()})
-    if not events:
+    if not events or "EVID" in data:
         return data
     if key not in ("theoph", "phenobarb", "quinidine"):
         raise DataError(f"{name!r} has no dose records. events=True is for theoph, phenobarb and quinidine.")
