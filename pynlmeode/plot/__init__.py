@@ -1,0 +1,1 @@
+"""Figures from results. Each function returns a matplotlib figure, whose ``table`` holds the numbers it shows."""

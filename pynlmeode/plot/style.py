@@ -1,0 +1,103 @@
+"""What all figures share: colours, a grid of panels, log axes, and the table of numbers.
+
+Nothing here changes matplotlib's global settings.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from pynlmeode.errors import ModelError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+COLOURS = BLUE, RED, GREEN, PINK, ORANGE, SKY = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+INK, GREY = "#222222", "#888888"
+
+POINTS: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 3, "markeredgewidth": 0, "color": INK}
+CURVE: dict[str, Any] = {"linewidth": 1.4, "color": BLUE}
+BAND: dict[str, Any] = {"linewidth": 0, "alpha": 0.25, "color": BLUE}
+GUIDE: dict[str, Any] = {"linewidth": 0.8, "color": GREY, "zorder": 1}
+MAX_PANELS = 100
+
+
+def text(value: Any) -> str:
+    """A user's label, safe from being read as mathematics."""
+    return str(value).replace("$", r"\$")
+
+
+def panels(
+    count: int, columns: int | None = None, size: tuple[float, float] = (3.2, 2.6), **sharing: Any
+) -> tuple[Figure, list[Axes]]:
+    """A figure with ``count`` styled panels, each of ``size`` inches. ``sharing`` is ``sharex`` or ``sharey``."""
+    import matplotlib.pyplot as plt
+
+    if not 0 < count <= MAX_PANELS:
+        raise ModelError(f"A figure takes from 1 to {MAX_PANELS} panels, and this needs {count}. Choose what to show.")
+    columns = min(columns or (count if count < 4 else math.ceil(math.sqrt(count))), count)
+    rows = math.ceil(count / columns)
+    inches = (0.4 + size[0] * columns, 0.5 + size[1] * rows)
+    figure, grid = plt.subplots(rows, columns, figsize=inches, layout="constrained", squeeze=False, **sharing)
+    axes = list(grid.flat)
+    for k, ax in enumerate(axes):
+        if k >= count:
+            ax.remove()
+            axes[k - columns].tick_params(labelbottom=True)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(which="both", labelsize=8)
+        for item in (ax.xaxis.label, ax.yaxis.label, ax.xaxis.offsetText, ax.yaxis.offsetText):
+            item.set_fontsize(9)
+    return figure, axes[:count]
+
+
+def label(ax: Axes, x: Any = None, y: Any = None, title: Any = None) -> None:
+    """Name a panel and its axes, in plain text."""
+    if x is not None:
+        ax.set_xlabel(text(x))
+    if y is not None:
+        ax.set_ylabel(text(y))
+    if title is not None:
+        ax.set_title(text(title), fontsize=9, loc="left")
+
+
+def log_axes(log: bool | str) -> str:
+    """The axes that ``log`` names: ``True`` means ``"y"``."""
+    if log not in (False, None, True, "", "x", "y", "xy"):
+        raise ModelError(f'log must be True, False, "x", "y" or "xy"; not {log!r}.')
+    return "y" if log is True else log or ""
+
+
+def scale(ax: Axes, log: bool | str) -> None:
+    """Make axes logarithmic, with plain numbers on them. Call it after drawing."""
+    from matplotlib import ticker
+
+    for name in log_axes(log):
+        if getattr(ax.dataLim, f"{name}max") <= 0:
+            continue
+        ax.set(**{f"{name}scale": "log"})
+        axis = getattr(ax, f"{name}axis")
+        low, high = sorted(axis.get_view_interval())
+        if high < 100 * low:
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(5))
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def finish(figure: Figure, table: pd.DataFrame, legend: Sequence[Axes] = ()) -> Figure:
+    """Attach the numbers as ``figure.table``, and put one legend for these panels above them all."""
+    entries = {name: handle for ax in legend for handle, name in zip(*ax.get_legend_handles_labels(), strict=True)}
+    if entries:
+        across = max(min(len(entries), int(figure.get_figwidth() / 1.9)), 1)
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=across, frameon=False, fontsize=8)
+    figure.table = table  # type: ignore[attr-defined]
+    if "matplotlib_inline" in sys.modules and "inline" in sys.modules["matplotlib"].get_backend():
+        sys.modules["matplotlib.pyplot"].close(figure)  # or a notebook would show the returned figure twice
+    return figure
