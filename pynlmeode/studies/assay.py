@@ -1,0 +1,208 @@
+"""From true values to what an assay reports: residual error, the response's own scale, and censoring."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import find_column, find_with_aliases, numeric
+from pynlmeode.errors import DataWarning, ModelError
+from pynlmeode.model.expression import Expr, dependents, evaluate, leaves, symbol
+from pynlmeode.model.model import Endpoint, by_endpoint
+from pynlmeode.model.variance import FITTED
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.residual import Series, scalar_symbol
+from pynlmeode.problem.whitening import Whitening
+
+# y = op(x, c), and y = op(c, x), solved for x.
+_INVERSES = {
+    "add": (np.subtract, np.subtract),
+    "sub": (np.add, lambda y, c: c - y),
+    "mul": (np.divide, np.divide),
+    "div": (np.multiply, lambda y, c: c / y),
+    "pow": (lambda y, c: np.maximum(y, 0) ** (1 / c), lambda y, c: np.log(y) / np.log(c)),
+    "neg": (np.negative,),
+    "log": (np.exp,),
+    "log1p": (np.expm1,),
+    "exp": (np.log,),
+    "expm1": (np.log1p,),
+    "sqrt": (lambda y: np.maximum(y, 0) ** 2,),
+}
+
+
+class Assay:
+    """Measures these ``rows`` of a problem's data. Arrays have a row for each replicate and a column for each of them.
+
+    ``earlier`` lends its limits of quantification to endpoints for which this data shows none.
+    """
+
+    def __init__(self, problem: Problem, rows: NDArray, earlier: Assay | None = None) -> None:
+        self.problem, self.rows, self._earlier = problem, rows, earlier
+        self._columns, self.endpoint = problem.observations.columns, problem.observations.endpoint[rows]
+        self.flag = find_column(problem.data, "CENS", problem.model.columns)
+
+    def _role(self, role: str) -> NDArray:
+        data = self.problem.data
+        column = find_with_aliases(data, [role], self.problem.model.columns).get(role)
+        return numeric(data, column)[self.rows] if column else np.full(len(self.rows), np.nan)
+
+    def _endpoints(self) -> list[tuple[Endpoint, NDArray | slice]]:
+        endpoints = self.problem.model.endpoints
+        return [(e, self.endpoint == k if len(endpoints) > 1 else slice(None)) for k, e in enumerate(endpoints)]
+
+    # Residual error
+
+    def sd(self, theta: NDArray, mean: NDArray) -> NDArray:
+        """The residual SD at these true values."""
+        parameters = self.problem.parameters
+        natural = dict(zip(parameters.names, parameters.values(theta)[0], strict=True))
+        known = {FITTED: mean} | {scalar_symbol(c.name): natural[c.name] for c in parameters.residual}
+        parameters.coding.refuse_new_levels(self._columns, self.rows, leaves([parameters.variance]))
+
+        def lookup(leaf: Expr) -> NDArray:
+            if leaf in known:
+                return known[leaf]
+            return self._columns.finite(leaf, self.rows, "The variance function's covariate")
+
+        sd = np.sqrt(evaluate(parameters.variance, lookup))
+        if (bad := ~np.isfinite(sd)).any():
+            rows = self.rows[np.broadcast_to(bad, mean.shape).any(axis=0)]
+            raise ModelError(f"The residual variance is not finite at {self._columns.place(rows)}.")
+        return sd
+
+    @cached_property
+    def _whitening(self) -> Whitening | None:
+        structure = self.problem.model.correlation
+        return structure and Whitening(Series(self.problem.observations, self.rows, structure))
+
+    def noisy(self, theta: NDArray, mean: NDArray, rng: np.random.Generator) -> NDArray:
+        """True values plus residual error, on the formula's scale."""
+        z, sd = rng.standard_normal(mean.shape), self.sd(theta, mean)
+        if self._whitening is not None:
+            if np.isnan(self._whitening.set(self.problem.parameters.correlation(theta))):
+                raise ModelError("The correlation parameters describe no correlation matrix on this design.")
+            z = self._whitening.colour(z.T).T
+        if self._truncation is not None:
+            from scipy.special import log_ndtr, ndtri_exp
+
+            # P(Z > z') = P(Z > z) P(Z > bound) maps a normal z to one beyond the bound, however far out that is.
+            own, limit, side = self._truncation
+            with np.errstate(all="ignore"):
+                bound = np.nan_to_num(side * (limit - mean[:, own]) / np.broadcast_to(sd, z.shape)[:, own], posinf=0)
+            z[:, own] = -side * ndtri_exp(log_ndtr(-side * z[:, own]) + log_ndtr(-bound))
+        z *= sd
+        return np.add(z, mean, out=z)
+
+    @cached_property
+    def _truncation(self) -> tuple[NDArray, NDArray, NDArray] | None:
+        """As in the likelihood, no value passes a row's LIMIT: those rows, their limit, and 1 for a floor or else -1."""
+        limit, raw = self._role("LIMIT"), self.problem.observations.raw
+        if np.isnan(limit).all():
+            return None
+        side = np.ones(len(limit)) if raw is None else np.where(limit > raw[self.rows], -1, 1)
+        own = np.isfinite(limit := self.on_scale(limit))
+        return own, limit[own], side[own]
+
+    # Scales
+
+    def on_scale(self, raw: NDArray) -> NDArray:
+        """The formula's left side, for these values of the response."""
+        y = np.empty(raw.shape)
+        for endpoint, own in self._endpoints():
+            y[..., own] = self.problem.observations.on_scale(endpoint, raw[..., own], self.rows[own])
+        return y
+
+    def response(self, y: NDArray) -> NDArray:
+        """The response that gives these values of the formula's left side."""
+        if all(endpoint.response.op == "symbol" for endpoint in self.problem.model.endpoints):
+            return y
+        raw = np.empty(y.shape)
+        with np.errstate(all="ignore"):
+            for endpoint, own in self._endpoints():
+                raw[..., own] = self._solved(endpoint, y[..., own], self.rows[own])
+        if (bad := np.isnan(raw) & ~np.isnan(y)).any():
+            place = self._columns.place(self.rows[np.atleast_2d(bad).any(axis=0)])
+            raise ModelError(f"No response gives the value simulated for the formula's left side at {place}.")
+        return raw
+
+    def _solved(self, endpoint: Endpoint, y: NDArray, rows: NDArray) -> NDArray:
+        """Undo the left side's operations, from the outermost in."""
+        node, unknown = endpoint.response, symbol(endpoint.column)
+        moving = dependents([node], [unknown])
+
+        def value(expr: Expr, x: float = np.nan) -> NDArray:
+            return evaluate(expr, lambda leaf: x if leaf is unknown else self._columns.leaf(leaf)[rows])
+
+        def is_linear(expr: Expr) -> bool:
+            a, b, c = (value(expr, x) for x in (0.0, 1.0, -2.5))
+            return bool(np.allclose(c, a - 2.5 * (b - a)))
+
+        while node is not unknown:
+            sides = [k for k, arg in enumerate(node.args) if arg in moving]
+            if len(sides) == 2 and node.op == "div" and all(map(is_linear, node.args)):  # the odds in a logit
+                at_0, at_1 = (value(node.args[0], x) - y * value(node.args[1], x) for x in (0.0, 1.0))
+                return at_0 / (at_0 - at_1)
+            if len(sides) != 1 or node.op not in _INVERSES:
+                raise ModelError(
+                    f"Simulation cannot solve the formula's left side for {endpoint.column}. Put the transformed "
+                    "response in a column of its own, and model that."
+                )
+            y = _INVERSES[node.op][sides[0]](y, *(value(arg) for arg in node.args if arg not in moving))
+            node = node.args[sides[0]]
+        return y
+
+    # Censoring
+
+    @cached_property
+    def limits(self) -> NDArray:
+        """Each row's lower and upper limit of quantification, on the response's scale; infinite if it has none."""
+        model = self.problem.model
+        lower, upper = self._limits(1, "LLOQ"), self._limits(-1, "ULOQ")
+        for endpoint, own in self._endpoints():
+            if (lloq := by_endpoint(model.lloq, endpoint.key)) is not None:
+                lower[own] = np.fmax(lower[own], lloq)
+        return np.array([np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)])
+
+    def _limits(self, side: int, role: str) -> NDArray:
+        """A censored row shows its limit. The others have it in a column, or share that of their endpoint."""
+        observations, earlier = self.problem.observations, self._earlier
+        limits = np.full(len(self.rows), np.nan)
+        if not (self.flag or (earlier and earlier.flag)):
+            return limits
+        limits, raw = self._role(role), limits if observations.raw is None else observations.raw[self.rows]
+        limits = np.where((self._role("CENS") == side) & ~np.isnan(raw), raw, limits)
+        for k, endpoint in enumerate(self.problem.model.endpoints):
+            own = self.endpoint == k
+            known = limits[own]
+            if earlier and np.isnan(known).all():
+                known = earlier.limits[int(side < 0), earlier.endpoint == k]
+            known = np.unique(known[np.isfinite(known)])
+            if not len(known) or not np.isnan(limits[own]).any():
+                continue
+            if len(known) > 1:
+                warnings.warn(
+                    f"{endpoint.qualified(endpoint.column)} has several limits of quantification, {known[:5].tolist()}, "
+                    "and some rows do not show theirs. They take their subject's, or else the widest. "
+                    f"Give each row's in a column {role}.",
+                    DataWarning,
+                    stacklevel=2,
+                )
+                subject = np.zeros(len(observations.data), np.int64)
+                subject[observations.events.row] = observations.events.subject
+                by_subject = pd.Series(limits[own]).groupby(subject[self.rows[own]])
+                limits[own] = by_subject.ffill().fillna(by_subject.bfill())
+            limits[own & np.isnan(limits)] = known[0 if side > 0 else -1]
+        return limits
+
+    @property
+    def censors(self) -> bool:
+        return bool(np.isfinite(self.limits).any())
+
+    def censored(self, raw: NDArray) -> tuple[NDArray, NDArray]:
+        """The values as reported, with the limit in place of any beyond it; and CENS: 1 below, -1 above."""
+        lower, upper = self.limits
+        return np.clip(raw, lower, upper), (raw < lower).astype(np.int64) - (raw > upper)

@@ -1,0 +1,215 @@
+"""``Simulator``: new subjects and new measurements on one design, as arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.backend.native.lanes import LANES
+from pynlmeode.data.columns import Table, find_column, find_with_aliases, group_codes, numeric
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.expression import Expr, names
+from pynlmeode.model.model import Model
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.residual import by_endpoint
+from pynlmeode.problem.seam import Numerics, Seam
+from pynlmeode.results.fit import Fit
+from pynlmeode.studies.assay import Assay
+from pynlmeode.studies.population import model_theta
+
+RTOL = 1e-7
+BATCH = 32 * LANES  # a small design is repeated until it has about this many subjects, to fill the vector lanes
+MAX_VALUES = 200_000_000  # rows times replicates
+
+
+def individual_predictions(seam: Seam, theta: NDArray, eta: NDArray, rng: np.random.Generator) -> NDArray:
+    """The subjects' true values, before measurement: a row for each of the problem's rows, a column for each output."""
+    return seam.evaluate(theta, eta)[:, :, 0]
+
+
+def whole_number(value: Any, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ModelError(f"{what} must be a whole number from {least}, not {value!r}.")
+    return int(value)
+
+
+def generator(seed: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ModelError(f"seed must be a whole number from 0, a NumPy generator or None; not {seed!r}.") from None
+
+
+class Simulator:
+    """The first output is the endpoint's mean, and ``outputs`` follow. The ``sampled`` ones are measured.
+
+    Without ``data``, the design is exactly a fit's observations, in the order of ``fit.problem.rows``.
+    """
+
+    def __init__(
+        self,
+        source: Model | Fit,
+        data: pd.DataFrame | None = None,
+        outputs: Sequence[Expr] = (),
+        numerics: Numerics | None = None,
+    ) -> None:
+        if not isinstance(source, Model | Fit):
+            raise ModelError(f"Simulation takes a Model or a Fit, not {type(source).__name__}.")
+        self.fit = fit = source if isinstance(source, Fit) else None
+        self.model = model = source.model if isinstance(source, Fit) else source
+        self.numerics = numerics or Numerics(RTOL, fit.settings.solver if fit else "auto")
+        self._outputs = [by_endpoint(model, [e.mean for e in model.endpoints]), *outputs] if outputs else []
+        self._fitting = data is None
+        self._seams: dict[int, Seam] = {}
+        fitted = fit and Assay(fit.problem, fit.problem.rows)
+        if data is None:
+            if fitted is None:
+                raise DataError("Simulating from a model needs a design: give data, or make it with pn.regimen.")
+            self.problem, self.assay, self.data = fitted.problem, fitted, fitted.problem.data
+            self.sampled: NDArray | slice = slice(None)
+            return
+        self.data = data = _with_subject(model, data)
+        blank = _is_blank(model, data)
+        design = data.drop(columns=[e.column for e in model.endpoints], errors="ignore") if blank else data
+        self.problem = problem = Problem(model, design, fitting=False, parameters=fit and fit.problem.parameters)
+        sampled = _sampled(problem, blank)
+        self.sampled = slice(None) if sampled.all() else np.flatnonzero(sampled)
+        self.assay = Assay(problem, problem.rows[sampled], fitted)
+
+    def theta(self, random: bool = True, error: bool = True) -> NDArray:
+        """The population's parameters."""
+        if self.fit is None:
+            return model_theta(self._seam(1).problem, random, error)
+        return self.problem.parameters.vector(self.fit.estimate.values)
+
+    def _seam(self, copies: int) -> Seam:
+        if copies not in self._seams:
+            problem = self.problem
+            if copies > 1 or self._outputs:
+                data = repeated(problem.data, copies, problem.observations.grouping[0]) if copies > 1 else problem.data
+                problem = Problem(
+                    self.model, data, fitting=self._fitting, parameters=problem.parameters, outputs=self._outputs
+                )
+            self._seams[copies] = Seam(problem, 0, self.numerics, variance=False)
+        return self._seams[copies]
+
+    def _copies(self, n: int) -> int:
+        """How many replicates to solve at once: one, if the subjects' labels mean something to the model."""
+        problem, parameters = self.problem, self.problem.parameters
+        exprs = [*self._outputs, *problem.dynamics.covariates, *(c.column.expr for c in parameters.fixed)]
+        exprs += [effect.column.expr for block in parameters.blocks for effect in block.effects]
+        outer = problem.observations.grouping[:1]
+        if not outer or outer[0] in names(exprs):
+            return 1
+        return max(min(n // 4, BATCH // problem.n_subjects, 100_000 // len(problem.data)), 1)
+
+    def true_values(self, theta: NDArray, n: int, rng: np.random.Generator, random: bool = True) -> NDArray:
+        """The outputs of ``n`` sets of new subjects, by replicate, row and output."""
+        problem = self.problem
+        if n * len(problem.data) > MAX_VALUES:
+            raise ModelError(f"{n:,} replicates of {len(problem.data):,} rows pass the limit of {MAX_VALUES:,} rows.")
+        eta = np.zeros((n, problem.n_subjects, problem.n_effects))
+        if random and problem.n_effects:
+            eta = rng.standard_normal(eta.shape) @ problem.layout.root(theta)[0].T
+        return self._solve(theta, eta, rng, self._copies(n))
+
+    def _solve(self, theta: NDArray, eta: NDArray, rng: np.random.Generator, copies: int) -> NDArray:
+        seam, (n, subjects, effects) = self._seam(copies), eta.shape
+        width = seam.jets.shape[1]
+        values = np.empty((n, len(seam.problem.rows) // copies, width))
+        for at in range(0, n, copies):
+            at = min(at, n - copies)  # the last batch overlaps the one before
+            batch = eta[at : at + copies]
+            found = individual_predictions(seam, theta, batch.reshape(copies * subjects, effects), rng)
+            # The logarithm of a prediction of zero, before any dose, is an answer.
+            if not found.max(initial=0) < np.inf:
+                if copies > 1:  # so that the message has the user's labels
+                    self._solve(theta, batch, rng, 1)
+                seam.refuse_failure("for a simulated subject", ~(found < np.inf).all(axis=1))
+            values[at : at + copies] = found.reshape(copies, -1, width)
+        if values.shape[1] != len(self.problem.rows):  # other outputs are also given on other endpoints' rows
+            values = values[:, np.isin(self._seam(1).problem.rows, self.problem.rows)]
+        return values
+
+    def measurements(self, n: int, rng: np.random.Generator) -> NDArray:
+        """``n`` replicates of the sampled rows, on the formula's scale and before any censoring."""
+        theta = self.theta()
+        return self.assay.noisy(theta, self.true_values(theta, n, rng)[:, self.sampled, 0], rng)
+
+    def frame(self, y: NDArray, censor: bool = True) -> pd.DataFrame:
+        """The data's rows for each replicate in ``y``, with its response and censoring."""
+        model, data, assay, n = self.model, self.data, self.assay, len(y)
+        raw, flags, changed = assay.response(y), np.zeros((1, 1), np.int64), {}
+        if censor := censor and assay.censors:
+            raw, flags = assay.censored(raw)
+
+        def column(name: str, values: NDArray, own: NDArray | slice, empty: float) -> NDArray:
+            old = numeric(data, name) if name in data.columns else np.full(len(data), empty)
+            old[self.problem.rows] = empty  # no real measurement is left among the simulated ones
+            new = np.tile(old, (n, 1))
+            new[:, assay.rows[own]] = values[:, own] if values.size > 1 else values
+            return new.ravel()
+
+        for name in dict.fromkeys(endpoint.column for endpoint in model.endpoints):
+            shares = np.array([endpoint.column == name for endpoint in model.endpoints])
+            changed[name] = column(name, raw, slice(None) if shares.all() else shares[assay.endpoint], np.nan)
+        if censor or assay.flag:
+            name = assay.flag or "CENS"
+            changed[name] = np.nan_to_num(column(name, flags, slice(None), 0)).astype(np.int64)
+        for name in find_with_aliases(data, ["BLQ"], model.columns).values():
+            changed.setdefault(name, np.nan_to_num(column(name, flags > 0, slice(None), 0)).astype(np.int64))
+        return repeated(data, n, replaced=changed)
+
+
+def repeated(
+    data: pd.DataFrame, n: int, relabel: str | None = None, replaced: dict[str, NDArray] | None = None
+) -> pd.DataFrame:
+    """The rows ``n`` times over, with some columns ``replaced``. ``relabel`` numbers all the groups from 1."""
+    columns: dict[str, Any] = dict(replaced or {})
+    if relabel:
+        codes = group_codes(data, [relabel])
+        columns[relabel] = (1 + codes + (codes.max() + 1) * np.arange(n)[:, None]).ravel()
+    for name, values in data.items():
+        if name not in columns:
+            plain = isinstance(values.dtype, np.dtype)
+            columns[name] = np.tile(values, n) if plain else values.array.take(np.tile(np.arange(len(data)), n))
+    ordered = {name: columns[name] for name in dict.fromkeys([*data.columns, *columns])}
+    return pd.DataFrame(ordered, data.index if n == 1 else None, copy=False)
+
+
+def _with_subject(model: Model, data: pd.DataFrame) -> pd.DataFrame:
+    """Data with no labels is one subject."""
+    if not isinstance(data, pd.DataFrame) or not model.levels:
+        return data
+    identifier = find_column(data, "ID", model.columns)
+    outer = model.grouping[0] if model.grouping else identifier or "ID"
+    if outer in data.columns:
+        return data
+    if identifier and data[identifier].nunique() > 1:
+        raise DataError(f"The random effects are grouped by {outer!r}, which the data lacks. Is it {identifier!r}?")
+    return data.assign(**{outer: 1})
+
+
+def _is_blank(model: Model, data: pd.DataFrame) -> bool:
+    """Whether the response is absent, or holds only placeholders: missing values and zeros."""
+    if not isinstance(data, pd.DataFrame):
+        return False
+    columns = {endpoint.column for endpoint in model.endpoints} & set(data.columns)
+    return not any((np.abs(numeric(data, name)) > 0).any() for name in columns)
+
+
+def _sampled(problem: Problem, blank: bool) -> NDArray:
+    """Which outputs a fit would take as observations; in a blank design, once they had a response."""
+    events = problem.observations.events
+    if blank:
+        table = Table(problem.data, (), events.roles)
+        sampled = ((table.filled("EVID") == 0) & (table.filled("MDV") == 0))[problem.rows]
+    else:
+        sampled = events.observed[problem.schedule.event[problem.schedule.output]]
+    if not sampled.any():
+        raise DataError("The data has no rows to simulate: a sample needs EVID = 0 and MDV = 0.")
+    return sampled
