@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.errors import ModelError
@@ -24,6 +25,18 @@ class Dosing(NamedTuple):
     infused: bool = False
 
 
+class Noise(NamedTuple):
+    """System noise, and what to do with it: ``"filter"``, ``"smooth"`` or ``"draw"``."""
+
+    purpose: str
+    loadings: tuple[tuple[Expr, ...], ...]  # by state and Wiener process
+    mean: Expr = ZERO  # of a measurement, given the state
+    variance: Expr = ZERO
+    value: Expr = ZERO
+    measured: Expr = ONE  # whether a record has one
+    normals: tuple[Expr, ...] = ()  # a standard normal number for each state
+
+
 @dataclass(frozen=True)
 class Dynamics:
     """Expressions in the states, ``t``, the directions (constant over a run) and the covariates (given by record)."""
@@ -35,7 +48,29 @@ class Dynamics:
     slopes: tuple[Expr, ...] = ()
     initial: tuple[Expr, ...] = ()
     dosing: tuple[Dosing, ...] = ()
-    updates: tuple[Expr, ...] = ()  # the states just after a measurement, for a filter
+    noise: Noise | None = None
+    gate: Expr = ONE  # 0 while the states stand still and only gather noise
+    updates: tuple[Expr, ...] = ()  # the states just after an output, for a filter
+
+    def expressions(self) -> list[Expr]:
+        found: list[Expr] = []
+        self.mapped(lambda expr: found.append(expr) or expr)  # type: ignore[func-returns-value]
+        return found
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Dynamics:
+        """The same with each expression changed, but for the lists of directions, covariates and states."""
+
+        def deep(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return getattr(value, "_make", tuple)(map(deep, value))
+            return change(value) if isinstance(value, Expr) else value
+
+        parts = ("outputs", "slopes", "initial", "dosing", "noise", "gate")
+        return replace(self, **{part: deep(getattr(self, part)) for part in parts})
+
+    def substituted(self, meanings: Mapping[Expr, Expr]) -> Dynamics:
+        old = self.expressions()
+        return self.mapped(dict(zip(old, substitute(old, meanings), strict=True)).__getitem__)
 
 
 class Switches(NamedTuple):
@@ -51,12 +86,13 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
     A solver must stop where a test changes, since the sensitivities jump there if that time depends on a parameter.
     """
     switches = Switches({}, {})
-    moving = dependents(dynamics.slopes, [*dynamics.states, TIME])
-    by_state = dependents(dynamics.slopes, dynamics.states)
+    noise = dynamics.noise
+    roots = [*dynamics.slopes, *(entry for row in (noise.loadings if noise else ()) for entry in row)]
+    moving, by_state = dependents(roots, [*dynamics.states, TIME]), dependents(roots, dynamics.states)
     flagged: set[Expr] = set()
     monomials = set(dynamics.states)  # negative only if a state is
     done: dict[Expr, Expr] = {}
-    for node in walk(dynamics.slopes):
+    for node in walk(roots):
         args = [done[arg] for arg in node.args]
         if node.op in ("mul", "div") and all(arg in monomials or arg not in moving for arg in node.args):
             monomials.add(node)
@@ -75,17 +111,18 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
         if (fractional or node.op == "sqrt") and node.args[0] in monomials and node.args[0] in by_state:
             args[0] = ifelse(less(args[0], 0), ZERO, args[0])  # a trial step may take an empty state below zero
         done[node] = rebuild(node, args)
-    slopes = tuple(substitute([done[slope] for slope in dynamics.slopes], {TIME: CLOCK}))
+    clocked = dict(zip(roots, substitute([done[root] for root in roots], {TIME: CLOCK}), strict=True))
+    slopes = tuple(clocked[slope] for slope in dynamics.slopes)
     guards = dict(zip(switches.guards, substitute(list(switches.guards.values()), {TIME: CLOCK}), strict=True))
-    dynamics = replace(dynamics, slopes=slopes)
-    if CLOCK in walk([*slopes, *guards.values()]):
+    noise = noise and noise._replace(loadings=tuple(tuple(clocked[entry] for entry in row) for row in noise.loadings))
+    dynamics = replace(dynamics, slopes=slopes, noise=noise)
+    if CLOCK in walk([*clocked.values(), *guards.values()]):
         dynamics = replace(
             dynamics,
             states=(*dynamics.states, CLOCK),
             slopes=(*slopes, ONE),
             initial=(*dynamics.initial, TIME),
             dosing=(*dynamics.dosing, Dosing()),
-            updates=dynamics.updates and (*dynamics.updates, CLOCK),
         )
     return dynamics, Switches(switches.thresholds, guards)
 

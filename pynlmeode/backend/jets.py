@@ -53,8 +53,11 @@ def splits(key: Key) -> Iterator[tuple[Key, Key]]:
         yield key[1:], key[:1]
 
 
-def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis) -> list[Jet]:
-    """The jet of each root, given those of some symbols; other symbols are constants."""
+def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis, final: bool = True) -> list[Jet]:
+    """The jet of each root, given those of some symbols; other symbols are constants.
+
+    ``final`` jets have only the operations that code is generated for. Others can be differentiated again.
+    """
     jets: dict[Expr, Jet] = {}
     for node in walk(roots, seeds.__contains__):
         if node in seeds:
@@ -62,22 +65,24 @@ def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis) ->
         elif not node.args or node.op == "level":
             jets[node] = {(): node}
         else:
-            jets[node] = _jet(node, [jets[arg] for arg in node.args], basis)
+            jets[node] = _jet(node, [jets[arg] for arg in node.args], basis, final)
     return [jets[root] for root in roots]
 
 
 def jacobian(roots: Sequence[Expr], variables: Sequence[Expr]) -> list[list[Expr]]:
     basis = Basis(len(variables))
-    jets = propagate(roots, {variable: basis.seed(variable, i) for i, variable in enumerate(variables)}, basis)
+    jets = propagate(
+        roots, {variable: basis.seed(variable, i) for i, variable in enumerate(variables)}, basis, final=False
+    )
     return [[jet.get((i,), ZERO) for i in range(len(variables))] for jet in jets]
 
 
-def _jet(node: Expr, args: list[Jet], basis: Basis) -> Jet:
+def _jet(node: Expr, args: list[Jet], basis: Basis, final: bool) -> Jet:
     op, values = node.op, [arg[()] for arg in args]
     keys = basis.within({key[0] for arg in args for key in arg if len(key) == 1})[1:]
     a, b = args[0], args[-1]
     if op == "pow" and not (values[1].op == "const" and values[1].value.is_integer() and abs(values[1].value) <= 64):
-        out = _chain(*_power(*values), args, keys)
+        out = _chain(*_power(values[0], values[1], final), args, keys)
     elif op in _EXPANSIONS or (keys and op in _SLOPES):
         value, first, second = substitute(_unary(op), {_X: values[0]})
         out = _chain(value, [first], [[second]], args, keys)
@@ -124,12 +129,12 @@ def _reciprocal_or_zero(x: Expr) -> Expr:
     return ifelse(less(absolute(x), 1e-150), ZERO, 1 / x)
 
 
-def _power(x: Expr, g: Expr) -> tuple[Expr, list[Expr], list[list[Expr]]]:
+def _power(x: Expr, g: Expr, final: bool) -> tuple[Expr, list[Expr], list[list[Expr]]]:
     """x^g and its partial derivatives, which are finite at x = 0."""
     log_x = log(absolute(x))
     odd = g - 2 * apply("floor", 0.5 * g)
     sign = ifelse(apply("eq", odd, 0), 1, ifelse(apply("eq", odd, 1), -1, math.nan))
-    value = ifelse(g, exp(g * log_x), 1) * ifelse(less(x, 0), sign, 1)
+    value = ifelse(g, exp(g * log_x), 1) * ifelse(less(x, 0), sign, 1) if final else x**g
     inverse, log_x = _reciprocal_or_zero(x), ifelse(x, log_x, 0)
     lower = value * inverse
     cross = lower * (1 + g * log_x)

@@ -10,6 +10,7 @@ import numpy as np
 from pynlmeode.backend.codegen import CONSTANTS, INPUTS, Module, Place, X
 from pynlmeode.backend.dynamics import CLOCK, Dynamics, smoothed
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
+from pynlmeode.backend.kalman import with_covariance
 from pynlmeode.backend.kernels.engine import Propagator, Tables
 from pynlmeode.backend.products import Layout, products, propagator
 from pynlmeode.model.equations import TIME
@@ -29,8 +30,9 @@ class System:
     """Generated code and tables for the engine. ``solver`` is ``"auto"``, ``"explicit"`` or ``"implicit"``."""
 
     def __init__(self, given: Dynamics, basis: Basis, solver: str) -> None:
-        self.dynamics, self.switches = dynamics, switches = smoothed(given)
-        self.basis = basis
+        dynamics, switches = smoothed(given)
+        self.dynamics = dynamics = with_covariance(dynamics) if dynamics.noise else dynamics
+        self.switches, self.basis = switches, basis
         states, flags = dynamics.states, [*switches.thresholds, *switches.guards]
         self._rows = {
             expr: row for row, expr in enumerate([ZERO, ONE, TIME, *dynamics.directions, *dynamics.covariates, *flags])
@@ -45,7 +47,7 @@ class System:
             for d in dynamics.dosing
         ]
         cold = [*(expr for group in properties for expr in group), *dynamics.initial, *switches.thresholds.values()]
-        steering = set(leaves([*cold, *dynamics.slopes, *switches.guards.values()]))
+        steering = set(leaves([*cold, dynamics.gate, *dynamics.slopes, *switches.guards.values()]))
         self.steering = [k for k, covariate in enumerate(dynamics.covariates) if covariate in steering]
         self._hot = [*self._places, TIME, *switches.guards, *(set(dynamics.covariates) - steering)]
 
@@ -126,7 +128,8 @@ class System:
         self._seeds |= {state: _symbols(self.layout.jet(i)) for i, state in enumerate(dynamics.states)}
         self._seeds |= {symbol(("inflow", i)): _symbols(self.inflows.jet(i)) for i in flows}
         self._slopes_with_inflows = [
-            slope + symbol(("inflow", i)) if i in flows else slope for i, slope in enumerate(dynamics.slopes)
+            slope + dynamics.gate * symbol(("inflow", i)) if i in flows else slope
+            for i, slope in enumerate(dynamics.slopes)
         ]
 
     def _jets(self, roots: Iterable[Expr]) -> list[Jet]:
@@ -206,7 +209,7 @@ class System:
         entries |= {(i, n): entry for i, entry in enumerate(self.forcing)}
         columns = [*map(self.layout.jet, range(n)), {(): self.size - 1}]
         for i in self.inflows.keys:
-            entries[i, len(columns)] = ONE
+            entries[i, len(columns)] = self.dynamics.gate
             columns.append(self.inflows.jet(i))
         entries = {at: entry for at, entry in entries.items() if entry is not ZERO}
         jets = dict(zip(entries, self._jets(entries.values()), strict=True))

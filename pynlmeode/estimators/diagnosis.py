@@ -94,8 +94,8 @@ def diagnose(
 def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDArray) -> tuple[NDArray, list[str]]:
     """Which values are on the edge of their range, where a standard error means nothing."""
     names, messages = parameters.names, []
-    first = len(names) - len(parameters.residual)
-    sds = [name.startswith("sd(") for name in names[:first]] + [c.transform is FOLDED for c in parameters.residual]
+    folded = {c.name for c in parameters.free if c.transform is FOLDED}
+    sds = [name.startswith("sd(") or name in folded for name in names]
     edge = np.array(sds) & ~parameters.held & ((values < 0.05 * se) | (values < 1e-4 * reach))
     if edge.any():
         messages.append(
@@ -104,11 +104,8 @@ def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDA
     at = len(parameters.fixed)
     for block in parameters.blocks:
         zero, cors = edge[at : at + block.size], slice(at + block.size, at + len(block.names))
-        correlation = np.eye(block.size)
-        for k, (i, j) in enumerate(block.pairs, at + block.size):
-            edge[k] = zero[i] or zero[j]
-            correlation[i, j] = correlation[j, i] = 0 if edge[k] else values[k]
-        if block.pairs and np.linalg.eigvalsh(correlation)[0] < 1e-4:
+        edge[cors] = [zero[i] or zero[j] for i, j in block.pairs]
+        if block.least_eigenvalue(values[cors] * ~edge[cors]) < 1e-4:
             unit = ~edge[cors] & (np.abs(values[cors]) > 0.9995)
             edge[cors] |= unit
             ones = [name for name, one in zip(names[cors], unit, strict=True) if one]

@@ -148,7 +148,8 @@ def _rank(outcome: Outcome) -> float:
 def _attempts(seam: Seam, settings: Settings, report: Report) -> Iterator[Outcome]:
     """Fit from the model's start or, if that is poor, from a pooled fit; and from others while the result is in doubt."""
     method = lindstrom_bates if settings.method == "lb" else conditional
-    start, rng = Start(seam), np.random.default_rng(settings.seed)
+    plain = Seam(seam.problem.twin("ignore"), 1, seam.numerics) if seam.problem.noise else seam
+    start, rng = Start(plain), np.random.default_rng(settings.seed)
     p = seam.problem.parameters.n_fixed
     own, scale = start.theta[:p], start.coordinates.scale[:p]
     if not (settings.max_iter and p):

@@ -36,6 +36,8 @@ def refuse_unserved(problem: Problem, settings: Settings) -> None:
     model, method, parameters = problem.model, settings.method, problem.parameters
     if problem.censored and method not in ("laplace", "agq"):
         raise ModelError(f'method="{method}" cannot fit censored data. Use "laplace", the default for it, or "agq".')
+    if problem.noise and method in ("lb", "fo"):
+        raise ModelError(f'method="{method}" cannot fit a model with diffusion. Use "focei", "foce" or "laplace".')
     if settings.reml and method != "lb":
         raise ModelError(f'REML needs method="lb", not "{method}".')
     if method == "lb":
@@ -59,6 +61,8 @@ def conditional_objective(seam: Seam, settings: Settings) -> FirstOrder:
     problem, method = seam.problem, settings.method
     if method in ("laplace", "agq"):
         return Quadrature(seam, 1 if method == "laplace" else settings.points or default_points(problem.n_effects))
+    if problem.noise:  # as PSM does: the variance is taken at the mode, and FOCE leaves out only its derivative in H
+        return FirstOrder(seam, interaction=method == "focei")
     if method == "fo" or (method == "foce" and FITTED in leaves([problem.variance])):
         return FirstOrder(FrozenSeam(problem, seam.numerics, linear=method == "fo"))
     return FirstOrder(seam)

@@ -141,10 +141,10 @@ class Start:
         scale, folded = np.ones(len(theta)), np.zeros(len(theta), bool)
         scale[:p] = self._fixed_scales()
         self._choose_residual(theta)
-        for k, c in enumerate(parameters.free[p:], p):
+        for k, c in enumerate(parameters.free):
             if c.transform is FOLDED:
                 scale[k], folded[k] = 0.3 * abs(theta[k]), True
-            elif c.transform is IDENTITY:
+            elif c.transform is IDENTITY and k >= p:
                 effect = seam.jets[:, VARIANCE, 1 + seam.design.owner[k]] / seam.jets[:, VARIANCE, 0]
                 scale[k] = 1 / max(np.sqrt(np.mean(effect**2)), 1e-300) if effect.any() else 0.5
         usual = iter(self._usual_sds() if any(np.isnan(b.given[: b.size]).any() for b in parameters.blocks) else ())

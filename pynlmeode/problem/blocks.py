@@ -78,6 +78,12 @@ class Block:
             correlation[i, j] = correlation[j, i] = value
         return values[: self.size], correlation
 
+    def least_eigenvalue(self, correlations: NDArray) -> float:
+        """Of the correlation matrix with these entries."""
+        return (
+            np.linalg.eigvalsh(self._covariance(np.r_[np.ones(self.size), correlations])[1])[0] if self.pairs else 1.0
+        )
+
     def _describe(self, cov: NDArray) -> NDArray:
         sd = np.sqrt(np.diag(cov))
         return np.array([*sd, *(cov[i, j] / (sd[i] * sd[j]) if cov[i, j] else 0.0 for i, j in self.pairs)])
@@ -85,7 +91,7 @@ class Block:
     def coordinates(self, values: NDArray) -> tuple[NDArray, NDArray]:
         """The parameters for these SDs and correlations, and the size against which each is small (0 if none)."""
         sd, correlation = self._covariance(values)
-        if np.linalg.eigvalsh(correlation)[0] < -1e-12 if self.pairs else False:
+        if self.least_eigenvalue(values[self.size :]) < -1e-12:
             raise ModelError(f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix.")
         if self._free is not None:
             at = np.searchsorted(self._tied, self._free)

@@ -21,7 +21,7 @@ def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
             yield exp(ka), exp(ke)
     dynamics = problem.dynamics
     dosed = [problem.states.index(state) for state in problem.schedule.dosing()]
-    if len(dosed) != 1 or len(dynamics.states) < 2:
+    if len(dosed) != 1 or len(dynamics.states) < 2 or problem.noise:
         return
     rates, depot = jacobian(dynamics.slopes, dynamics.states), dosed[0]
     for central, row in enumerate(rates):

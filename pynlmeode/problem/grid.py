@@ -41,6 +41,11 @@ class Grid:
         """Equally spaced values across each stretch, as arguments for ``frame``."""
         return np.repeat(np.arange(len(self.spans)), points), np.linspace(*self.spans.T, points).T.ravel()
 
+    def each(self, values: NDArray) -> tuple[NDArray, NDArray]:
+        """The same values in every stretch that has begun by then, as arguments for ``frame``."""
+        stretch, which = np.nonzero(values >= self.spans[:, :1])
+        return stretch, values[which]
+
     def frame(
         self, stretch: NDArray, values: NDArray, endpoint: int | None = None
     ) -> tuple[Model, pd.DataFrame, NDArray]:

@@ -44,7 +44,7 @@ class Observations:
             self.subject = (*inner, identifier)
         self.columns = Columns(data, self.subject)
 
-        self.endpoint = np.zeros(len(data), np.int64) if any_endpoint else self._endpoints()
+        self.endpoint = self._endpoints(optional=any_endpoint)
         self.raw = self._raw_response(fitting)
         self.events = events = read_events(
             data,
@@ -55,7 +55,8 @@ class Observations:
             same_row=model.same_row,
         )
         candidates = events.observed if fitting else events.predicted
-        self.wanted = candidates & (self.endpoint[events.row] >= 0)
+        known = self.endpoint[events.row] >= 0
+        self.wanted, self.measured = candidates & (known | any_endpoint), events.observed & known
         self.other_endpoints = events.row[candidates & ~self.wanted]
         self.missing = events.missing[self.endpoint[events.missing] >= 0]
         if fitting:
@@ -68,10 +69,12 @@ class Observations:
         levels = [self.grouping[: k + 1] for k in range(max(len(self.grouping), 1))]
         return [subject if columns == self.subject else group_codes(self.data, columns)[rows] for columns in levels]
 
-    def _endpoints(self) -> NDArray:
+    def _endpoints(self, optional: bool) -> NDArray:
         """Each row's position among the model's endpoints, or -1."""
         model = self.model
-        if model.endpoint is None or (len(model.endpoints) == 1 and model.endpoint not in self.data.columns):
+        if model.endpoint is None or (
+            (optional or len(model.endpoints) == 1) and model.endpoint not in self.data.columns
+        ):
             return np.zeros(len(self.data), np.int64)
         if model.endpoint not in self.data.columns:
             raise DataError(

@@ -16,6 +16,7 @@ from pynlmeode.model.parser import suggest
 from pynlmeode.model.transforms import ATANH, FOLDED, IDENTITY, LOG, Transform
 from pynlmeode.problem.blocks import Block, Effect
 from pynlmeode.problem.coding import Coding, Column
+from pynlmeode.problem.noise import noise_scales
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.residual import Series, residual_variance
 
@@ -129,11 +130,20 @@ class Parameters:
         varying |= {c.owner for c in self.fixed if c.column.name}
         varying |= {name for name, parameter in model.parameters.items() if parameter.terms.offset.op != "const"}
 
+        scales = noise_scales(model)
+
         def settled(c: Coefficient) -> Coefficient:
             if c.name in hold and not c.column.name and c.owner not in varying:
                 self.transforms[c.owner] = IDENTITY  # so that a held Imax may be 1
                 return replace(c, transform=IDENTITY, label=c.name, value=hold[c.name], held=True)
             held = c.name in hold or c.label in hold
+            if not held and c.owner not in varying and c.owner in scales:
+                self.transforms[c.owner] = FOLDED
+                if c.label in start:
+                    start[c.name] = c.transform.inverse(start.pop(c.label))
+                if c.label in bounds:
+                    bounds[c.name] = c.transform.inverse(np.array(bounds.pop(c.label)))
+                c = replace(c, transform=FOLDED)
             source = hold if held else start
             value = source.get(c.label, np.nan) if c.label != c.name else np.nan
             if np.isnan(value) and c.name in source:
@@ -164,11 +174,16 @@ class Parameters:
         return [*(c.name for c in self.fixed), *random, *(c.name for c in self.residual)]
 
     @property
+    def labels(self) -> list[str]:
+        """``names``, with the fixed effects named on their transformed scale."""
+        return [*(c.label for c in self.fixed), *self.names[len(self.fixed) :]]
+
+    @property
     def scales(self) -> list[Transform]:
         """For each of ``names``, the scale on which its estimate is nearest to normal."""
         random = [LOG if k < block.size else ATANH for block in self.blocks for k in range(len(block.names))]
-        residual = [LOG if c.transform is FOLDED else c.transform for c in self.residual]
-        return [*(c.transform for c in self.fixed), *random, *residual]
+        found = [*(c.transform for c in self.fixed), *random, *(c.transform for c in self.residual)]
+        return [LOG if transform is FOLDED else transform for transform in found]
 
     @property
     def held(self) -> NDArray:
@@ -188,10 +203,10 @@ class Parameters:
             [*range(len(self.fixed)), *range(-len(self.residual), 0)], self.fixed + self.residual, strict=True
         ):
             k, value = (-1, c.value) if c.held else next(free)
-            inverse = c.transform.inverse if row < 0 else float
-            values[row] = inverse(value)
+            transform = c.transform if row < 0 or c.transform is FOLDED else IDENTITY
+            values[row] = transform.inverse(value)
             if not c.held:
-                slopes[row, k] = c.transform.slope(value) if row < 0 else 1
+                slopes[row, k] = transform.slope(value)
         row = len(self.fixed)
         for block, part in zip(self.blocks, self.parts, strict=True):
             span, row = slice(row, row + len(block.names)), row + len(block.names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,9 +17,10 @@ from pynlmeode.backend.system import System, compiled
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ZERO, Expr, evaluate, leaves, names, substitute, symbol
+from pynlmeode.model.functions import ifelse
 from pynlmeode.model.model import Model
-from pynlmeode.model.variance import FITTED
 from pynlmeode.problem.design import Layout
+from pynlmeode.problem.noise import describe, loadings
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.residual import Series, by_endpoint
@@ -30,7 +32,8 @@ class Problem:
 
     When ``fitting`` these are the observations, with their values ``y``; otherwise every row that gets a prediction.
     ``parameters`` from a fit keep its coding. ``outputs`` replace the endpoints' means. ``sequential`` prepares for
-    correlated residuals to be taken one after another, each given the last.
+    correlated residuals to be taken one after another, each given the last. A model's system ``noise`` is
+    filtered in a fit and otherwise left out, unless another purpose (see ``Noise``) or ``"ignore"`` is named.
     """
 
     def __init__(
@@ -42,10 +45,16 @@ class Problem:
         parameters: Parameters | None = None,
         outputs: Sequence[Expr] = (),
         sequential: bool = False,
+        noise: str | None = None,
+        step: float = np.inf,
     ) -> None:
         self.model, self.data, self.sequential = model, data, sequential and model.correlation is not None
         self.observations = observations = Observations(model, data, fitting, any_endpoint=bool(outputs))
-        self.schedule = schedule = Schedule(observations)
+        self._fitting, self._outputs = fitting, outputs
+        noise = noise or ("filter" if fitting else "ignore")
+        self.noise = noise if model.system.lines["diffusion"] and noise != "ignore" else None
+        gather = self.noise is not None and model.initial_covariance == "first_interval"
+        self.schedule = schedule = Schedule(observations, gather, step)
         self.rows = schedule.row[schedule.output]
         if parameters is None:
             self._refuse_shadows()
@@ -53,31 +62,19 @@ class Problem:
         if fitting:
             self.y, self.censoring, self.limit = observations.response(self.rows)
 
-        outputs = list(outputs) or [by_endpoint(model, [endpoint.mean for endpoint in model.endpoints])]
-        dosing, lines = schedule.dosing(), model.system.lines
-        self.states = self._needed_states(outputs, list(dosing))
-        slopes = [lines["d/dt"][state] for state in self.states]
-        initial = [lines["initial"].get(state, ZERO) for state in self.states]
-        doses = [dosing.get(state, Dosing()) for state in self.states]
-        exprs = [*outputs, *slopes, *initial, *(expr for dose in doses for expr in dose[:4])]
-        self.used = {name for name in names(exprs) if name in model.parameters}
+        dynamics = self._dynamics()
+        self.used = {name for name in names(dynamics.expressions()) if name in model.parameters}
         self.layout = layout = Layout(self.parameters, schedule, self.used, self.sequential)
         self.design, self.n_subjects = layout.design, layout.n_subjects
-
-        exprs = substitute(exprs, layout.meanings)
-        exprs = substitute(exprs, schedule.meanings(leaves(exprs)))
-        states = tuple(map(symbol, self.states))
-        known = {*layout.directions, *states, *([TIME] if model.states else [])}
-        k, n = len(outputs), len(states)
-        self.dynamics = Dynamics(
-            outputs=tuple(exprs[:k]),
-            directions=layout.directions,
-            covariates=tuple(leaf for leaf in leaves(exprs) if leaf not in known),
-            states=states,
-            slopes=tuple(exprs[k : k + n]),
-            initial=tuple(exprs[k + n : k + 2 * n]),
-            dosing=tuple(Dosing(*exprs[k + 2 * n + 4 * i :][:4], dose.infused) for i, dose in enumerate(doses)),  # type: ignore[call-arg,arg-type]
-        )
+        dynamics = dynamics.substituted(layout.meanings)
+        dynamics = dynamics.substituted(schedule.meanings(leaves(dynamics.expressions())))
+        if gather:  # meanwhile the states and the time stand still
+            gate = schedule.covariate(("moving",), schedule.gathering == 0)
+            still = dynamics.substituted({TIME: ifelse(gate, TIME, schedule.covariate(("still",), schedule.time))})
+            dynamics = replace(dynamics, slopes=still.slopes, noise=still.noise, gate=gate)
+        known = {*layout.directions, *dynamics.states, *([TIME] if model.states else [])}
+        covariates = tuple(leaf for leaf in leaves(dynamics.expressions()) if leaf not in known)
+        self.dynamics = replace(dynamics, directions=layout.directions, covariates=covariates)
         if parameters is not None:
             design = [c.column.expr for c in parameters.fixed if c.owner in self.used]
             design += [e.column.expr for block in parameters.blocks for e in block.effects if e.parameter in self.used]
@@ -85,6 +82,29 @@ class Problem:
         elif fitting:
             self._refuse_unmatched_text()
         self._records: Records | None = None
+
+    def _dynamics(self) -> Dynamics:
+        """The part of the model that is needed here, still in terms of its own parameters."""
+        model, lines, dosing = self.model, self.model.system.lines, self.schedule.dosing()
+        mean = by_endpoint(model, [endpoint.mean for endpoint in model.endpoints])
+        measures = self.noise in ("filter", "smooth")
+        outputs = tuple(self._outputs) or (() if measures else (mean,))
+        self.states = states = self._needed_states([*outputs, *[mean] * measures], list(dosing))
+        return Dynamics(
+            outputs=outputs,
+            directions=(),
+            covariates=(),
+            states=tuple(map(symbol, states)),
+            slopes=tuple(lines["d/dt"][state] for state in states),
+            initial=tuple(lines["initial"].get(state, ZERO) for state in states),
+            dosing=tuple(dosing.get(state, Dosing()) for state in states),
+            noise=describe(self.noise, self.schedule, states, mean, self.parameters.variance) if self.noise else None,
+        )
+
+    def twin(self, noise: str, step: float = np.inf) -> Problem:
+        """The same problem, with the system noise treated in another way."""
+        options = {"fitting": self._fitting, "parameters": self.parameters, "outputs": self._outputs}
+        return Problem(self.model, self.data, noise=noise, step=step, **options)  # type: ignore[arg-type]
 
     def _refuse_shadows(self) -> None:
         roles = {*self.observations.events.roles.values(), *(endpoint.column for endpoint in self.model.endpoints)}
@@ -106,7 +126,8 @@ class Problem:
         new = {*dosed, *names(outputs)} & slopes.keys()
         while new:
             needed |= new
-            new = (set(names(slopes[state] for state in new)) & slopes.keys()) - needed
+            noise = [entry for row in loadings(self.model, list(new)) for entry in row] if self.noise else []
+            new = (set(names([*(slopes[state] for state in new), *noise])) & slopes.keys()) - needed
         return [state for state in self.model.states if state in needed]
 
     def basis(self, order: int) -> Basis:
@@ -120,9 +141,10 @@ class Problem:
             schedule, covariates = self.schedule, self.dynamics.covariates
             table = np.empty((len(schedule.row), len(covariates)))
             for k, leaf in enumerate(covariates):
-                needed = None if k in system.steering else schedule.output
+                needed = None if k in system.steering or self.noise == "draw" else schedule.output
                 table[:, k] = schedule.values(leaf, f"Column {names([leaf])[0]!r}", needed)
-            self._records = schedule.records(self.layout.first_record, table, system.steering, self.states)
+            updated = np.full(len(table), True) if self.noise == "draw" else schedule.output & bool(self.noise)
+            self._records = schedule.records(self.layout.first_record, table, system.steering, self.states, updated)
         return system, self._records
 
     def _refuse_steady_state(self, system: System) -> None:
@@ -151,7 +173,7 @@ class Problem:
                 if name not in self.data.columns:
                     raise ModelError(f"A variance function takes fitted(.) and data columns, and {name!r} is neither.")
         meanings = {key: value for key, value in self.layout.meanings.items() if isinstance(key.value, tuple)}
-        return substitute([variance], meanings | {FITTED: FITTED})[0]
+        return substitute([variance], meanings)[0]
 
     @cached_property
     def series(self) -> Series:

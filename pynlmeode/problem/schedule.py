@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.backend.dynamics import Dosing
-from pynlmeode.backend.kernels.engine import DOSE, JUMP, REFRESH, RESET, Records
+from pynlmeode.backend.kernels.engine import DOSE, GATHER, JUMP, REFRESH, RESET, UPDATE, Records
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ONE, ZERO, Expr, evaluate, names, symbol
@@ -29,10 +30,11 @@ class Schedule:
     """The events that can affect a wanted output, by outermost group.
 
     The engine carries a record's covariates backward, as NONMEM does. To carry one forward instead, a ``carrier``
-    record with the old value is put before each change, at the same time.
+    record with the old value is put before each change, at the same time. Carriers also serve system noise: one to
+    ``gather`` it at the start, and others to divide time into pieces no longer than ``step``.
     """
 
-    def __init__(self, observations: Observations) -> None:
+    def __init__(self, observations: Observations, gather: bool = False, step: float = np.inf) -> None:
         self.observations, self.columns = observations, observations.columns
         self.model = model = observations.model
         events, wanted = observations.events, observations.wanted
@@ -50,18 +52,57 @@ class Schedule:
             event, fresh = np.flatnonzero(wanted), np.ones(len(wanted), bool)
         if len(observations.subject) > 1:
             event = event[np.argsort(observations.groups[0][event], kind="stable")]
-        self.carrier = np.zeros(len(event), bool)
-        held = [name for name, how in model.interpolation.items() if how == "previous"]
-        if model.states and held:
-            changes = (
-                starts_of(*(self.columns.codes(symbol(name))[0][events.row[event]] for name in held)) & ~fresh[event]
-            )
-            event = np.repeat(event, 1 + changes)
-            self.carrier = np.r_[event[1:] == event[:-1], False][: len(event)]
-        self.event, self.row, self.time = event, events.row[event], events.time[event]
-        self.fresh = fresh[event]  # where all that went before is forgotten
-        self.output = wanted[event] & ~self.carrier
-        self.dose = events.dose[event] & ~self.carrier
+        self.event, self.time, self.fresh = event, events.time[event], fresh[event]  # fresh: all before is forgotten
+        self.carrier, self.gathering = np.zeros(len(event), bool), np.zeros(len(event))
+        if gather:
+            self._gather()
+        if held := [name for name, how in model.interpolation.items() if how == "previous" and model.states]:
+            changes = starts_of(*(self.columns.codes(symbol(name))[0][events.row[self.event]] for name in held))
+            changes[1:] |= changes[:-1] & self.carrier[:-1]
+            self._insert(changes & ~self.fresh & ~self.carrier)
+        if step < np.inf:
+            gaps = np.where(self.fresh, 0, np.diff(self.time, prepend=0))
+            pieces = np.maximum(np.ceil(gaps / step), 1).astype(np.int64)
+            left = self._insert(pieces - 1)
+            self.time = self.time - left * np.repeat(gaps / pieces, pieces)
+        self.row = events.row[self.event]
+        self.output = wanted[self.event] & ~self.carrier
+        self.dose = events.dose[self.event] & ~self.carrier
+
+    def _insert(self, counts: NDArray) -> NDArray:
+        """Put this many carriers before each record. Give, for each new entry, how far ahead its record is."""
+        source = np.repeat(np.arange(len(counts)), 1 + counts)
+        left = np.repeat(np.cumsum(1 + counts) - 1, 1 + counts) - np.arange(len(source))
+        self.event, self.time, self.fresh = (
+            self.event[source],
+            self.time[source],
+            self.fresh[source] & starts_of(source),
+        )
+        self.carrier, self.gathering = self.carrier[source] | (left > 0), self.gathering[source] * (left == 0)
+        return left
+
+    def _gather(self) -> None:
+        """In each stretch, once its opening doses are in, gather noise over the gap between its first two measurements."""
+        observations, stretch, first = self.observations, np.cumsum(self.fresh) - 1, np.flatnonzero(self.fresh)
+
+        def earliest(values: NDArray, among: NDArray) -> NDArray:
+            return np.minimum.reduceat(np.where(among, values, np.inf), first) if len(first) else values
+
+        measured, wanted, start = observations.measured[self.event], observations.wanted[self.event], self.time[first]
+        measured = np.where(np.isfinite(earliest(self.time, measured))[stretch], measured, wanted)
+        one = earliest(self.time, measured)
+        two = earliest(self.time, measured & (self.time > one[stretch]))
+        at = earliest(np.arange(len(stretch)), wanted | (self.time > start[stretch])).astype(np.int64)
+        new = np.flatnonzero(self._insert(np.bincount(at, minlength=len(stretch))))
+        self.time[new], self.gathering[new] = start, np.where(np.isfinite(two), two - one, one - start)
+
+    @cached_property
+    def _last_real(self) -> NDArray:
+        """For each entry, the last one before it that is no carrier; at the start of a stretch, itself."""
+        position = np.arange(len(self.event))
+        return np.maximum.accumulate(
+            np.where(self.fresh, position, np.where(np.roll(self.carrier, 1), 0, position - 1))
+        )
 
     def _fill(self, name: str, how: str, fresh: NDArray) -> None:
         """Fill the gaps in a column by its own rule, within each stretch of time."""
@@ -85,7 +126,7 @@ class Schedule:
     def source(self, values: NDArray, column: str) -> NDArray:
         """Values by record; a carrier has those of the record before it if the column is carried forward."""
         if self.model.interpolation.get(column) == "previous":
-            return np.where(self.carrier, np.roll(values, 1), values)
+            return np.where(self.carrier, values[self._last_real], values)
         return values
 
     def covariate(self, key: tuple, values: NDArray) -> Expr:
@@ -112,10 +153,10 @@ class Schedule:
         meanings = {symbol(time): TIME}
         for name, how in self.model.interpolation.items():
             if how == "linear" and symbol(name) in used:
-                gap, rise = np.diff(self.time, prepend=0), np.diff(self.values(symbol(name), name), prepend=0)
-                slope = np.where(self.fresh | (gap <= 0), 0, rise / np.where(gap > 0, gap, 1))
-                if slope.any():
-                    elapsed = TIME - self.covariate(("record time",), self.time)
+                time_of, values = self.observations.events.time[self.event], self.values(symbol(name), name)
+                gap, rise = time_of - time_of[self._last_real], values - values[self._last_real]
+                if (slope := np.where(gap > 0, rise, 0) / np.where(gap > 0, gap, 1)).any():
+                    elapsed = TIME - self.covariate(("record time",), time_of)
                     meanings[symbol(name)] = symbol(name) + self.covariate(("slope", name), slope) * elapsed
         return meanings
 
@@ -149,8 +190,10 @@ class Schedule:
         steady = self.observations.events.ss[self.event] * self.dose
         return self.row[steady == kind if kind else steady > 0]
 
-    def records(self, first: NDArray, covariates: NDArray, steering: Sequence[int], states: Sequence[str]) -> Records:
-        """The engine's records, for runs that begin at ``first``."""
+    def records(
+        self, first: NDArray, covariates: NDArray, steering: Sequence[int], states: Sequence[str], updated: NDArray
+    ) -> Records:
+        """The engine's records, for runs that begin at ``first``. A filter acts on those that are ``updated``."""
         events, event, dose = self.observations.events, self.event, self.dose
         refresh = self.fresh.copy() if states else np.zeros(len(event), bool)
         refresh[first[:-1]] = True
@@ -161,13 +204,17 @@ class Schedule:
         return Records(
             first=first,
             time=self.time,
-            action=(JUMP | RESET) * self.fresh + REFRESH * refresh + DOSE * (amount > 0),
+            action=(JUMP | RESET) * self.fresh
+            + REFRESH * refresh
+            + DOSE * (amount > 0)
+            + UPDATE * updated
+            + GATHER * (self.gathering > 0),
             output=np.where(self.output, np.cumsum(self.output) - 1, -1),
             covariates=covariates,
             state=position[events.cmt[event]],
             amount=amount,
             rate=events.rate[event],
-            interval=events.ii[event],
+            interval=np.where(self.carrier, self.gathering, events.ii[event]),
             repeats=events.addl[event],
             steady=events.ss[event] * dose,
             span=(np.ptp(self.time) if len(event) else 0) or 1.0,

@@ -78,15 +78,15 @@ class Seam:
         if not 1e-13 <= numerics.rtol <= 1e-2:
             raise ValueError(f"rtol must lie between 1e-13 and 1e-2, not {numerics.rtol!r}.")
         self.problem, self.design, self.numerics = problem, problem.design, numerics
-        self.basis = problem.basis(order)
-        self.system, self._records = problem.compile(order, numerics.solver)
-        self._moments = Moments(problem, self.basis) if variance else None
+        self.basis, self._variance = problem.basis(order), variance
+        self.system, self.records = problem.compile(order, numerics.solver)
+        self._moments = Moments(problem, self.basis) if variance and not problem.noise else None
         self.theta = np.zeros(problem.parameters.size)
         self.eta = np.zeros((problem.n_subjects, problem.n_effects))
         self.directions = np.zeros(self.design.offset.shape)
         self.failures = np.zeros((len(self.directions), 2))
         self.jets = np.zeros(
-            (len(problem.rows), 2 if variance else len(problem.dynamics.outputs), len(self.basis.keys))
+            (len(problem.rows), 2 if variance else len(self.system.dynamics.outputs), len(self.basis.keys))
         )
         self.predictions = np.zeros_like(self.jets) if problem.sequential and variance else self.jets
         self.team = Team(np.diff(problem.layout.first_record[self.design.first_run]), numerics.threads)
@@ -98,7 +98,7 @@ class Seam:
             results = self.predictions.reshape(len(self.jets), self.jets.shape[1] * self.jets.shape[2])
             solver = Solver(
                 self.system,
-                self._records,
+                self.records,
                 self.directions,
                 results,
                 self.failures,
@@ -127,7 +127,7 @@ class Seam:
         point, solver, composition = self._worker(worker)
         point.subjects[: len(subjects)] = subjects
         runs = place(point, len(subjects))
-        if solve:
+        if solve or self.problem.noise:
             solver.solve(runs)
         if composition:
             compose(composition, runs)
@@ -154,7 +154,7 @@ class Seam:
     def refuse_failure(self, when: str, among: NDArray | bool = True) -> None:
         """Raise an error that says where and why, if the last evaluation gave an output that cannot be used."""
         problem, columns = self.problem, self.problem.observations.columns
-        values = self.predictions[:, MEAN] if self._moments else self.jets[:, :, 0]
+        values = self.predictions[:, MEAN] if self._variance else self.jets[:, :, 0]
         if (bad := ~np.isfinite(values).all(axis=1) & among).any():
             run = problem.run[bad][0]
             failure, time = self.failures[run]
@@ -167,7 +167,7 @@ class Seam:
                 f"{problem.describe(self.directions[run], run)}. Check the equations and those values."
             )
         if (
-            self._moments
+            self._variance
             and (bad := ~((self.jets[:, VARIANCE, 0] > 0) & np.isfinite(self.jets[:, VARIANCE]).all(axis=1))).any()
         ):
             raise ModelError(

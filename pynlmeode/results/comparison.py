@@ -102,7 +102,7 @@ def _variances(fit: Fit) -> int:
         np.count_nonzero(~block.held[: 1 if block.structure.shared else block.size]) for block in parameters.blocks
     ]
     folded = [c.endpoint for c in parameters.free if c.transform is FOLDED]
-    return int(sum(blocks)) + len(folded) - len(set(folded))
+    return int(sum(blocks)) + len(folded) - len(set(folded) - {-1})
 
 
 def _likelihood_ratio(small: Fit, large: Fit) -> dict[str, float]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model.model import Model
+from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.grid import Grid
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import PREDICTION_RTOL, Numerics
@@ -22,6 +23,7 @@ from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.individual import Individual
 from pynlmeode.results.prediction import Output, Predictor, effect_tables, on_rows
 from pynlmeode.results.residuals import Residuals
+from pynlmeode.results.states import states
 from pynlmeode.results.summary import Summary, summarise
 
 
@@ -87,26 +89,35 @@ class Fit:
             errors[self._free] *= math.sqrt(self.nobs / (self.nobs - len(self._free)))
         return errors
 
+    @cached_property
+    def _labelled(self) -> tuple[NDArray, NDArray]:
+        """The values on the scales of their labels, and the slope of that map; a diffusion is estimated unlogged."""
+        values, slopes = self.estimate.values.copy(), np.ones(len(self.estimate.values))
+        for k, c in enumerate(self._parameters.fixed):
+            if c.transform is FOLDED:
+                transform = self.model.parameters[c.owner].transform
+                values[k] = transform.forward(max(values[k], 1e-300))
+                slopes[k] = 1 / transform.slope(values[k])
+        return values, slopes
+
     @property
     def params(self) -> pd.Series:
         """The estimated fixed effects, on the transformed scale."""
-        return pd.Series(self.estimate.values[self._free], self._labels)
+        return pd.Series(self._labelled[0][self._free], self._labels)
 
     @property
     def bse(self) -> pd.Series:
         """The standard errors of ``params``."""
-        return pd.Series(self._errors[self._free], self._labels)
+        return pd.Series((self._errors * self._labelled[1])[self._free], self._labels)
 
     def cov_params(self, everything: bool = False) -> pd.DataFrame:
         """The covariance of ``params``; with ``everything``, also of the SDs, correlations and residual parameters."""
-        parameters = self._parameters
-        kept = np.flatnonzero(~parameters.held) if everything else self._free
-        labels = np.array([*(c.label for c in parameters.fixed), *parameters.names[len(parameters.fixed) :]])[kept]
-        matrix = self.estimate.covariance[np.ix_(kept, kept)]
+        kept = np.flatnonzero(~self._parameters.held) if everything else self._free
+        labels, matrix = np.array(self._parameters.labels)[kept], self.estimate.covariance[np.ix_(kept, kept)]
+        scale = self._labelled[1][kept]
         if self.method == "lb" and not self.model.levels:  # as R's gnls
             scale = self._errors[kept] / np.sqrt(np.diag(matrix))
-            matrix = matrix * np.outer(scale, scale)
-        return pd.DataFrame(matrix, labels, labels)
+        return pd.DataFrame(matrix * np.outer(scale, scale), labels, labels)
 
     @cached_property
     def df_resid(self) -> pd.Series:
@@ -148,7 +159,7 @@ class Fit:
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Wald intervals for ``params``, in columns 0 and 1."""
-        margins = self._margins(1 - alpha)[self._free]
+        margins = (self._margins(1 - alpha) * self._labelled[1])[self._free]
         return pd.DataFrame({0: self.params - margins, 1: self.params + margins})
 
     def intervals(self, level: float = 0.95) -> pd.DataFrame:
@@ -181,15 +192,18 @@ class Fit:
 
     def start_values(self) -> dict[str, float]:
         """The estimates as a ``start`` for another fit. Those on a boundary are left to the defaults."""
-        parameters, fixed = self._parameters, len(self._parameters.fixed)
-        labels = [*(c.label for c in parameters.fixed), *parameters.names[fixed:]]
-        usable = ~parameters.held & (
-            ~np.isnan(self._errors) | np.isnan(self._errors).all() | (np.arange(len(labels)) < fixed)
-        )
-        if any("boundary" in message or "At zero" in message for message in self.messages):
-            usable &= [not label.startswith("cor(") for label in labels]
+        parameters, values = self._parameters, self.estimate.values
+        edge = np.isnan(self._errors) & ~parameters.held & ~np.isnan(self._errors).all()
+        edge[: len(parameters.fixed)] &= [c.transform is FOLDED for c in parameters.fixed]
+        at = len(parameters.fixed)
+        for block in parameters.blocks:  # a singular start would stay singular
+            own, at = slice(at + block.size, at + len(block.names)), at + len(block.names)
+            edge[own] |= block.least_eigenvalue(values[own]) < 1e-3 or edge[own].any()
+        usable = ~parameters.held & ~edge
         return {
-            label: float(value) for label, value, use in zip(labels, self.estimate.values, usable, strict=True) if use
+            label: float(value)
+            for label, value, use in zip(parameters.labels, self._labelled[0], usable, strict=True)
+            if use
         }
 
     # Random effects
@@ -238,7 +252,7 @@ class Fit:
     def coef(self, level: int | None = None) -> pd.DataFrame:
         """Each group's coefficients, fixed plus random, on the transformed scale; by default for the innermost level."""
         tables = list(self.predictor.effects.values())[:level]
-        fixed = {c.name: value for c, value in zip(self._parameters.fixed, self.estimate.values, strict=False)}
+        fixed = {c.name: value for c, value in zip(self._parameters.fixed, self._labelled[0], strict=False)}
         total = pd.DataFrame(fixed, tables[-1].index if tables else [0])
         for depth, table in enumerate(tables):
             outer = (
@@ -260,7 +274,9 @@ class Fit:
         """
         problem = self.predictor.bind(self.data if data is None else data, output)
         if isinstance(level, Sequence):
-            return pd.concat({k: on_rows(problem, self.predictor.values(problem, k), output) for k in level}, axis=1)
+            return pd.concat(
+                [on_rows(problem, self.predictor.values(problem, k), output) for k in level], axis=1, keys=level
+            )
         return on_rows(problem, self.predictor.values(problem, level), output, "PRED" if level == 0 else "IPRED")
 
     def augmented_predictions(self, primary: str | None = None, points: int = 51) -> pd.DataFrame:
@@ -285,7 +301,9 @@ class Fit:
         return pd.Series(values[order], self.data.index[self.problem.rows[order]])
 
     def _fitted(self, level: int | None) -> NDArray:
-        return self._residuals.fitted if level is None else self.predictor.values(self.problem, level)[:, 0]
+        if level is None:
+            return self._residuals.fitted
+        return self.predictor.values(self.problem.twin("ignore") if self.problem.noise else self.problem, level)[:, 0]
 
     def fitted(self, level: int | None = None) -> pd.Series:
         """The fitted value of each observation; ``level=0`` is the population."""
@@ -321,7 +339,7 @@ class Fit:
 
     def table(self) -> pd.DataFrame:
         """The data's rows with ``PRED IPRED IWRES CWRES``; residuals are NaN where nothing was measured."""
-        predictions = self.predict(level=[0, len(self.model.levels)]).to_numpy()
+        predictions = self.predict(level=[0, None]).to_numpy()  # type: ignore[list-item]
         weighted = np.full((len(self.data), 2), np.nan)
         weighted[self.problem.rows] = np.c_[
             self._residual_values(None, "pearson"), self._residuals.conditional_weighted()
@@ -329,6 +347,21 @@ class Fit:
         return self.data.assign(
             PRED=predictions[:, 0], IPRED=predictions[:, -1], IWRES=weighted[:, 0], CWRES=weighted[:, 1]
         )
+
+    def states(
+        self,
+        kind: str = "smoothed",
+        times: ArrayLike | int | None = None,
+        output: Output = None,
+        data: pd.DataFrame | None = None,
+    ) -> pd.DataFrame:
+        """For a model with diffusion: each state and its SD (``<name>_sd``), at the subjects' modes.
+
+        ``kind`` is ``"predicted"`` (given earlier measurements), ``"filtered"`` (and the present one) or
+        ``"smoothed"`` (given all). The rows are the data's, or each subject's at ``times``; a whole number asks for
+        that many even times. ``output`` names other quantities, whose SD is by the delta method.
+        """
+        return states(self.predictor, self.data if data is None else data, kind, times, output)
 
     def individualize(self, data: pd.DataFrame) -> Individual:
         """A new patient's random effects given their records, with the population's parameters as estimated."""

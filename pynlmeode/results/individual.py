@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.data.columns import find_column
-from pynlmeode.errors import DataError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.problem.grid import Grid
 from pynlmeode.problem.importance import Proposal
 from pynlmeode.problem.modes import Modes
@@ -85,6 +85,12 @@ class Individual:
         model, frame, new = grid.frame(np.full(len(times), len(grid.spans) - 1), times)
         names = output_names(output) or [endpoint.qualified("IPRED") for endpoint in model.endpoints]
         problem = self._predictor.bind(frame, output, model, default=[endpoint.mean for endpoint in model.endpoints])
+        if model.system.lines["diffusion"]:
+            if interval is not None:
+                raise ModelError(
+                    "Intervals for a new patient leave out system noise, so a model with diffusion has none."
+                )
+            problem = problem.twin("filter")
         wanted = np.searchsorted(problem.rows, new)
         eta = matched_effects(problem, self.random_effects, len(self.random_effects))[0]
         values = outputs_at(problem, self._predictor.theta, eta, self._predictor.numerics)[wanted]

@@ -8,6 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
 
@@ -37,7 +38,7 @@ def intervals(parameters: Parameters, values: NDArray, margins: NDArray) -> NDAr
     limits = np.empty((2, len(values)))
     with np.errstate(all="ignore"):
         for k, (scale, value, margin) in enumerate(zip(parameters.scales, values, margins, strict=True)):
-            if k >= len(parameters.fixed):
+            if k >= len(parameters.fixed) or parameters.fixed[k].transform is FOLDED:
                 value = scale.forward(value)
                 margin /= scale.slope(value)
             limits[:, k] = scale.inverse(value - margin), scale.inverse(value + margin)

@@ -134,5 +134,8 @@ class Predictor:
         depth = len(self.effects) if level is None else level
         if not (isinstance(depth, int | np.integer) and 0 <= depth <= len(self.effects)):
             raise ModelError(f"level runs from 0, the population, to {len(self.effects)}; not {level!r}.")
+        width = len(problem.dynamics.outputs)
+        if problem.model.system.lines["diffusion"] and level != 0:  # individual values are one-step predictions
+            problem = problem.twin("filter")
         eta, known = matched_effects(problem, self.effects, depth)
-        return outputs_at(problem, self.theta, eta, self.numerics, known)
+        return outputs_at(problem, self.theta, eta, self.numerics, known)[:, :width]

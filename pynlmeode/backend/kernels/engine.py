@@ -30,6 +30,7 @@ RESET = 2
 REFRESH = 4  # a covariate of the dynamics has changed
 DOSE = 8
 UPDATE = 16  # a filter takes in a measurement
+GATHER = 32  # the record is approached from ``interval`` before its time, to gather system noise
 
 # The second axis of Tables.dosing.
 UNIT, FRACTION, LAG, RATE, DURATION, FRACTION_PER_RATE, FRACTION_PER_DURATION = range(7)

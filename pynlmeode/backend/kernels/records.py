@@ -12,6 +12,7 @@ from pynlmeode.backend.kernels.engine import (
     DOSE,
     FAILURE,
     FIRST_DIRECTION,
+    GATHER,
     JUMP,
     NOW_ROW,
     REFRESH,
@@ -105,6 +106,9 @@ def _act(room: Cycles, needs: int) -> None:
             w.peak[i] = where(chosen, 0.0, w.peak[i])
         w.lane[STEP] = where(chosen, HUGE, w.lane[STEP])
         w.lane[CEILING] = HUGE
+    for lane in range(LANES if needs & GATHER else 0):
+        if w.cursor[lane] >= 0 and records.action[w.cursor[lane]] & GATHER:
+            w.lane[TIME, lane] -= records.interval[w.cursor[lane]]
     invoke(w.travel, w, 2)
     if model.timed:
         w.constants[NOW_ROW] = w.lane[TARGET]

@@ -1,0 +1,187 @@
+"""Event rules and solvers against the reference cases, closed forms and SciPy."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import pynlmeode as pn
+from r_compat import population
+from tests.models import ORAL, records, seam_for
+
+SOLVERS = pytest.mark.parametrize("solver", ["auto", "explicit", "implicit"])
+DECAY = "d/dt(x) = -k * x\n"
+
+
+def amounts(text, data, solver="auto", formula="DV ~ x", start=None, **options):
+    model = pn.Model(formula, text, start=start or ({"k": 0.1} if "k " in text else {}), **options)
+    return pn.predict(model, data, solver=solver).dropna().to_numpy()
+
+
+@SOLVERS
+def test_dosing_cases(reference, solver):
+    for case in reference.expected("dosing_cases"):
+        pairs = [name.split("_") for name in case["parameters"] if "_" in name]
+        text = ORAL + "".join(f"{kind}({state}) = {kind}_{state}\n" for kind, state in pairs)
+        data = pd.DataFrame(case["records"])
+        predicted = pn.predict(pn.Model("DV ~ cp", text, start=case["parameters"]), data, solver=solver)
+        np.testing.assert_allclose(predicted[data.EVID == 0], case["expected"], rtol=1e-6, err_msg=case["name"])
+
+
+@SOLVERS
+@pytest.mark.parametrize(("rate", "lag"), [(0, 0), (0, 12), (0, 31), (2, 0), (2, 5), (100 / 12, 0), (20, 9), (3, 29)])
+@pytest.mark.parametrize("loss", ["-k * x", "-k * x - 40 * x / (300 + x)"])
+def test_steady_state_is_the_limit_of_many_doses(solver, rate, lag, loss):
+    text, times = f"d/dt(x) = {loss}\nalag(x) = {lag}\nf(x) = 1.2", [0, 1, 6, 11.5, 12, 20, 50]
+    steady = records({"TIME": 0, "AMT": 100, "RATE": rate, "II": 12, "SS": 1}, times=times)
+    many = records({"TIME": -12 * 40, "AMT": 100, "RATE": rate, "II": 12, "ADDL": 40}, times=times)
+    np.testing.assert_allclose(amounts(text, steady, solver), amounts(text, many), rtol=1e-6)
+
+
+@SOLVERS
+def test_steady_state_with_a_long_half_life_and_an_accumulator(solver):
+    data = records({"TIME": 0, "AMT": 1, "II": 1, "SS": 1}, times=[1])
+    assert amounts(DECAY, data, solver, start={"k": 1e-4}) == pytest.approx(1 / math.expm1(1e-4), rel=1e-6)
+    assert amounts(DECAY + "d/dt(auc) = x", data, solver, "DV ~ auc") == pytest.approx(10, rel=1e-6)
+
+
+@pytest.mark.parametrize("slope", ["-x / (1 + x)", "0.01 * x"])
+def test_no_steady_state_is_reported(slope):
+    with pytest.raises(pn.ModelError, match=r"ID 1.*no steady state"):
+        amounts(f"d/dt(x) = {slope}", records({"TIME": 0, "AMT": 100, "II": 12, "SS": 1}, times=[1]))
+
+
+@SOLVERS
+def test_reset_cancels_what_is_pending_and_restores_initial_values(solver):
+    doses = [{"TIME": 0, "AMT": 50, "RATE": 1, "II": 1, "ADDL": 30}, {"TIME": 4.5, "AMT": 9}, {"TIME": 5, "EVID": 3}]
+    assert amounts(DECAY + "x(0) = 7\nalag(x) = 2", records(*doses, times=[15]), solver) == pytest.approx(7 / math.e)
+
+
+@SOLVERS
+def test_ties_survive_rounding_and_time_may_start_anywhere(solver):
+    data = records({"TIME": 0, "AMT": 1, "II": 0.1, "ADDL": 3}, times=[0.3])
+    assert amounts(DECAY, data, solver) == pytest.approx(np.exp(-0.01 * np.arange(4)).sum())
+    for first in (-50, 1e6):
+        assert amounts(DECAY + "x(0) = 1", records(times=[first, first + 10]), solver) == pytest.approx([1, 1 / math.e])
+
+
+@SOLVERS
+def test_a_very_short_infusion_or_pulse_is_not_stepped_over(solver):
+    assert amounts("d/dt(x) = 0", records({"TIME": 0, "AMT": 5, "RATE": 5e7}, times=[1000]), solver) == pytest.approx(5)
+    assert amounts(
+        "d/dt(x) = ifelse(t > 400 & t < 400.001, 1000, 0)", records(times=[0, 1000]), solver
+    ) == pytest.approx([0, 1])
+
+
+@SOLVERS
+@pytest.mark.parametrize(("how", "area"), [("next", 2 * 3 + 2 * 7), ("previous", 2 * 1 + 2 * 3), ("linear", 4 + 10)])
+def test_covariates_that_vary_in_time(solver, how, area):
+    data = records(times=[0, 2, 4], c=[1, 3, 7])
+    assert amounts("d/dt(x) = c", data, solver, "DV ~ x + c", interpolation={"c": how})[-1] == pytest.approx(area + 7)
+    through_a_formula = {"fixed": "r ~ 0 + c", "start": {"r.c": 1}, "interpolation": {"c": how}}
+    assert amounts("d/dt(x) = r", data, solver, **through_a_formula)[-1] == pytest.approx(area)
+    with_gaps = records(times=[0, 1, 2, 3, 4], c=[1, np.nan, 3, np.nan, 7])
+    assert amounts("d/dt(x) = c", with_gaps, solver, interpolation={"c": how})[-1] == pytest.approx(area)
+
+
+def test_lag_is_read_at_the_dose_row_and_bioavailability_as_the_dose_enters():
+    data = records({"TIME": 0, "AMT": 10}, times=[1, 3], c=[2, 5, 0.5])
+    assert amounts("d/dt(x) = 0\nalag(x) = c\nf(x) = c", data) == pytest.approx([0, 5])
+
+
+def test_the_time_column_is_the_time():
+    assert amounts("d/dt(x) = TIME", records(times=[0, 4])) == pytest.approx([0, 8])
+
+
+def test_many_overlapping_infusions():
+    data = records({"TIME": 0, "AMT": 100, "RATE": 1, "II": 1, "ADDL": 499}, times=[1000])
+    assert amounts("d/dt(x) = 0", data) == pytest.approx(50_000)
+
+
+@pytest.mark.parametrize("ka", [1.5, 0.08, 0.08 + 1e-12, 0.0800001, 0.01, 1e11])
+def test_linear_path_at_equal_and_extreme_rates(ka):
+    t, model = np.array([0.3, 6, 400]), pn.Model("DV ~ central", ORAL, start={"ka": ka, "CL": 0.8, "V": 10})
+    gap = np.maximum(abs(ka - 0.08) * t, 1e-300)
+    exact = 320 * ka * t * np.exp(-min(ka, 0.08) * t) * -np.expm1(-gap) / gap
+    np.testing.assert_allclose(pn.predict(model, records({"TIME": 0, "AMT": 320}, times=t)).dropna(), exact, rtol=1e-11)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_linear_path_against_the_matrix_exponential(seed):
+    rates, times = np.random.default_rng(seed).normal(size=(4, 4)), [0.1, 1.7, 5.3]
+    text = "\n".join(
+        f"d/dt(x{i}) = " + " + ".join(f"{rate!r} * x{j}" for j, rate in enumerate(row))
+        for i, row in enumerate(rates.tolist())
+    )
+    data, model = records({"TIME": 0, "AMT": 1}, times=times, DV=1.0), pn.Model("DV ~ x2", text)
+    assert seam_for(model, data).system.tables.linear
+    np.testing.assert_allclose(pn.predict(model, data).dropna(), [expm(rates * t)[2, 0] for t in times], rtol=1e-10)
+
+
+def test_robertson_switches_to_the_implicit_method():
+    text = "d/dt(a) = -0.04*a + 1e4*b*c\nd/dt(b) = 0.04*a - 1e4*b*c - 3e7*b^2\nd/dt(c) = 3e7*b^2\na(0) = 1"
+    times = np.r_[0, np.geomspace(1e-4, 1e8, 13)]
+
+    def slopes(_, x):
+        return [-0.04 * x[0] + 1e4 * x[1] * x[2], 0.04 * x[0] - 1e4 * x[1] * x[2] - 3e7 * x[1] ** 2, 3e7 * x[1] ** 2]
+
+    oracle = solve_ivp(slopes, (0, 1e8), [1, 0, 0], "Radau", times, rtol=1e-10, atol=1e-20).y.T
+    np.testing.assert_allclose(
+        pn.predict(pn.Model("DV ~ a", text), records(times=times), output=list("abc")), oracle, rtol=1e-6
+    )
+
+
+def test_target_mediated_disposition_against_radau():
+    text = """
+        binding = 90 * drug * target - 0.01 * complex
+        d/dt(drug) = -0.02 * drug - binding
+        d/dt(target) = 0.5 * (3 - target) - binding
+        d/dt(complex) = binding - 0.1 * complex
+        target(0) = 3
+    """
+    times = [0.01, 1, 10, 60, 100, 150]
+
+    def slopes(_, x):
+        binding = 90 * x[0] * x[1] - 0.01 * x[2]
+        return [-0.02 * x[0] - binding, 0.5 * (3 - x[1]) - binding, binding - 0.1 * x[2]]
+
+    oracle = solve_ivp(slopes, (0, 150), [300, 3, 0], "Radau", times, rtol=1e-10, atol=1e-16).y.T
+    found = pn.predict(
+        pn.Model("DV ~ drug", text), records({"TIME": 0, "AMT": 300}, times=times), output=["drug", "target", "complex"]
+    )
+    np.testing.assert_allclose(found.dropna(), oracle, rtol=1e-6)
+
+
+def test_degarelix_typical_predictions(reference):
+    case = reference.expected("degarelix_like")
+    expected = case["results"]["typical_predictions_at_truth"]
+    model = population.degarelix().update(
+        start={name: value for name, value in case["truth"].items() if "2_" not in name}
+    )
+    for group in expected["groups"]:
+        data = records(
+            {"TIME": 0, "AMT": group["dose"], "RATE": group["dose"] / group["duration"]}, times=expected["pd_time"]
+        )
+        np.testing.assert_allclose(pn.predict(model, data, output="T").dropna(), group["pd"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "dose", "message"),
+    [
+        ("d/dt(x) = k * x^2", {}, r"row 1 \(ID 1\): at time (0\.99|1\b).*k = 0\.1"),
+        ("d/dt(x) = log(k - x)", {}, "not finite"),
+        (DECAY + "alag(x) = -k", {}, "negative"),
+        (DECAY, {"RATE": -2}, r"no line dur\(x\)"),
+        (DECAY, {"RATE": -1}, r"no line rate\(x\)"),
+        ("d/dt(x) = -k * x^2", {"SS": 2, "II": 5}, "only for linear"),
+        ("d/dt(x) = 1 - k * x", {"SS": 2, "II": 5}, "only for linear"),
+        ("d/dt(x) = -k * x * t", {"SS": 1, "II": 5}, "depend on the time"),
+        ("d/dt(x) = -k * x * (t %% 24 < 1)", {}, "step over"),
+    ],
+)
+def test_failures_and_refusals_are_named(text, dose, message):
+    with pytest.raises(pn.ModelError, match=message):
+        amounts(text, records({"TIME": 0, "AMT": 10, **dose}, times=[5]))
