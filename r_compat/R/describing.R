@@ -1,0 +1,65 @@
+# An nlme or gnls fit as plain text and numbers. Nothing in its call is evaluated.
+
+text <- function(x) paste(trimws(deparse(x, width.cutoff = 500, backtick = TRUE)), collapse = " ")
+
+# The formulas in an argument of the call, or NULL if it was computed. A name is looked up in the workspace.
+formulas <- function(x) {
+  if (is.name(x)) x <- get0(as.character(x), globalenv())
+  if (is.call(x) && identical(x[[1]], quote(`~`))) return(text(x))
+  if (is.call(x) && text(x[[1]]) %in% c("list", "c")) x <- as.list(x)[-1]
+  found <- if (is.list(x)) lapply(unname(x), formulas)
+  if (all(lengths(found) > 0)) unlist(found)
+}
+
+covariance <- function(pd, sigma) {
+  if (inherits(pd, "pdBlocked")) return(do.call(c, lapply(unname(unclass(pd)), covariance, sigma)))
+  list(list(class = class(pd), form = formulas(formula(pd)), value = c(sigma^2 * nlme::pdMatrix(pd))))
+}
+
+variance <- function(structure) {
+  if (is.null(structure)) return(list())
+  if (inherits(structure, "varComb")) return(do.call(c, lapply(unname(unclass(structure)), variance)))
+  values <- coef(structure, unconstrained = FALSE, allCoef = TRUE)
+  held <- attr(structure, "whichFix")
+  if (inherits(structure, "varIdent")) {
+    values <- values[-1]
+    held <- names(values) %in% names(attr(structure, "fixed"))
+  }
+  list(list(
+    class = class(structure), form = formulas(formula(structure)), values = as.double(values), held = as.logical(held),
+    strata = if (!is.null(nlme::getGroupsFormula(structure))) if (is.matrix(values)) colnames(values) else names(values)
+  ))
+}
+
+correlation <- function(structure) {
+  if (is.null(structure)) return(NULL)
+  list(
+    class = class(structure), form = formulas(formula(structure)), value = unname(coef(structure, unconstrained = FALSE)),
+    fixed = isTRUE(attr(structure, "fixed")),
+    options = Filter(length, attributes(structure)[c("p", "q", "nugget", "metric")])
+  )
+}
+
+is_treatment <- function(contrasts) {
+  if (is.character(contrasts)) return(contrasts == "contr.treatment")
+  isTRUE(all.equal(c(as.matrix(contrasts)), c(contr.treatment(nrow(contrasts)))))
+}
+
+function(fit) {
+  mixed <- inherits(fit, "nlme")
+  if (!mixed && !inherits(fit, "gnls")) stop("it is an R ", class(fit)[1], ", not a fit by nlme() or gnls()")
+  structure <- fit$modelStruct
+  declared <- fit$call[[if (mixed) "fixed" else "params"]]
+  plain <- all(vapply(fit$plist, function(entry) is.logical(if (mixed) entry$fixed else entry), NA))
+  estimated <- names(Filter(function(entry) !isFALSE(if (mixed) entry$fixed else entry), fit$plist))
+  list(
+    formula = formulas(fit$call$model),
+    fixed = if (plain) paste0("`", estimated, "` ~ 1") else formulas(declared),
+    only_random = setdiff(names(fit$plist), estimated),
+    coefficients = as.list(if (mixed) fit$coefficients$fixed else fit$coefficients),
+    random = if (mixed) lapply(rev(c(unclass(structure$reStruct))), covariance, fit$sigma),
+    sigma = fit$sigma, sigma_held = isTRUE(attr(structure, "fixedSigma")),
+    variance = variance(structure$varStruct), correlation = correlation(structure$corStruct),
+    other_contrasts = names(Filter(Negate(is_treatment), fit$contrasts))
+  )
+}

@@ -1,0 +1,114 @@
+"""Data frames, to R and back. Names and labels stay text, and factors keep their order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import DataError
+from pynlmeode.model.expression import label
+from r_compat import session
+
+_FACTOR = 'function(codes, levels, ordered) structure(codes, levels = levels, class = c("ordered"[ordered], "factor"))'
+_FRAME = """function(columns, names, rows, n)
+  structure(columns, names = names, row.names = if (length(rows)) rows else .set_row_names(n), class = "data.frame")"""
+_COLUMNS = """function(frame) list(
+  names = enc2utf8(names(frame)),
+  rows = if (is.character(attr(frame, "row.names"))) enc2utf8(row.names(frame)),
+  columns = lapply(unname(as.list(frame)), function(x) list(
+    kind = if (is.factor(x) || is.object(x) || is.list(x) || NCOL(x) > 1) setdiff(class(x), "AsIs") else character(),
+    type = if (NCOL(x) > 1) "matrix" else typeof(x), missing = is.na(x),
+    levels = if (is.factor(x)) enc2utf8(levels(x)), zone = attr(x, "tzone"),
+    values = if (is.character(x)) enc2utf8(replace(x, is.na(x), "")) else if (is.atomic(x)) as.double(x)))
+)"""
+
+
+def _texts(values: Any) -> Any:
+    r, texts = session.interface(), [None if pd.isna(value) else label(value) for value in values]
+    if any("\0" in text for text in texts if text):
+        raise DataError("R cannot hold text with a NUL character. Remove it.")
+    return r.StrSexpVector([r.NA_Character if text is None else text for text in texts])
+
+
+def _numbers(values: Any) -> Any:
+    doubles = session.interface().FloatSexpVector(pd.Series(values).to_numpy(float, na_value=np.nan).tolist())
+    return session.call("function(x) replace(x, is.na(x), NA)", doubles)
+
+
+def _column(column: pd.Series) -> Any:
+    types, dtype = pd.api.types, column.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        codes = session.call("as.integer", _numbers((column.cat.codes.astype(float) + 1).where(column.notna())))
+        return session.call(_FACTOR, codes, _texts(dtype.categories), bool(dtype.ordered))
+    if types.is_datetime64_any_dtype(dtype):
+        seconds = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+        return session.call(".POSIXct", _numbers(seconds), str(column.dt.tz or "UTC"))
+    if types.is_timedelta64_dtype(dtype):
+        return session.call(".difftime", _numbers(column.dt.total_seconds()), "secs")
+    kind = types.infer_dtype(column)
+    if kind == "boolean":
+        return session.call("as.logical", _numbers(column))
+    if kind == "integer" and (column.dropna().abs() < 2**31).all():
+        return session.call("as.integer", _numbers(column))
+    if kind == "integer" and (column.dropna().abs() > 2**53).any():  # identifiers that a double would round
+        return _texts(column)
+    return _numbers(column) if kind in ("integer", "floating", "mixed-integer-float") else _texts(column)
+
+
+def data_frame(frame: pd.DataFrame, rows: Any = ()) -> Any:
+    """The columns as a low-level R object."""
+    with session.LOCK:
+        columns = session.interface().ListSexpVector([_column(column) for _, column in frame.items()])
+        return session.call(_FRAME, columns, _texts(map(str, frame.columns)), _texts(rows), len(frame))
+
+
+def to_r(table: pd.DataFrame | pd.Series) -> Any:
+    """Data or a table of results as an R ``data.frame``, for rpy2.
+
+    Categoricals become factors with the same order. A named index becomes columns, and any other the row names.
+    """
+    if not isinstance(table, pd.DataFrame | pd.Series):
+        raise DataError(f"to_r takes a DataFrame or a Series, such as fit.estimates; not {type(table).__name__}.")
+    frame = table.to_frame(table.name or "value") if isinstance(table, pd.Series) else table
+    if any(frame.index.names) or frame.index.nlevels > 1 or not frame.index.is_unique:
+        frame = frame.reset_index(allow_duplicates=True)
+    with session.LOCK:
+        converted = data_frame(frame, () if frame.index.equals(pd.RangeIndex(len(frame))) else frame.index)
+        from rpy2.robjects import DataFrame
+
+        return DataFrame(converted)
+
+
+def _series(name: str, column: dict[str, Any]) -> pd.Series:
+    kind, (storage,) = column["kind"], column["type"]
+    if storage not in ("double", "integer", "logical", "character"):
+        raise DataError(f"Column {name!r} is an R {storage}, not a vector. Split it into columns, or drop it.")
+    values = pd.Series(column["values"], dtype=None if storage == "character" else float)
+    values = values.mask(missing := np.array(column["missing"], bool))
+    if "factor" in kind:
+        codes = values.fillna(0).astype(int) - 1
+        return pd.Series(pd.Categorical.from_codes(codes, column["levels"], ordered="ordered" in kind))
+    if "POSIXct" in kind:
+        return pd.to_datetime(values, unit="s", utc=True).dt.tz_convert((column["zone"] or [""])[0] or "UTC")
+    if "Date" in kind:
+        return pd.to_datetime(values, unit="D")
+    if storage in ("integer", "logical"):
+        return values.astype(
+            {"integer": ("int64", "Int64"), "logical": ("bool", "boolean")}[storage][int(missing.any())]
+        )
+    return values
+
+
+def from_r(source: Any) -> pd.DataFrame:
+    """An R ``data.frame`` or ``groupedData``, from rpy2 or an ``.rds`` file, with each factor's levels in R's order."""
+    with session.LOCK:
+        frame = session.load(source)
+        if not session.call("is.data.frame", frame)[0]:
+            raise DataError(f"from_r takes a data frame, not an R {session.call('class', frame)[0]}.")
+        found = session.plain(session.call(_COLUMNS, frame))
+    columns = [_series(name, column) for name, column in zip(found["names"], found["columns"], strict=True)]
+    result = pd.DataFrame(dict(enumerate(columns))).set_axis(found["names"], axis=1)
+    numbered = not found["rows"] or all(row.isdecimal() for row in found["rows"])
+    return result if numbered else result.set_axis(found["rows"])

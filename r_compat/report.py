@@ -1,0 +1,85 @@
+"""The result of a cross-check."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from pynlmeode.errors import ModelError
+from r_compat.refitting import RFit
+from r_compat.translation import Translation
+
+COLUMNS = ["kind", "ours", "R", "difference", "tolerance", "agrees"]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A fit beside R's. Print it, or show it in a notebook.
+
+    status: ``"agrees"``, ``"differs"``, ``"failed"`` (R did), ``"inexpressible"`` or ``"unavailable"`` (no R).
+    verdict: the same in a sentence, with any cause. ``notes`` say what else bears on it.
+    table: columns ``kind ours R difference tolerance agrees``, with ``agrees`` missing on a row that is not judged.
+        For each random effect and each kind of prediction, it has the value that is furthest out.
+    random_effects, predictions: every one of those values, in the same columns.
+    seconds: the time of each fit, under ``"ours"`` and ``"R"``.
+    r_fit: R's own results.
+    """
+
+    status: str
+    verdict: str
+    seconds: dict[str, float]
+    notes: tuple[str, ...] = ()
+    tolerances: str = ""
+    table: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=COLUMNS))
+    random_effects: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=COLUMNS))
+    predictions: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=COLUMNS))
+    r_fit: RFit | None = None
+    translation: Translation | None = None
+
+    @property
+    def agrees(self) -> bool:
+        """Whether R fitted the model, and every judged row is within its tolerance."""
+        return self.status == "agrees"
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def _translated(self) -> Translation:
+        if self.translation is None:
+            raise ModelError(f"There is no script. {self.verdict}")
+        return self.translation
+
+    @property
+    def script(self) -> str:
+        """The R script."""
+        return self._translated().script
+
+    def write(self, folder: str | PathLike[str]) -> Path:
+        """Write ``model.R``, ``helpers.R`` and ``data.csv``, which run without Python; give the path of the first."""
+        return self._translated().write(folder)
+
+    def _shown(self) -> pd.DataFrame:
+        formats = {"ours": "{:.6g}", "R": "{:.6g}", "difference": "{:.1e}", "tolerance": "{:.1e}"}
+        shown = {name: self.table[name].map(text.format).replace("nan", "") for name, text in formats.items()}
+        marks = ["not judged" if pd.isna(ok) else "ok" if ok else "DIFFERS" for ok in self.table["agrees"]]
+        return pd.DataFrame(shown).assign(**{"": marks})
+
+    def _remarks(self) -> list[str]:
+        if self.r_fit is None:
+            return list(self.notes)
+        times = f"Time: {self.seconds['ours']:.3g} s here, {self.seconds['R']:.3g} s in {self.r_fit.version}."
+        return [*self.notes, self.tolerances, times]
+
+    def __repr__(self) -> str:
+        table = [self._shown().to_string()] if len(self.table) else []
+        remarks = "\n".join(textwrap.fill(text, 100) for text in self._remarks())
+        return "\n\n".join(filter(None, [textwrap.fill(self.verdict, 100), *table, remarks]))
+
+    def _repr_html_(self) -> str:
+        remarks = "".join(f"<p>{html.escape(text)}</p>" for text in self._remarks())
+        return f"<p><b>{html.escape(self.verdict)}</b></p>{self._shown().to_html() * bool(len(self.table))}{remarks}"
