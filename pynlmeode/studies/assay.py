@@ -99,7 +99,7 @@ class Assay:
 
     @cached_property
     def _truncation(self) -> tuple[NDArray, NDArray, NDArray] | None:
-        """As in the likelihood, no value passes a row's LIMIT: those rows, their limit, and 1 for a floor or else -1."""
+        """As in the likelihood, no value passes a row's LIMIT: those rows, their limit, and its side (1 is a floor)."""
         limit, raw = self._role("LIMIT"), self.problem.observations.raw
         if np.isnan(limit).all():
             return None
@@ -185,7 +185,7 @@ class Assay:
                 continue
             if len(known) > 1:
                 warnings.warn(
-                    f"{endpoint.qualified(endpoint.column)} has several limits of quantification, {known[:5].tolist()}, "
+                    f"{endpoint.qualified(endpoint.column)} has several limits of quantification {known[:5].tolist()}, "
                     "and some rows do not show theirs. They take their subject's, or else the widest. "
                     f"Give each row's in a column {role}.",
                     DataWarning,

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import DataError
-from pynlmeode.studies.simulator import MAX_VALUES, whole_number
+from pynlmeode.studies.arguments import whole_number
+from pynlmeode.studies.simulator import MAX_VALUES
 
 
 def regimen(

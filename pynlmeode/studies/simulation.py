@@ -13,8 +13,9 @@ from pynlmeode.model.model import Model
 from pynlmeode.problem.seam import Numerics
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import Output, output_expressions, output_names
+from pynlmeode.studies.arguments import generator, whole_number
 from pynlmeode.studies.population import asymptotic_thetas, tabled_thetas
-from pynlmeode.studies.simulator import RTOL, Simulator, generator, repeated, whole_number
+from pynlmeode.studies.simulator import RTOL, Simulator, repeated
 
 
 def simulate(

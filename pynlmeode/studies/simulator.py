@@ -14,6 +14,7 @@ from pynlmeode.data.columns import Table, find_column, find_with_aliases, group_
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import Expr, names
 from pynlmeode.model.model import Model
+from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
 from pynlmeode.problem.seam import Numerics, Seam
@@ -31,17 +32,12 @@ def individual_predictions(seam: Seam, theta: NDArray, eta: NDArray, rng: np.ran
     return seam.evaluate(theta, eta)[:, :, 0]
 
 
-def whole_number(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ModelError(f"{what} must be a whole number from {least}, not {value!r}.")
-    return int(value)
-
-
-def generator(seed: Any) -> np.random.Generator:
-    try:
-        return np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise ModelError(f"seed must be a whole number from 0, a NumPy generator or None; not {seed!r}.") from None
+def reads_labels(problem: Problem, outputs: Sequence[Expr] = ()) -> bool:
+    """Whether the outermost groups' labels are covariates too, so that the groups cannot be renumbered."""
+    parameters = problem.parameters
+    exprs = [*outputs, *problem.dynamics.covariates, parameters.variance, *(c.column.expr for c in parameters.fixed)]
+    exprs += [effect.column.expr for block in parameters.blocks for effect in block.effects]
+    return problem.observations.grouping[0] in names(exprs)
 
 
 class Simulator:
@@ -56,6 +52,7 @@ class Simulator:
         data: pd.DataFrame | None = None,
         outputs: Sequence[Expr] = (),
         numerics: Numerics | None = None,
+        parameters: Parameters | None = None,
     ) -> None:
         if not isinstance(source, Model | Fit):
             raise ModelError(f"Simulation takes a Model or a Fit, not {type(source).__name__}.")
@@ -65,7 +62,7 @@ class Simulator:
         self._outputs = [by_endpoint(model, [e.mean for e in model.endpoints]), *outputs] if outputs else []
         self._fitting = data is None
         self._seams: dict[int, Seam] = {}
-        fitted = fit and Assay(fit.problem, fit.problem.rows)
+        fitted = Assay(fit.problem, fit.problem.rows) if fit else None
         if data is None:
             if fitted is None:
                 raise DataError("Simulating from a model needs a design: give data, or make it with pn.regimen.")
@@ -75,10 +72,15 @@ class Simulator:
         self.data = data = _with_subject(model, data)
         blank = _is_blank(model, data)
         design = data.drop(columns=[e.column for e in model.endpoints], errors="ignore") if blank else data
-        self.problem = problem = Problem(model, design, fitting=False, parameters=fit and fit.problem.parameters)
+        parameters = fit.problem.parameters if fit else parameters
+        self.problem = problem = Problem(model, design, fitting=False, parameters=parameters)
         sampled = _sampled(problem, blank)
         self.sampled = slice(None) if sampled.all() else np.flatnonzero(sampled)
         self.assay = Assay(problem, problem.rows[sampled], fitted)
+
+    def subset(self, rows: NDArray) -> Simulator:
+        """The same population, on some subjects' rows."""
+        return Simulator(self.fit or self.model, self.data[rows], (), self.numerics, self.problem.parameters)
 
     def theta(self, random: bool = True, error: bool = True) -> NDArray:
         """The population's parameters."""
@@ -98,12 +100,9 @@ class Simulator:
         return self._seams[copies]
 
     def _copies(self, n: int) -> int:
-        """How many replicates to solve at once: one, if the subjects' labels mean something to the model."""
-        problem, parameters = self.problem, self.problem.parameters
-        exprs = [*self._outputs, *problem.dynamics.covariates, *(c.column.expr for c in parameters.fixed)]
-        exprs += [effect.column.expr for block in parameters.blocks for effect in block.effects]
-        outer = problem.observations.grouping[:1]
-        if not outer or outer[0] in names(exprs):
+        """How many replicates to solve at once."""
+        problem = self.problem
+        if n < 8 or not problem.observations.grouping or reads_labels(problem, self._outputs):
             return 1
         return max(min(n // 4, BATCH // problem.n_subjects, 100_000 // len(problem.data)), 1)
 
@@ -118,7 +117,8 @@ class Simulator:
         return self._solve(theta, eta, rng, self._copies(n))
 
     def _solve(self, theta: NDArray, eta: NDArray, rng: np.random.Generator, copies: int) -> NDArray:
-        seam, (n, subjects, effects) = self._seam(copies), eta.shape
+        n, subjects, effects = eta.shape
+        seam = self._seam(copies)
         width = seam.jets.shape[1]
         values = np.empty((n, len(seam.problem.rows) // copies, width))
         for at in range(0, n, copies):

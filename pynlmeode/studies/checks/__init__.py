@@ -1,0 +1,1 @@
+"""Checks of a model against data simulated from it: the visual predictive check, NPDE, and exposure."""

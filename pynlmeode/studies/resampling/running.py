@@ -1,0 +1,149 @@
+"""``bootstrap``: make the replicates, have workers fit them, and keep each result as it comes."""
+
+from __future__ import annotations
+
+import secrets
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from pynlmeode.errors import ConvergenceWarning, ModelError
+from pynlmeode.estimators.progress import Progress
+from pynlmeode.model.model import Model
+from pynlmeode.results.fit import Fit
+from pynlmeode.results.frames import frame_to_plain
+from pynlmeode.studies.arguments import column_names, whole_number
+from pynlmeode.studies.resampling.arms import Arm, Method, Record, make_arms, run_arms
+from pynlmeode.studies.resampling.checkpoint import Checkpoint
+from pynlmeode.studies.resampling.replicates import Cases, Parametric, replicate
+from pynlmeode.studies.resampling.study import Study
+
+MAX_REPLICATES = 1_000_000
+RESTARTS = 2  # of the local workers, if one is killed
+
+
+def bootstrap(
+    source: Fit | Model,
+    n: int = 100,
+    kind: str = "parametric",
+    *,
+    methods: Method | Sequence[Method] | None = None,
+    models: Mapping[str, Model | Fit] | None = None,
+    data: pd.DataFrame | None = None,
+    strata: str | Sequence[str] | None = None,
+    seed: int | None = None,
+    n_jobs: int | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Study:
+    """Fit ``n`` replicate data sets, each by all of ``methods`` and ``models``.
+
+    source: a fit; or, for a simulation study, a model whose ``start`` is the truth, with a design in ``data``.
+    kind: ``"parametric"`` simulates on the design; ``"case"`` draws subjects with replacement, within any ``strata``.
+    methods: by default the fit's. One may be a callable ``method(model, data)`` with a ``name``, whose result has
+        ``estimates``, ``converged`` and ``llf``.
+    models: rivals by name, in place of the source's model. A fit starts from its estimates, a model from its ``start``.
+    seed: gives the same numbers on any number of workers. ``study.seed`` holds the one that was used.
+    n_jobs: worker processes, or -1 for one on each core. Within ``joblib.parallel_config(backend="dask")``, the
+        cluster's workers are used.
+    checkpoint: a folder that keeps each finished replicate. The same call resumes from it, also with a larger ``n``.
+    options: passed to ``pn.fit``, such as ``covariance=None``.
+    """
+    began = time.perf_counter()
+    if whole_number(n, "n") > MAX_REPLICATES:
+        raise ModelError(f"n is past the limit of {MAX_REPLICATES:,} replicates.")
+    if n_jobs is not None and (not isinstance(n_jobs, int) or n_jobs == 0):
+        raise ModelError(f"n_jobs must be a number of workers, or -1 for one on each core; not {n_jobs!r}.")
+    sampler = _sampler(source, kind, data, column_names(strata))
+    folder = None if checkpoint is None else Checkpoint(checkpoint)
+    if seed is None:
+        seed = folder.seed if folder and folder.seed is not None else secrets.randbits(32)
+    draw = partial(replicate, sampler, seed := whole_number(seed, "seed", 0))
+    if methods is None:
+        methods = source.method if isinstance(source, Fit) else "focei"
+        methods = "laplace" if sampler.censors and methods != "agq" else methods
+    example = source.data if isinstance(source, Fit) and data is None else draw(1)
+    arms = make_arms(source, models, methods, options, example)
+
+    done: dict[int, list[Record]] = {}
+    if folder:
+        folder.claim(seed, _description(source, kind, sampler, column_names(strata), arms))
+        done = folder.read(n, arms)
+    with Progress("bootstrap", " replicates", n, progress) as bar, warnings.catch_warnings():
+        bar.advance(len(done))
+        failed = sum(bool(record["cause"]) for records in done.values() for record in records)
+        for number, records in _run([k for k in range(1, n + 1) if k not in done], draw, arms, n_jobs):
+            if folder:
+                folder.write(number, records)
+            done[number] = records
+            failed += sum(bool(record["cause"]) for record in records)
+            bar.advance(note=f"{failed} fits failed" if failed else "")
+    results = [done[number] for number in range(1, n + 1)]
+    study = Study(kind, seed, sampler.truth, arms, results, draw, example, time.perf_counter() - began)
+    if failed:
+        warnings.warn(
+            f"{failed} of {n * len(arms)} fits failed, and the summaries leave them out. study.failures has the "
+            f"causes; the commonest is: {study.failures['cause'].mode().iloc[0]}",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return study
+
+
+def _sampler(source: Any, kind: str, data: pd.DataFrame | None, strata: list[str]) -> Parametric | Cases:
+    if not isinstance(source, Fit | Model):
+        raise ModelError(f"bootstrap takes a Fit or a Model, not {type(source).__name__}.")
+    if kind == "parametric":
+        if strata:
+            raise ModelError('strata is for kind="case". The parametric bootstrap keeps the whole design.')
+        return Parametric(source, data)
+    if kind != "case":
+        raise ModelError(f'kind must be "parametric" or "case", not {kind!r}.')
+    if not isinstance(source, Fit) or data is not None:
+        raise ModelError('kind="case" draws from a fit\'s own subjects: give a fit, and no data.')
+    return Cases(source, strata)
+
+
+def _description(
+    source: Fit | Model, kind: str, sampler: Parametric | Cases, strata: list[str], arms: list[Arm]
+) -> dict[str, Any]:
+    """Everything but the seed that decides the numbers."""
+    return {
+        "kind": kind,
+        "data": frame_to_plain(sampler.design),
+        "model": (source.model if isinstance(source, Fit) else source).arguments(),
+        "parameter values": sampler.truth.tolist(),
+        "strata": strata,
+        "fitted models": {arm.model_name: arm.model.arguments() for arm in arms},
+        "methods and options": [(arm.method_name, sorted(arm.options.items())) for arm in arms],
+    }
+
+
+def _run(
+    numbers: list[int], draw: Callable[[int], pd.DataFrame], arms: list[Arm], n_jobs: int | None
+) -> Iterator[tuple[int, list[Record]]]:
+    """Each replicate's records, in the order in which they are finished."""
+    from joblib import Parallel, delayed
+
+    def task(number: int) -> Any:
+        try:
+            return delayed(run_arms)((number, arms, draw(number)))
+        except ModelError as error:
+            return delayed(run_arms)((number, arms, f"The simulation failed. {error}"))
+
+    left, restarts = dict.fromkeys(numbers), 0
+    while left:
+        try:
+            for number, records in Parallel(n_jobs, return_as="generator_unordered")(map(task, list(left))):
+                del left[number]
+                yield number, records
+        except BrokenExecutor:
+            if (restarts := restarts + 1) > RESTARTS:
+                raise

@@ -1,0 +1,251 @@
+"""``Study``: the fits of a bootstrap, and what they say about bias, precision, coverage and power."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from html import escape
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import ModelError
+from pynlmeode.estimators.fitting import fit
+from pynlmeode.results.comparison import _likelihood_ratio, anova
+from pynlmeode.results.inference import p_value, quantile
+from pynlmeode.studies.arguments import fraction, whole_number
+from pynlmeode.studies.resampling.arms import COLUMNS, Arm, Record
+
+Key = str | tuple[str, str] | None
+
+
+class Study:
+    """What ``pn.bootstrap`` found. An arm is one model with one method.
+
+    replicates: a row for each replicate and arm: ``replicate model method converged llf cause``, then the estimates.
+    standard_errors: those estimates' standard errors, row for row.
+    runs: each fit's ``evaluations``, ``iterations``, ``seconds`` and ``messages``, row for row.
+    truth: the values simulated from or, in a case bootstrap, the original estimates.
+
+    Summaries use the fits that converged, and count the others. An arm is named by its method or its model, or
+    by the pair ``(model, method)`` if there are several of both.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        seed: int,
+        truth: pd.Series,
+        arms: Sequence[Arm],
+        results: Sequence[Sequence[Record]],
+        draw: Callable[[int], pd.DataFrame],
+        example: pd.DataFrame,
+        seconds: float,
+    ) -> None:
+        self.kind, self.seed, self.n, self.truth, self.seconds = kind, seed, len(results), truth.rename("true"), seconds
+        self._arms, self._draw, self._example = list(arms), draw, example
+        records = pd.DataFrame([record for records in results for record in records])
+        keys = pd.DataFrame(
+            [(number, arm.model_name, arm.method_name) for number in range(1, self.n + 1) for arm in arms],
+            columns=["replicate", "model", "method"],
+        )
+        names = pd.Index(dict.fromkeys(name for arm in arms for name in arm.names))
+        values = np.full((len(keys), len(names), len(COLUMNS)), np.nan)
+        for k, arm in enumerate(arms):
+            values[k :: len(arms), names.get_indexer(arm.names)] = [records[k]["values"] for records in results]
+        self._values = {name: pd.DataFrame(values[:, :, k], columns=names) for k, name in enumerate(COLUMNS)}
+        status = keys.assign(converged=records["cause"] == "", llf=records["llf"], cause=records["cause"])
+        self.replicates = status.join(self._values["estimate"])
+        self.standard_errors = keys.join(self._values["se"])
+        self.runs = keys.join(records[["evaluations", "iterations", "seconds", "messages"]])
+        self._converged = status["converged"].to_numpy()
+        self._levels = [name for name in ("model", "method") if keys[name].nunique() > 1]
+
+    # Arms
+
+    def _label(self, arm: Arm) -> Any:
+        names = tuple(getattr(arm, f"{level}_name") for level in self._levels or ["method"])
+        return names if len(names) > 1 else names[0]
+
+    @property
+    def arms(self) -> list[Any]:
+        """The name of each arm."""
+        return [self._label(arm) for arm in self._arms]
+
+    def _arm(self, key: Key) -> int:
+        wanted = [
+            k
+            for k, arm in enumerate(self._arms)
+            if key in (None, self._label(arm), (arm.model_name, arm.method_name))
+            or (not self._levels and key == arm.model_name)
+        ]
+        if len(wanted) != 1:
+            raise ModelError(f"Name one of the study's arms, {self.arms}; not {key!r}.")
+        return wanted[0]
+
+    def _rows(self, k: int) -> pd.Index:
+        """The arm's converged fits."""
+        rows = np.arange(k, len(self._converged), len(self._arms))
+        return pd.Index(rows[self._converged[rows]])
+
+    def _table(self, k: int, column: str = "estimate") -> pd.DataFrame:
+        table = self._values[column].loc[rows := self._rows(k), self._arms[k].free]
+        return table.set_axis(pd.Index(rows // len(self._arms) + 1, name="replicate")).rename_axis(columns="parameter")
+
+    def draws(self, arm: Key = None) -> pd.DataFrame:
+        """One arm's converged estimates by replicate, as ``pn.simulate`` takes them for ``uncertainty``."""
+        return self._table(self._arm(arm))
+
+    def data(self, replicate: int) -> pd.DataFrame:
+        """The data set of one replicate, counted from 1; to look into a failure, say."""
+        if whole_number(replicate, "replicate") > self.n:
+            raise ModelError(f"The study has {self.n} replicates, so none is number {replicate}.")
+        return self._draw(replicate)
+
+    # Tables
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The fits that raised an error or did not converge, each with its ``cause``."""
+        return self.replicates.loc[~self._converged, ["replicate", "model", "method", "cause"]]
+
+    def effort(self) -> pd.DataFrame:
+        """For each arm: how many fits ``converged`` and ``failed``; and a fit's mean counts and ``seconds``."""
+        table = self.runs.assign(converged=self._converged, failed=~self._converged)
+        how = dict.fromkeys(("converged", "failed"), "sum") | dict.fromkeys(
+            ("evaluations", "iterations", "seconds"), "mean"
+        )
+        return table.groupby(self._levels or ["method"], sort=False).agg(how)
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each parameter, under its model and method where there are several.
+
+        true, mean, bias: ``bias`` is their difference; ``rbias`` is in percent; ``p_bias`` is from its t test.
+        sd, rsd: the estimates' spread, and that in percent of the mean. rse: the mean asymptotic RSE, in percent.
+        coverage: the share of the fits' own 95% intervals that hold the truth, among the ``intervals`` fits with one.
+        lower, median, upper: percentiles of the estimates, with ``level`` between the outer two.
+        n, failed: the fits used, and those left out.
+        """
+        tables = [self._summary(k, fraction(level, "level")) for k in range(len(self._arms))]
+        return pd.concat(tables, keys=self.arms, names=self._levels) if self._levels else tables[0]
+
+    def _summary(self, k: int, level: float) -> pd.DataFrame:
+        estimates, errors, lower, upper = (self._table(k, column) for column in COLUMNS)
+        true, mean, sd, n = self.truth.reindex(estimates.columns), estimates.mean(), estimates.std(), len(estimates)
+        intervals = (lower.notna() & upper.notna()).sum()
+        columns = {
+            "true": true,
+            "mean": mean,
+            "bias": mean - true,
+            "rbias": 100 * (mean - true) / true.abs().where(true != 0),
+            "p_bias": p_value((n * ((mean - true) / sd) ** 2).to_numpy(), 1, n - 1),
+            "sd": sd,
+            "rsd": 100 * sd / mean.abs(),
+            "rse": 100 * (errors / estimates.abs()).mean(),
+            "coverage": ((lower.le(true) & upper.ge(true)).sum() / intervals).where(true.notna()),
+            "lower": estimates.quantile(0.5 - level / 2),
+            "median": estimates.median(),
+            "upper": estimates.quantile(0.5 + level / 2),
+        }
+        return pd.DataFrame(columns).assign(n=n, failed=self.n - n, intervals=intervals)
+
+    def _paired(self, first: Key, second: Key) -> tuple[pd.DataFrame, pd.DataFrame]:
+        return self.draws(first).align(self.draws(second), join="inner")
+
+    def ratios(self, first: Key, second: Key) -> pd.DataFrame:
+        """The first arm's estimates over the second's, on each replicate where both converged."""
+        a, b = self._paired(first, second)
+        return a / b
+
+    def compare(self, first: Key, second: Key, level: float = 0.95) -> pd.DataFrame:
+        """The mean of ``ratios`` for each parameter, with its t interval and the test of its being 1.
+
+        ``difference`` and ``p_difference`` are the paired comparison that suits a parameter near zero.
+        """
+        a, b = self._paired(first, second)
+        n, ratios, differences = len(a), a / b, a - b
+        with np.errstate(invalid="ignore"):
+            ratio, error = ratios.mean(skipna=False), ratios.sem(skipna=False)
+        margin = quantile(fraction(level, "level"), n - 1) * error
+        columns = {
+            "ratio": ratio,
+            "lower": ratio - margin,
+            "upper": ratio + margin,
+            "p": p_value((((ratio - 1) / error) ** 2).to_numpy(), 1, n - 1),
+            "difference": differences.mean(),
+            "p_difference": p_value(((differences.mean() / differences.sem()) ** 2).to_numpy(), 1, n - 1),
+        }
+        return pd.DataFrame(columns).assign(n=n, failed=self.n - n)
+
+    # Rival models
+
+    def likelihood_ratios(self, null: str | None = None, alternative: str | None = None) -> pd.DataFrame:
+        """``pn.anova``'s ``statistic p p_chisq`` between two nested models, by method and replicate.
+
+        They are NaN where either fit failed. A study of two models needs no names: the smaller is the null.
+        """
+        sizes = {arm.model_name: len(arm.free) for arm in self._arms}
+        if null is None and alternative is None and len(sizes) == 2:
+            null, alternative = sorted(sizes, key=sizes.__getitem__)
+        if null not in sizes or alternative not in sizes:
+            raise ModelError(f"Name the null and the alternative among the study's models, {list(sizes)}.")
+        if sizes[null] >= sizes[alternative]:
+            raise ModelError(f"The alternative {alternative!r} must have more parameters than the null {null!r}.")
+        llf = self.replicates["llf"].where(self._converged).to_numpy().reshape(self.n, -1)
+        tables = {}
+        for method in dict.fromkeys(arm.method_name for arm in self._arms):
+            pair = [self._arm((name, method)) for name in (null, alternative)]
+            small, large = (self._unfitted(self._arms[k]) for k in pair)
+            anova(small, large, test=False)  # refuses likelihoods that cannot be compared
+            rows = []
+            for values in llf[:, pair]:
+                a, b = (
+                    SimpleNamespace(n_parameters=f.n_parameters, llf=value, problem=f.problem)
+                    for f, value in zip((small, large), values, strict=True)
+                )
+                rows.append(_likelihood_ratio(a, b))  # type: ignore[arg-type]
+            tables[method] = pd.DataFrame(rows, pd.RangeIndex(1, self.n + 1, name="replicate"))
+        table = pd.concat(tables, names=["method"])
+        return table.where(table["statistic"].notna(), axis=0)
+
+    def _unfitted(self, arm: Arm) -> Any:
+        method, reml = arm.method if isinstance(arm.method, str) else None, arm.options.get("reml", False)
+        return fit(arm.model, self._example, method, max_iter=0, covariance=None, reml=reml, progress=False)
+
+    def power(self, null: str | None = None, alternative: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """How often the likelihood-ratio test rejects the null, by method: its type I error if the null is the truth.
+
+        rate, lower, upper: the share rejected, with Wilson's 95% interval. rate_chisq: without the boundary mixture.
+        critical: the statistic's upper ``alpha`` quantile; under the null, the threshold that has that error.
+        negative: replicates in which the larger model fitted worse by over 0.1, a sign of local optima.
+        """
+        from statsmodels.stats.proportion import proportion_confint
+
+        rows, alpha = {}, fraction(alpha, "alpha")
+        for method, table in self.likelihood_ratios(null, alternative).groupby("method", sort=False):
+            n, rejected = len(table := table.dropna()), table["p"] < alpha
+            lower, upper = proportion_confint(rejected.sum(), n, method="wilson") if n else (np.nan, np.nan)
+            rows[method] = {
+                "rate": rejected.mean(),
+                "lower": lower,
+                "upper": upper,
+                "rate_chisq": (table["p_chisq"] < alpha).mean(),
+                "critical": table["statistic"].quantile(1 - alpha),
+                "negative": (table["statistic"] < -0.1).sum(),
+                "n": n,
+                "failed": self.n - n,
+            }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+
+    def __repr__(self) -> str:
+        lines = [f"{self.kind.capitalize()} bootstrap: {self.n} replicates, seed {self.seed}", ""]
+        lines.append(self.effort().to_string(float_format="{:.3g}".format))
+        causes = self.failures.value_counts([*(self._levels or ["method"]), "cause"])
+        lines += ["", "Failures:"] * bool(len(causes))
+        lines += [f"  {count} by {', '.join(key[:-1])}: {key[-1]}" for key, count in causes.head(10).items()]
+        lines += ["  and others: see .failures"] * (len(causes) > 10)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(repr(self))}</pre>"
