@@ -1,0 +1,110 @@
+"""IPP and IPPSE: each subject's PK random effects, from the PK data alone, as columns of the data."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.covariance import PdDiag, cholesky
+from pynlmeode.model.expression import evaluate, label
+from pynlmeode.model.formula import split
+from pynlmeode.model.model import Model
+from pynlmeode.problem.columns import Columns
+from pynlmeode.results.fit import Fit
+from pynlmeode.studies.sequential.pair import formulas
+
+_INVERSES = {"log": "exp", "logit": "expit"}
+
+
+def _shifts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
+    """For each PK parameter, its random part on each row as [mean, loadings on independent N(0, 1)]; each row's subject.
+
+    A group without PK data has the population's distribution.
+    """
+    problem, parameters = pk.problem, pk.problem.parameters
+    grouping, levels = list(problem.observations.grouping), range(len(pk.model.levels))
+    keys = list(zip(*(map(label, data[name]) for name in grouping), strict=True))
+    known = {
+        tuple(map(label, key if level else (key,))): (subject, at)
+        for level in levels
+        for key, subject, at in zip(*problem.slots(level), strict=True)
+    }
+    population = [matrix.to_numpy() for matrix in pk.cov_re.values()]
+    members: dict[str, dict[tuple[str, ...], None]] = {}
+    for level in levels:
+        for key in dict.fromkeys(keys):
+            members.setdefault(key[0], {})[key[: level + 1]] = None
+    width = max(sum(len(population[len(key) - 1]) for key in groups) for groups in members.values())
+    parts = {}
+    for groups in members.values():
+        ends = np.cumsum([0, *(len(population[len(key) - 1]) for key in groups)])
+        spans = dict(zip(groups, map(slice, ends, ends[1:]), strict=True))
+        mean, cov, source = np.zeros(width), np.zeros((width, width)), np.full(width, -1)
+        for key, span in spans.items():
+            cov[span, span] = population[len(key) - 1]
+            if key in known:
+                subject, at = known[key]
+                source[span] = at + np.arange(span.stop - span.start)
+        if len(own := np.flatnonzero(source >= 0)):
+            mean[own] = pk.estimate.eta[subject, source[own]]
+            cov[np.ix_(own, own)] = pk.estimate.eta_covariances[subject][np.ix_(source[own], source[own])]
+        table = np.c_[mean, cholesky(cov + 1e-10 * np.diag(np.diag(cov)))]
+        parts |= {key: table[span] for key, span in spans.items()}
+    columns, shifts = Columns(data, tuple(grouping[:1])), {}
+    for level in levels:
+        by_row = np.array([parts[key[: level + 1]] for key in keys])
+        for k, effect in enumerate(parameters.effects(level)):
+            covariate = np.reshape(evaluate(effect.column.expr, columns.leaf), (-1, 1))
+            shifts[effect.parameter] = shifts.get(effect.parameter, 0) + covariate * by_row[:, k]
+    return shifts, pd.factorize(np.array([key[0] for key in keys]))[0]
+
+
+def individualised(
+    held: Model, pk: Fit, data: pd.DataFrame, uncertain: bool, rng: np.random.Generator | None = None
+) -> tuple[Model, pd.DataFrame]:
+    """The ``held`` PK model with no random effects of its own, and the data with the columns that stand in for them.
+
+    ``CL`` becomes ``exp(log(CL_typical) + CL_eta)``. If ``uncertain``, the effects have their conditional covariance,
+    through N(0, 1) effects ``pk_error1``, ... (Lacroix, Friberg and Karlsson 2012). With ``rng``, they are drawn from it.
+    """
+    if not held.levels:
+        return held, data
+    shifts, subject = _shifts(pk, data)
+    width = next(iter(shifts.values())).shape[1] - 1
+    noise = np.zeros((1, width)) if rng is None else rng.standard_normal((subject.max() + 1, width))[subject]
+    lines, columns, errors = [held.equations], {}, {}
+    for name, table in shifts.items():
+        columns[f"{name}_eta"] = table[:, 0] + np.sum(table[:, 1:] * noise, axis=1)
+        total = f"`{name}_eta`"
+        for k in 1 + np.flatnonzero(table[:, 1:].any(axis=0) & uncertain):
+            columns[f"{name}_se{k}"], errors[f"pk_error{k}"] = table[:, k], 0.0
+            total += f" + `{name}_se{k}` * pk_error{k}"
+        scale = held.parameters[name].transform.name
+        typical = f"{scale}(`{name}_typical`)" if scale in _INVERSES else f"`{name}_typical`"
+        lines.append(f"`{name}` = {_INVERSES.get(scale, '')}({typical} + {total})")
+    if taken := columns.keys() & set(data.columns):
+        raise ModelError(f"IPP adds a column {min(taken)!r}, but the data has one. Rename it.")
+
+    def renamed(name: str) -> str:
+        return f"{name}_typical" if name in shifts else name
+
+    parameters, values, hold = pk.problem.parameters, dict(held.hold), {}
+    for c in parameters.fixed:
+        hold[c.label.replace(c.owner, renamed(c.owner), 1) if c.column.name or c.label == c.name else
+             f"{c.transform.name}({renamed(c.owner)})"] = values[c.label]  # fmt: skip
+    sides = [split(formula, "~") for formula in formulas(held)]
+    fixed = [f"`{renamed(name.strip('`'))}` ~ {right}" for left, right in sides for name in split(left, "+")]
+    grouping = pk.problem.observations.grouping
+    inner = {held.interpolation[name] for name in grouping[1:] if name in held.interpolation}
+    changes = {
+        "equations": "\n".join(line.strip() for text in lines for line in text.strip().splitlines()),
+        "fixed": fixed,
+        "random": PdDiag(" + ".join(errors) + " ~ 1") if errors else None,
+        "groups": grouping[:1],
+        "transform": {renamed(name): p.transform.name for name, p in held.parameters.items()},
+        "hold": hold | errors | {f"sd({name})": 1.0 for name in errors},
+        "interpolation": dict(held.interpolation) | {name: how for how in inner for name in columns},
+    }
+    return Model(**(held.arguments() | changes)), data.assign(**columns)

@@ -1,0 +1,211 @@
+"""A PK model and a PD model on one data set, and the models that the approaches build from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from textwrap import dedent
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.data.columns import find_column
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.covariance import PdBlocked
+from pynlmeode.model.expression import label, symbol
+from pynlmeode.model.model import Model, by_endpoint
+from pynlmeode.problem.observations import Observations
+from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.schedule import starts_of
+
+_RESIDUAL = re.compile(r"(sigma(?:\.[^\[]+)?|error\.[^\[]+)(\[.*)?")
+
+
+def approach_named(approach: Any, choices: Sequence[str]) -> str:
+    name = str(approach).upper().replace("PPPD", "PPP&D")
+    if name not in choices:
+        raise ModelError(f"approach must be one of {', '.join(map(repr, choices))}; not {approach!r}.")
+    return name
+
+
+def is_residual(name: str) -> bool:
+    return bool(_RESIDUAL.fullmatch(name)) or name.startswith("correlation.")
+
+
+def qualified(values: Mapping[str, Any], model: Model, key: Any) -> dict[str, Any]:
+    """The values, with the residual parameters of a one-formula model named for their endpoint."""
+    found = {}
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise ModelError("In a sequential analysis, give start as a dict by parameter name, not as a list.")
+        if (match := _RESIDUAL.fullmatch(name)) and not (model.endpoint and match[2]):
+            keys = [endpoint.key or label(key) for endpoint in model.endpoints]
+            found |= {f"{match[1]}[{own}]{match[2] or ''}": value for own in keys}
+        else:
+            found[name] = value
+    return found
+
+
+def keyed(model: Model, column: str, key: Any) -> Model:
+    """The model, for the rows that have this key in the endpoint column."""
+    given = {what: qualified(getattr(model, what), model, key) for what in ("start", "hold", "bounds")}
+    formula = {} if model.endpoint else {"formula": {key: model.formula}, "endpoint": column}
+    return Model(**(model.arguments() | given | formula))
+
+
+def holding(model: Model, values: Mapping[str, float]) -> Model:
+    """The model with all its parameters held at these values."""
+    return Model(**(model.arguments() | {"start": None, "bounds": None, "hold": dict(values)}))
+
+
+def labelled(parameters: Parameters, values: Sequence[float] | Any) -> dict[str, float]:
+    """``Parameters.values`` by name, fit to be held: a correlation matrix on its boundary is moved just inside."""
+    labels = [*(c.label for c in parameters.fixed), *parameters.names[len(parameters.fixed) :]]
+    found = dict(zip(labels, map(float, values), strict=True))
+    for block in parameters.blocks:
+        correlation = np.eye(block.size)
+        for (i, j), name in zip(block.pairs, block.names[block.size :], strict=True):
+            correlation[i, j] = correlation[j, i] = found[name]
+        if (lack := 1e-8 - np.linalg.eigvalsh(correlation)[0]) > 0:
+            found |= {name: found[name] / (1 + lack) for name in block.names[block.size :]}
+    return found
+
+
+def formulas(model: Model) -> list[str]:
+    return [model.fixed] if isinstance(model.fixed, str) else list(model.fixed)
+
+
+def refuse_recoding(own: Parameters, again: Parameters) -> None:
+    """The PK coefficients must mean in the PD stage what they meant in the PK stage."""
+    for name in own.model.parameters.keys() & again.model.parameters.keys():
+        first, second = (
+            [c.column.expr for c in side.fixed if c.owner == name]
+            + [e.column.expr for block in side.blocks for e in block.effects if e.parameter == name]
+            for side in (own, again)
+        )
+        if first != second:
+            raise DataError(
+                f"The covariates of {name} are coded differently on the PK rows and on the PD rows: scale(), center() "
+                "and poly() depend on the rows, and a factor needs the same levels on both. Write the constants "
+                "out, as in I(WT - 70), and a level as I(SEX == 'F')."
+            )
+
+
+class Pair:
+    """``pk`` and ``pd`` as models of their own rows of ``data``."""
+
+    def __init__(self, pk: Model, pd: Model, data: Any, endpoint: str | None, keys: Sequence[Any]) -> None:
+        if not (isinstance(pk, Model) and isinstance(pd, Model)):
+            raise ModelError(
+                f"Give the PK Model, the PD Model and then the data, not {type(pk).__name__} and {type(pd).__name__}."
+            )
+        if isinstance(keys, str) or len(keys) != 2:
+            raise ModelError(f"keys holds the endpoint column's values on PK and on PD rows, as (1, 2); not {keys!r}.")
+        if len(named := {endpoint, pk.endpoint, pd.endpoint} - {None}) > 1:
+            raise ModelError(f"The endpoint column must be the same throughout, not {sorted(map(str, named))}.")
+        usual = find_column(data, "DVID", pk.columns) if hasattr(data, "columns") else None
+        self.column = endpoint or pk.endpoint or pd.endpoint or usual or "DVID"
+        if hasattr(data, "columns") and self.column not in data.columns:
+            raise DataError(f"The data has no column {self.column!r} to tell PK rows from PD rows. Use endpoint=.")
+        self.data, self.keys = data, tuple(keys)
+        self.pk, self.pd = keyed(pk, self.column, keys[0]), keyed(pd, self.column, keys[1])
+        if shared := {e.key for e in self.pk.endpoints} & {e.key for e in self.pd.endpoints}:
+            raise ModelError(f"Both models are for the rows with {self.column} = {min(map(str, shared))}.")
+        pk_names, pd_names = ({*m.parameters, *m.states, *m.system.lines["name"]} for m in (pk, pd))
+        if shared_names := pk_names & pd_names:
+            raise ModelError(
+                f"Both models define {min(shared_names)!r}. The PD model may use the PK model's names without "
+                "declaring them; rename what is its own."
+            )
+        if backward := pd_names & set(pk.data_names()):
+            raise ModelError(f"The PK model uses {min(backward)!r}, which the PD model defines. Rename one.")
+        self._everything = Observations(self._merged(self.pk, [self.pk, self.pd], None), data, fitting=True)
+
+    def model(self, pk: Model | None = None, *, with_pk_rows: bool) -> Model:
+        """The PD model driven by ``pk``; ``with_pk_rows``, it is a model of both kinds of row."""
+        pk = pk or self.pk
+        if with_pk_rows and (pk.correlation or self.pd.correlation):
+            raise ModelError(
+                "One model of both PK and PD rows (SIM, PPP&D) cannot give each its own residual correlation. "
+                "Use PPP or IPP, or leave correlation out."
+            )
+        return self._merged(pk, [pk, self.pd] if with_pk_rows else [self.pd], self.pd.correlation)
+
+    def grouping(self, model: Model) -> tuple[str, ...]:
+        """The model's grouping columns, with the default filled in."""
+        default = find_column(self.data, "ID", model.columns) if hasattr(self.data, "columns") else None
+        return model.grouping or tuple(filter(None, [default or ("ID" if model.levels else None)]))
+
+    def _merged(self, pk: Model, observed: list[Model], correlation: Any) -> Model:
+        both = pk, self.pd
+        short, grouping = sorted((self.grouping(m) if m.grouping or m.levels else () for m in both), key=len)
+        if grouping[: len(short)] != short:
+            raise ModelError(f"The models are grouped by {list(short)} and {list(grouping)}. One must begin the other.")
+        random = {
+            name: PdBlocked(blocks)
+            for level, name in enumerate(grouping)
+            if (blocks := [m.levels[level] for m in both if level < len(m.levels)])
+        }
+        endpoints = [(m, e) for m in observed for e in m.endpoints]
+
+        def own(what: str) -> dict[str, Any]:
+            kept = {k: v for k, v in getattr(pk, what).items() if len(observed) == 2 or not is_residual(k)}
+            return kept | dict(getattr(self.pd, what))
+
+        return Model(
+            {e.key: by_endpoint(m.formula, e.key) for m, e in endpoints},
+            "\n".join(dedent(m.equations).strip() for m in both),
+            endpoint=self.column,
+            fixed=[*formulas(pk), *formulas(self.pd)],
+            random=random or None,
+            groups=None if random else grouping or None,
+            transform={name: p.transform.name for m in both for name, p in m.parameters.items()},
+            error={e.key: e.error for _, e in endpoints},
+            lloq={e.key: limit for m, e in endpoints if (limit := by_endpoint(m.lloq, e.key)) is not None} or None,
+            start=own("start"),
+            hold=own("hold"),
+            bounds=own("bounds"),
+            correlation=correlation,
+            same_row=_agreed("same_row", *({"": m.same_row} if m.same_row else {} for m in both)).get(""),
+            initial_covariance=(self.pd if self.pd.system.lines["diffusion"] else pk).initial_covariance,
+            **{
+                what: _agreed(what, *(getattr(m, what) for m in both))
+                for what in ("columns", "interpolation", "functions")
+            },
+        )
+
+    def pk_data(self) -> pd.DataFrame:
+        """The data without PD observations, or subjects that have no others, so that these cannot touch the PK stage.
+
+        A PD row stays, unobserved, where it starts the subject's clock or carries a covariate that varies.
+        """
+        seen, data = self._everything, self.data
+        events, subject = seen.events, seen.groups[0]
+        is_pk = (seen.endpoint[events.row] >= 0) & (seen.endpoint[events.row] < len(self.pk.endpoints))
+        first = starts_of(events.subject)
+        spare = ~is_pk & (events.observed | np.isin(events.row, events.missing)) & ~events.dose & ~events.reset
+        if self.pk.states:
+            roles = {self.column, *events.roles.values(), *(e.column for e in self.pk.endpoints)}
+            covariates = [name for name in self.pk.data_names() if name in data.columns and name not in roles]
+            changes = [starts_of(seen.columns.codes(symbol(name))[0][events.row]) & ~first for name in covariates]
+            varying = np.unique(subject[np.any([np.zeros_like(first), *changes], axis=0)])
+            tied = np.r_[(np.diff(events.time) == 0) & ~first[1:] & ~spare[1:], False]
+            spare &= ~(first & ~tied) & ~np.isin(subject, varying)
+        kept = ~spare & np.isin(subject, subject[is_pk & events.observed])
+        kept_rows = np.unique(events.row[kept])
+        found = data.iloc[kept_rows]
+        if self.pk.states and (column := events.roles.get("CMT")):  # it may name a state of the PD model
+            foreign = np.isin(kept_rows, events.row[events.cmt >= len(self.pk.states)])
+            doses = np.isin(kept_rows, events.row[events.dose])
+            if (foreign & ~doses).any():
+                found = found.assign(**{column: found[column].astype(object).where(~foreign | doses, 0)})
+            found = found[~(foreign & doses)]
+        return found
+
+
+def _agreed(what: str, pk: Mapping[str, Any], pd: Mapping[str, Any]) -> dict[str, Any]:
+    for name in pk.keys() & pd.keys():
+        if pk[name] != pd[name]:
+            raise ModelError(f"The PK and PD models differ in {what} {name}: {pk[name]!r} and {pd[name]!r}.")
+    return {**pk, **pd}

@@ -1,0 +1,155 @@
+"""The result of a sequential fit, and one table across approaches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas
+
+from pynlmeode.errors import ModelError
+from pynlmeode.model.model import Model
+from pynlmeode.results import inference
+from pynlmeode.results.fit import Fit
+from pynlmeode.results.summary import Summary, number
+from pynlmeode.studies.sequential.pair import Pair, labelled, qualified
+
+_HELD = {
+    "SIM": "Nothing is held: PK and PD are fitted together, so the PD data moves the PK estimates.",
+    "PPP": "The population PK parameters are held at their estimates, and the PK data is left out.",
+    "PPP&D": "The population PK parameters are held at their estimates, and the PK data is kept.",
+    "IPP": "Each subject's PK parameters are held at their modes given the PK data.",
+    "IPPSE": "Each subject's PK parameters vary round their modes, with their covariance given the PK data.",
+}
+
+
+class SequentialFit:
+    """``pk`` and ``pd`` are each stage's ``Fit``; under SIM they are one.
+
+    ``pk_uncertainty`` says whether the PD standard errors in ``estimates`` carry that of the PK estimates.
+    ``imputations`` holds the refits that were pooled, and ``failures`` says why any others were not.
+    """
+
+    def __init__(self, approach: str, pk: Fit, pd: Fit, pair: Pair, imputed: Sequence[Fit | str] = ()) -> None:
+        self.approach, self.pk, self.pd = approach, pk, pd
+        self.imputations = [fit for fit in imputed if isinstance(fit, Fit)]
+        self.failures = [cause for cause in imputed if isinstance(cause, str)]
+        self.pk_uncertainty = approach == "SIM" or bool(imputed)
+        self.converged = pk.converged and pd.converged
+        self._models, self._key = (pair.pk, pair.pd), pair.keys[0]
+        self._arguments = pair.data, pair.column, pair.keys
+
+    def _pooled(self) -> pandas.DataFrame:
+        """Rubin's (1987) rules, on the scale where each estimate is most normal."""
+        parameters, count = self.pd.problem.parameters, len(self.imputations)
+        tables = np.array([fit.estimates[["estimate", "se"]].to_numpy() for fit in self.imputations])
+        table = self.pd.estimates
+        with np.errstate(all="ignore"):
+            for k in np.flatnonzero(~parameters.held):
+                scale = parameters.scales[k]
+                values = scale.forward(tables[:, k, 0])
+                within = np.mean((tables[:, k, 1] / scale.slope(values)) ** 2)
+                if np.isnan(within):  # on a boundary in some refit
+                    table.iloc[k] = tables[:, k, 0].mean(), *[np.nan] * 4
+                    continue
+                between = (1 + 1 / count) * values.var(ddof=1)
+                centre, error = values.mean(), np.sqrt(within + between)
+                margin = error * inference.quantile(0.95, (count - 1) * (1 + within / between) ** 2)
+                estimate, se = scale.inverse(centre), error * scale.slope(centre)
+                limits = scale.inverse(centre - margin), scale.inverse(centre + margin)
+                table.iloc[k] = estimate, se, 100 * se / abs(estimate), *limits
+        return table
+
+    @cached_property
+    def _tables(self) -> tuple[pandas.DataFrame, pandas.DataFrame]:
+        second = self._pooled() if self.imputations else self.pd.estimates
+        pd = self._models[1]
+        parameters, own = self.pd.problem.parameters, {endpoint.key for endpoint in pd.endpoints}
+        names = [c.name for c in parameters.fixed if c.owner in pd.parameters]
+        names += [n for block in parameters.blocks if block.effects[0].parameter in pd.parameters for n in block.names]
+        names += [
+            c.name for c in parameters.residual if c.endpoint < 0 or self.pd.model.endpoints[c.endpoint].key in own
+        ]
+        if self.approach == "SIM":
+            return second.drop(names), second.loc[names]
+        first = self.pk.estimates
+        first.index = list(qualified(dict.fromkeys(first.index), self.pk.model, self._key))
+        return first.rename(index={name: f"{name}[{self._key}]" for name in names}), second.loc[names]
+
+    @property
+    def estimates(self) -> pandas.DataFrame:
+        """The PK stage's parameters and then the PD stage's, as in ``Fit.estimates``; pooled over any imputations."""
+        return pandas.concat(self._tables)
+
+    @cached_property
+    def model(self) -> Model:
+        """One model of both endpoints that starts at the estimates, for ``pn.simulate`` and ``pn.predict``."""
+        pair = Pair(*self._models, *self._arguments)
+        first = labelled(self.pk.problem.parameters, self.pk.estimate.values)
+        second = labelled(self.pd.problem.parameters, self.pd.estimate.values)
+        own = [key for key, name in zip(second, self.pd.estimates.index, strict=True) if name in self._tables[1].index]
+        values = qualified(first, self.pk.model, self._key) | {key: second[key] for key in own}
+        zero = {name: 0.0 for name, value in values.items() if value == 0 and name.startswith(("sd(", "sigma"))}
+        model = pair.model(with_pk_rows=True)
+        start = {name: value for name, value in values.items() if name not in zero and name not in model.hold}
+        return model.update(start=start, hold={**model.hold, **zero})
+
+    def summary(self) -> Summary:
+        """Both stages as one report, which says what was held and what the standard errors carry."""
+        carried = "The PD standard errors carry the uncertainty of the PK estimates"
+        if self.imputations:
+            note = f"{carried}, by Rubin's rules over {len(self.imputations)} imputations."
+        else:
+            note = (
+                f"{carried}."
+                if self.pk_uncertainty
+                else carried.replace("carry", "do not carry") + (". For that, use imputations=20.")
+            )
+        stages = {"PK and PD": self.pk} if self.approach == "SIM" else {"PK stage": self.pk, "PD stage": self.pd}
+        tables = [
+            [[title, "Estimate", "SE", "RSE %", "2.5%", "97.5%"]]
+            + [[str(name), *map(number, row)] for name, row in table.iterrows()]
+            for title, table in zip(("PK", "PD"), self._tables, strict=True)
+        ]
+        failed = [f"{len(self.failures)} imputations failed; see .failures."] if self.failures else []
+        return replace(
+            self.pd.summary(),
+            title=f"Sequential PKPD fit by {self.approach}",
+            facts=[(name, f"{fit.method}, ofv {fit.ofv:.3f}, {fit.nobs} observations") for name, fit in stages.items()],
+            tables=tables,
+            warnings=[f"{name}: {message}" for name, fit in stages.items() for message in fit.messages] + failed,
+            notes=[_HELD[self.approach], note],
+        )
+
+    def __repr__(self) -> str:
+        return f"<SequentialFit by {self.approach}{'' if self.converged else ', not converged'}. See .summary()>"
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def compare(*results: Any, level: float = 0.95) -> pandas.DataFrame:
+    """One table across approaches: fits or posteriors, given one by one, in a list, or in a dict by title.
+
+    Each has the columns ``estimate`` (for a posterior, its ``median``), ``lower`` and ``upper``. Posteriors add a row
+    for each endpoint's mean deviance. ``level`` sets the posteriors' intervals; those of fits are at 95%.
+    """
+    given = results[0] if len(results) == 1 and isinstance(results[0], Mapping | list | tuple) else results
+    titles = list(given) if isinstance(given, Mapping) else [getattr(result, "approach", None) for result in given]
+    if not titles or None in titles or len(set(titles)) < len(titles):
+        raise ModelError('compare takes results of different approaches, or a dict such as {"nested": a, "other": b}.')
+    tables = []
+    for result in given.values() if isinstance(given, Mapping) else given:
+        if isinstance(result, SequentialFit | Fit):
+            if level != 0.95:
+                raise ModelError("The intervals of fits are compared at level=0.95 only.")
+            tables.append(result.estimates[["estimate", "lower", "upper"]])
+        else:
+            deviance = result.deviance.rename(lambda key: f"deviance[{key}]").to_frame("median")
+            table = result.summary(level).loc[result.names, ["median", "lower", "upper"]]
+            tables.append(pandas.concat([table, deviance]))
+    table = pandas.concat(tables, axis=1, keys=titles)
+    return table.iloc[np.argsort(table.index.str.startswith("deviance["), kind="stable")]
