@@ -51,11 +51,15 @@ def panels(
         if k >= count:
             ax.remove()
             axes[k - columns].tick_params(labelbottom=True)
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.tick_params(which="both", labelsize=8)
-        for item in (ax.xaxis.label, ax.yaxis.label, ax.xaxis.offsetText, ax.yaxis.offsetText):
-            item.set_fontsize(9)
+        tidy(ax)
     return figure, axes[:count]
+
+
+def tidy(ax: Axes) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.tick_params(which="both", labelsize=8)
+    for item in (ax.xaxis.label, ax.yaxis.label, ax.xaxis.offsetText, ax.yaxis.offsetText):
+        item.set_fontsize(9)
 
 
 def label(ax: Axes, x: Any = None, y: Any = None, title: Any = None) -> None:
@@ -85,8 +89,10 @@ def scale(ax: Axes, log: bool | str) -> None:
         ax.set(**{f"{name}scale": "log"})
         axis = getattr(ax, f"{name}axis")
         low, high = sorted(axis.get_view_interval())
-        if high < 100 * low:
-            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(5))
+        if high < 5 * low:
+            axis.set_major_locator(ticker.MaxNLocator(4))
+        elif high < 500 * low:
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 40 * low else (1, 3), numticks=10))
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(ticker.NullFormatter())
 
@@ -95,7 +101,8 @@ def finish(figure: Figure, table: pd.DataFrame, legend: Sequence[Axes] = ()) -> 
     """Attach the numbers as ``figure.table``, and put one legend for these panels above them all."""
     entries = {name: handle for ax in legend for handle, name in zip(*ax.get_legend_handles_labels(), strict=True)}
     if entries:
-        across = max(min(len(entries), int(figure.get_figwidth() / 1.9)), 1)
+        room = max(int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, entries)))), 1)
+        across = math.ceil(len(entries) / math.ceil(len(entries) / room))
         figure.legend(entries.values(), entries, loc="outside upper center", ncols=across, frameon=False, fontsize=8)
     figure.table = table  # type: ignore[attr-defined]
     if "matplotlib_inline" in sys.modules and "inline" in sys.modules["matplotlib"].get_backend():

@@ -16,6 +16,7 @@ from pynlmeode.studies.arguments import column_names, fraction, whole_number
 from pynlmeode.studies.checks.replication import Replication, against_simulations
 
 SIDES = {"below": 1, "above": -1}
+MAX_BINS = 200
 
 
 def vpc(
@@ -39,7 +40,7 @@ def vpc(
 
     data: other data than the fit's, for external validation. by: columns to stratify by.
     x: the column to bin, by default the time; ``"TAD"`` is the time after dose.
-    bins: how many, or their edges. By default they have similar counts, and are cut at gaps in ``x``.
+    bins: how many, or their edges. They follow nominal times, or else are cut at gaps to have similar counts.
     prediction_corrected: scale each value by its bin's median PRED over its own (Bergstrand and others 2011);
         ``"additive"`` shifts it instead, for a response that is a logarithm already or changes sign.
     """
@@ -121,13 +122,29 @@ def binned(x: NDArray, bins: int | ArrayLike | None) -> list[NDArray]:
     cuts = np.flatnonzero(np.diff(x)) + 1
     if bins is None and len(cuts) < 25 and np.diff([0, *cuts, len(x)]).min() >= 5:
         return np.split(order, cuts)  # nominal times
-    count = int(np.clip(len(x) // 12, min(3, len(x) // 5 + 1), 12)) if bins is None else whole_number(bins, "bins")
-    if len(cuts) < count:
-        return np.split(order, cuts)
-    # Near each equal-count boundary, cut where the gap is widest.
-    chosen, size, gaps = [], len(x) / count, x[cuts] - x[cuts - 1]
-    for target in size * np.arange(1, count):
-        distance = np.abs(cuts - target) / size
-        score = gaps * np.maximum(0.4 - distance, 0)
-        chosen.append(cuts[np.argmax(score) if score.any() else np.argmin(distance)])
-    return np.split(order, np.unique(np.array(chosen, int)))
+    count = int(np.clip(len(x) // 8, min(3, len(x) // 5 + 1), 12)) if bins is None else whole_number(bins, "bins")
+    if count > MAX_BINS:
+        raise ModelError(f"bins is past the limit of {MAX_BINS}.")
+    return np.split(order, cuts if len(cuts) < count else _best_cuts(x, cuts, count))
+
+
+def _best_cuts(x: NDArray, cuts: NDArray, count: int) -> NDArray:
+    """The partition of sorted values with the least sum of squares, by dynamic programming (Fisher 1958).
+
+    The squares of the values keep clusters whole, and those of their ranks keep the counts alike. A bin with less
+    than a third of its share is a last resort.
+    """
+    ends = np.r_[0, cuts[:: max(len(cuts) // max(400, count), 1)], len(x)]
+    sizes = ends - ends[:, None]
+    cost = np.where(sizes > 0, float(len(x)) * (sizes < len(x) / count / 3), np.inf)
+    for u in ((x - x[0]) / (x[-1] - x[0]), np.linspace(0, 1, len(x))):
+        sums, squares = (np.r_[0, np.cumsum(u**power)][ends] for power in (1, 2))
+        cost += squares - squares[:, None] - (sums - sums[:, None]) ** 2 / np.maximum(sizes, 1)
+    best, steps = cost[0], []
+    for _ in range(count - 1):
+        steps.append((total := best[:, None] + cost).argmin(axis=0))
+        best = total.min(axis=0)
+    chosen = [len(ends) - 1]
+    for step in steps[::-1]:
+        chosen.append(step[chosen[-1]])
+    return ends[chosen[:0:-1]]

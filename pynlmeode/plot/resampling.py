@@ -1,0 +1,107 @@
+"""Figures of a bootstrap study."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pynlmeode.errors import ModelError
+from pynlmeode.plot import marks, style
+from pynlmeode.studies.arguments import column_names
+from pynlmeode.studies.resampling.study import Key, Study
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _checked(study: Study) -> Study:
+    if not isinstance(study, Study):
+        raise ModelError(f"This figure takes the study that pn.bootstrap returns, not {type(study).__name__}.")
+    return study
+
+
+def _chosen(known: Sequence[str], parameters: str | Sequence[str] | None) -> list[str]:
+    names = column_names(known if parameters is None else parameters)
+    if unknown := [name for name in names if name not in known]:
+        raise ModelError(f"{unknown[0]!r} is not among the estimated parameters, {list(dict.fromkeys(known))}.")
+    return names
+
+
+def _name(arm: Key) -> str:
+    return style.text(", ".join(arm) if isinstance(arm, tuple) else arm)
+
+
+def bootstrap(study: Study, parameters: str | Sequence[str] | None = None, *, log: bool = False) -> Figure:
+    """A histogram of each parameter's estimates by each arm, with their 95% percentile interval and the truth.
+
+    ``log`` puts the parameters that are positive on log axes. The table is ``study.summary()``.
+    """
+    from matplotlib.ticker import MaxNLocator
+
+    draws = {arm: study.draws(arm) for arm in _checked(study).arms}
+    names = _chosen([name for table in draws.values() for name in table.columns], parameters)
+    figure, axes = style.panels(len(names), 6 if len(names) > 16 else None, (2.0, 1.6) if len(names) > 4 else (3, 2.4))
+    for ax, name in zip(axes, names, strict=True):
+        values = {arm: table[name].to_numpy() for arm, table in draws.items() if name in table and len(table)}
+        pooled, count = np.concatenate([[], *values.values()]), int(np.clip(1.5 * study.n**0.5, 5, 30))
+        logged = bool(log and len(pooled) and pooled.min() > 0)
+        edges = (
+            np.exp(np.histogram_bin_edges(np.log(pooled), count)) if logged else np.histogram_bin_edges(pooled, count)
+        )
+        top = max((np.histogram(own, edges)[0].max() for own in values.values()), default=1)
+        for k, (arm, colour) in enumerate(zip(draws, cycle(style.COLOURS))):
+            if arm in values:
+                counts, used = (
+                    np.histogram(values[arm], edges)[0],
+                    f"{_name(arm)} ({len(values[arm])} of {study.n} fits)",
+                )
+                ax.stairs(counts, edges, fill=True, **(style.BAND | {"color": colour, "alpha": 0.18}))
+                ax.stairs(counts, edges, color=colour, linewidth=1, label=used)
+                limits, height = np.quantile(values[arm], [0.025, 0.5, 0.975]), top * (1.12 + 0.09 * k)
+                ax.plot(limits, [height] * 3, color=colour, linewidth=1.2, marker="o", markevery=[1], markersize=3)
+        if name in study.truth:
+            truth = "True value" if study.kind == "parametric" else "Original estimate"
+            ax.axvline(study.truth[name], color=style.INK, linewidth=0.9, linestyle="--", label=truth)
+        ax.set_yticks([])
+        ax.spines["left"].set_visible(False)
+        style.label(ax, title=name)
+        style.scale(ax, "x" * logged)
+        if not logged or edges[-1] < 5 * edges[0]:
+            ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    return style.finish(figure, study.summary(), axes)
+
+
+def ratios(
+    study: Study,
+    first: Key = None,
+    second: Key = None,
+    parameters: str | Sequence[str] | None = None,
+    *,
+    log: bool = False,
+) -> Figure:
+    """One arm's estimates over another's: each replicate's ratio, and their mean with its 95% interval.
+
+    A study of two arms needs no names: it shows the second over the first. The table is ``study.compare()``.
+    """
+    if first is None and second is None and len(_checked(study).arms) == 2:
+        second, first = study.arms
+    table, each = _checked(study).compare(first, second), study.ratios(first, second)
+    table = table.loc[names := _chosen(list(table.index), parameters)]
+    figure, (ax,) = style.panels(1, size=(5.4, 0.8 + 0.24 * len(names)))
+    places, values = np.arange(len(names)), each[names].to_numpy()
+    scatter = places + np.random.default_rng(0).uniform(-0.25, 0.25, values.shape)
+    ax.axvline(1, **style.GUIDE)
+    marks.dots(ax, values.ravel(), scatter.ravel(), color=style.BLUE, label="Replicates")
+    margin, look = (
+        table["upper"] - table["ratio"],
+        {"color": style.RED, "markersize": 3, "capsize": 3, "linewidth": 1.2},
+    )
+    ax.errorbar(table["ratio"], places, xerr=margin, fmt="D", label="Mean, 95% interval", zorder=3, **look)  # type: ignore[arg-type]
+    ax.set_yticks(places, list(map(style.text, names)))
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    ax.set_xlabel(f"Ratio of estimates, {_name(first)} / {_name(second)} ({len(each)} of {study.n} replicates)")
+    marks.scaled(ax, "x" * bool(log), values.ravel(), scatter.ravel())
+    return style.finish(figure, table, [ax])
