@@ -19,12 +19,13 @@ import numpy as np
 import pandas as pd
 
 import pynlmeode as pn
+from pynlmeode.studies import regimen, simulate
 
 TYPICAL = {"ka": 1.0, "vm": 1000.0, "km": 250.0, "v": 70.0}
 SD, AMOUNT, RTOL = 0.3, 40000, 1e-6
 EQUATIONS = "cp = central / v\nd/dt(depot) = -ka * depot\nd/dt(central) = ka * depot - vm * cp / (km + cp)\n"
 RICH = [0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16, 20, 24, 36, 48, 60, 72]
-DESIGNS = {
+DESIGNS: dict[str, dict[str, list]] = {
     "single dose": {"doses": [0], "times": RICH},
     "seven doses": {"doses": list(range(0, 145, 24)), "times": list(range(1, 169))},
 }
@@ -37,7 +38,9 @@ model <- suppressMessages(rxode2::rxode2(job$equations))
 set.seed(1)
 subjects <- as.data.frame(lapply(job$typical, function(value) rlnorm(job$n, log(value), job$sd)))
 found <- lapply(job$designs, function(design) {
-  events <- rxode2::et(rxode2::et(time = design$doses, amt = job$amount, cmt = "depot"), design$times)
+  dose <- rep(1:0, lengths(design[c("doses", "times")]))
+  events <- data.frame(time = c(design$doses, design$times), amt = job$amount * dose, evid = dose, cmt = 2 - dose)
+  events <- events[order(events$time), ]
   solve <- function() rxode2::rxSolve(model, subjects, events, rtol = job$rtol, returnType = "data.frame")
   cp <- solve()$cp
   list(seconds = median(replicate(job$repeats, sum(system.time(solve())[1:2]))), mean = mean(cp), samples = length(cp))
@@ -68,14 +71,14 @@ def race(rscript: Sequence[str] = ("Rscript",), n: int = 10_000, repeats: int = 
         seconds = []
         for _ in range(1 + repeats):
             began = time.process_time()
-            simulated = pn.simulate(model, design, copies, seed=1, threads=1)
+            simulated = simulate(model, design, copies, seed=1, threads=1)
             seconds.append(time.process_time() - began)
         return float(np.median(seconds[1:])), simulated["DV"].dropna()
 
     rows = {}
     for name, design in DESIGNS.items():
-        ours, values = timed(pn.regimen(AMOUNT, design["times"], at=design["doses"]), n)
-        listed = timed(pn.regimen(AMOUNT, design["times"], at=design["doses"], subjects=n), 1)[0]
+        ours, values = timed(regimen(AMOUNT, design["times"], at=design["doses"]), n)
+        listed = timed(regimen(AMOUNT, design["times"], at=design["doses"], subjects=n), 1)[0]
         if len(values) != theirs[name]["samples"]:
             raise RuntimeError(f"The programs gave {len(values)} and {theirs[name]['samples']} samples.")
         rows[name] = {

@@ -82,11 +82,11 @@ def vpc(
 
 def _ribbon(ax: Axes, rows: pd.DataFrame, central: bool, line: str = "", band: str = "") -> None:
     colour = style.RED if central else style.BLUE
-    ax.fill_between(rows["x"], rows["lower"], rows["upper"], label=band, **(style.BAND | {"color": colour}))
+    ax.fill_between(rows["x"], rows["lower"], rows["upper"], label=band, **style.varied(style.BAND, color=colour))
     if len(rows) == 1:
         ax.vlines(rows["x"], rows["lower"], rows["upper"], color=colour, linewidth=8, alpha=0.25)
     look = {"linestyle": "-" if central else "--", "marker": "o", "markersize": 2.5, "color": colour}
-    ax.plot(rows["x"], rows["observed"], label=line, **(style.CURVE | look))
+    ax.plot(rows["x"], rows["observed"], label=line, **style.varied(style.CURVE, **look))
 
 
 def _censored_panel(ax: Axes, table: pd.DataFrame, x: str) -> None:
@@ -129,7 +129,7 @@ def npde(
     for row, k in enumerate(chosen):
         own, (quantiles, histogram, by_time, by_mean) = observed.endpoint == k, axes[4 * row : 4 * row + 4]
         marks.normal_quantiles(quantiles, z[own])
-        histogram.hist(z[own], np.arange(-4, 4.1, 0.5), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
+        histogram.hist(z[own], 16, (-4, 4), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
         grid = np.linspace(-4, 4, 101)
         histogram.plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), color=style.INK, linewidth=1)
         marks.about_zero(by_time, along[own], z[own])
@@ -154,7 +154,7 @@ def predictive_check(source: Fit | Model, *arguments: Any, log: bool = False, **
         places, band = np.arange(len(rows)), f"Simulated, {options.get('level', 0.95):.0%} interval"
         ax.bar(places, rows["upper"] - rows["lower"], 0.5, rows["lower"], label=band, **style.BAND)
         ax.hlines(rows["median"], places - 0.25, places + 0.25, label="Simulated median", **style.CURVE)
-        ax.plot(places, rows["observed"], label="Observed", **(style.POINTS | {"markersize": 6}))
+        ax.plot(places, rows["observed"], label="Observed", **style.varied(style.POINTS, markersize=6))
         ax.use_sticky_edges = False
         names = [", ".join(map(label, key)) or "All subjects" for key in rows[groups].to_numpy(object)]
         ax.set_xticks(places, list(map(style.text, names)))

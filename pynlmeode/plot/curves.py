@@ -66,7 +66,9 @@ def data(
         breaks = np.flatnonzero(starts_of(line[own]))
         shown = np.where(("y" in style.log_axes(log)) & (observed.raw[own] <= 0), np.nan, observed.raw[own])
         look = {"linewidth": 0.8, "alpha": max(0.9 / len(breaks) ** 0.25, 0.1), "rasterized": len(own) > marks.MANY}
-        ax.plot(np.insert(along[own], breaks, np.nan), np.insert(shown, breaks, np.nan), **(style.CURVE | look))
+        ax.plot(
+            np.insert(along[own], breaks, np.nan), np.insert(shown, breaks, np.nan), **style.varied(style.CURVE, **look)
+        )
         marks.measurements(ax, along[own], observed.raw[own], observed.censoring[own])
         style.label(ax, title=marks.caption(keys))
     for ax, (_, own) in zip(axes, strata, strict=True):

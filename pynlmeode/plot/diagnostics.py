@@ -101,7 +101,7 @@ def acf(fit: Fit, max_lag: int | None = None, kind: str = "normalized", *, endpo
         ax.fill_between(table["lag"], -table["limit"], table["limit"], **style.BAND)
         ax.axhline(0, **style.GUIDE)
         ax.vlines(table["lag"], 0, table["acf"], color=style.INK, linewidth=1.2)
-        ax.plot(table["lag"], table["acf"], **(style.POINTS | {"markersize": 4.5}))
+        ax.plot(table["lag"], table["acf"], **style.varied(style.POINTS, markersize=4.5))
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         style.label(ax, "Lag", f"Autocorrelation, {kind} residuals", marks.endpoint_caption(observed, k))
         if len(fit.model.endpoints) > 1:

@@ -73,7 +73,7 @@ def trend(ax: Axes, x: NDArray, y: NDArray, log: str = "") -> None:
             return
         curve = lowess(v[usable], u[usable], frac=2 / 3 if len(x) > 40 else 1, it=0, delta=0.01 * np.ptp(u[usable])).T
     u, v = (np.exp(values) if name in log else values for name, values in zip("xy", curve, strict=True))
-    ax.plot(u, v, **(style.CURVE | {"color": style.RED}))
+    ax.plot(u, v, **style.varied(style.CURVE, color=style.RED))
 
 
 def about_zero(ax: Axes, x: NDArray, y: NDArray, log: str = "") -> None:

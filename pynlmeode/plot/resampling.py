@@ -58,7 +58,7 @@ def bootstrap(study: Study, parameters: str | Sequence[str] | None = None, *, lo
                     np.histogram(values[arm], edges)[0],
                     f"{_name(arm)} ({len(values[arm])} of {study.n} fits)",
                 )
-                ax.stairs(counts, edges, fill=True, **(style.BAND | {"color": colour, "alpha": 0.18}))
+                ax.stairs(counts, edges, fill=True, **style.varied(style.BAND, color=colour, alpha=0.18))
                 ax.stairs(counts, edges, color=colour, linewidth=1, label=used)
                 limits, height = np.quantile(values[arm], [0.025, 0.5, 0.975]), top * (1.12 + 0.09 * k)
                 ax.plot(limits, [height] * 3, color=colour, linewidth=1.2, marker="o", markevery=[1], markersize=3)

@@ -29,6 +29,10 @@ GUIDE: dict[str, Any] = {"linewidth": 0.8, "color": GREY, "zorder": 1}
 MAX_PANELS = 100
 
 
+def varied(look: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return look | changes
+
+
 def text(value: Any) -> str:
     """A user's label, safe from being read as mathematics."""
     return str(value).replace("$", r"\$")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +20,7 @@ from pynlmeode.problem.residual import Series, scalar_symbol
 from pynlmeode.problem.whitening import Whitening
 
 # y = op(x, c), and y = op(c, x), solved for x.
-_INVERSES = {
+_INVERSES: dict[str, tuple[Callable[..., NDArray], ...]] = {
     "add": (np.subtract, np.subtract),
     "sub": (np.add, lambda y, c: c - y),
     "mul": (np.divide, np.divide),
@@ -77,7 +78,7 @@ class Assay:
     @cached_property
     def _whitening(self) -> Whitening | None:
         structure = self.problem.model.correlation
-        return structure and Whitening(Series(self.problem.observations, self.rows, structure))
+        return Whitening(Series(self.problem.observations, self.rows, structure)) if structure else None
 
     def noisy(self, theta: NDArray, mean: NDArray, rng: np.random.Generator) -> NDArray:
         """True values plus residual error, on the formula's scale."""

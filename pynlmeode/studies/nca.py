@@ -86,7 +86,7 @@ def exposure(
     roles = find_with_aliases(data, ["ID", "DV", "DVID", "TIME", "CENS"], columns or {})
     if "TIME" not in roles or not (column := column or roles.get("DV")):
         raise DataError('exposure needs a time and a response: name them, as in column="conc", columns={"TIME": "t"}.')
-    subject = [name for name in ("SIM", roles.get("ID")) if name in data.columns]
+    subject = [name for name in ("SIM", roles.get("ID", "")) if name and name in data.columns]
     table = Table(data, subject, find_columns(data, ["TIME", "EVID", "MDV", "AMT", "CMT"], columns or {}))
     values, time, evid = numeric(data, column), table.values("TIME"), table.filled("EVID")
     dose = np.isin(evid, (1, 3, 4)) if "EVID" in table.roles else (table.filled("AMT") != 0) & (values == 0)

@@ -88,7 +88,7 @@ class Observed:
 
     def labels(self, columns: Sequence[str]) -> pd.DataFrame:
         """These columns, led by the endpoint's if the model has several; none may be missing."""
-        columns = list(dict.fromkeys([*([self.model.endpoint] if len(self.model.endpoints) > 1 else []), *columns]))
+        columns = list(dict.fromkeys([*[str(self.model.endpoint)] * (len(self.model.endpoints) > 1), *columns]))
         frame = pd.DataFrame(
             {name: series(self.data, name).iloc[self.rows] for name in columns}, self.data.index[self.rows]
         )

@@ -37,7 +37,7 @@ def simulate(
 
     source: a fit, or a model whose ``start`` and ``hold`` give every value.
     data: the design; by default the fit's own. A missing response stays missing, unless the design has none at all.
-    error: whether to add residual error. random: whether to draw random effects, or use typical subjects.
+    error: whether to add residual error. random: whether to draw random effects and any system noise.
     uncertainty: draw the population's parameters anew for each replicate: ``True`` from the fit's standard errors, or
         from the rows of a table by parameter name, such as ``study.draws()`` or a posterior's ``draws``.
     censor: whether to apply the limits of quantification, and mark them in ``CENS``; by default, if there is error.

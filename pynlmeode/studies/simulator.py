@@ -15,6 +15,7 @@ from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import Expr, names
 from pynlmeode.model.model import Model
 from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.paths import Paths
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
 from pynlmeode.problem.seam import Numerics, Seam
@@ -25,11 +26,6 @@ from pynlmeode.studies.population import model_theta
 RTOL = 1e-7
 BATCH = 32 * LANES  # a small design is repeated until it has about this many subjects, to fill the vector lanes
 MAX_VALUES = 200_000_000  # rows times replicates
-
-
-def individual_predictions(seam: Seam, theta: NDArray, eta: NDArray, rng: np.random.Generator) -> NDArray:
-    """The subjects' true values, before measurement: a row for each of the problem's rows, a column for each output."""
-    return seam.evaluate(theta, eta)[:, :, 0]
 
 
 def reads_labels(problem: Problem, outputs: Sequence[Expr] = ()) -> bool:
@@ -61,7 +57,10 @@ class Simulator:
         self.numerics = numerics or Numerics(RTOL, fit.settings.solver if fit else "auto")
         self._outputs = [by_endpoint(model, [e.mean for e in model.endpoints]), *outputs] if outputs else []
         self._fitting = data is None
+        self._diffuses = bool(model.system.lines["diffusion"])
+        self._problems: dict[int, Problem] = {}  # these three by the number of replicates solved at once
         self._seams: dict[int, Seam] = {}
+        self._paths: dict[int, Paths] = {}
         fitted = Assay(fit.problem, fit.problem.rows) if fit else None
         if data is None:
             if fitted is None:
@@ -84,20 +83,21 @@ class Simulator:
 
     def theta(self, random: bool = True, error: bool = True) -> NDArray:
         """The population's parameters."""
-        if self.fit is None:
-            return model_theta(self._seam(1).problem, random, error)
-        return self.problem.parameters.vector(self.fit.estimate.values)
+        if self.fit is not None:
+            return self.problem.parameters.vector(self.fit.estimate.values)
+        problem = self._repeated(1)
+        return model_theta(problem.twin("draw") if self._diffuses and random else problem, random, error)
 
-    def _seam(self, copies: int) -> Seam:
-        if copies not in self._seams:
+    def _repeated(self, copies: int) -> Problem:
+        """The problem with all outputs, for this many replicates at once."""
+        if copies not in self._problems:
             problem = self.problem
-            if copies > 1 or self._outputs:
+            if copies > 1 or self._outputs or problem.noise:
                 data = repeated(problem.data, copies, problem.observations.grouping[0]) if copies > 1 else problem.data
-                problem = Problem(
-                    self.model, data, fitting=self._fitting, parameters=problem.parameters, outputs=self._outputs
-                )
-            self._seams[copies] = Seam(problem, 0, self.numerics, variance=False)
-        return self._seams[copies]
+                options: dict[str, Any] = {"fitting": self._fitting, "outputs": self._outputs, "noise": "ignore"}
+                problem = Problem(self.model, data, parameters=problem.parameters, **options)
+            self._problems[copies] = problem
+        return self._problems[copies]
 
     def _copies(self, n: int) -> int:
         """How many replicates to solve at once."""
@@ -114,25 +114,32 @@ class Simulator:
         eta = np.zeros((n, problem.n_subjects, problem.n_effects))
         if random and problem.n_effects:
             eta = rng.standard_normal(eta.shape) @ problem.layout.root(theta)[0].T
-        return self._solve(theta, eta, rng, self._copies(n))
-
-    def _solve(self, theta: NDArray, eta: NDArray, rng: np.random.Generator, copies: int) -> NDArray:
-        n, subjects, effects = eta.shape
-        seam = self._seam(copies)
-        width = seam.jets.shape[1]
-        values = np.empty((n, len(seam.problem.rows) // copies, width))
+        copies, noise = self._copies(n), rng if random and self._diffuses else None
+        values = np.empty((n, len(self._repeated(copies).rows) // copies, max(len(self._outputs), 1)))
         for at in range(0, n, copies):
-            at = min(at, n - copies)  # the last batch overlaps the one before
-            batch = eta[at : at + copies]
-            found = individual_predictions(seam, theta, batch.reshape(copies * subjects, effects), rng)
-            # The logarithm of a prediction of zero, before any dose, is an answer.
-            if not found.max(initial=0) < np.inf:
-                if copies > 1:  # so that the message has the user's labels
-                    self._solve(theta, batch, rng, 1)
-                seam.refuse_failure("for a simulated subject", ~(found < np.inf).all(axis=1))
-            values[at : at + copies] = found.reshape(copies, -1, width)
-        if values.shape[1] != len(self.problem.rows):  # other outputs are also given on other endpoints' rows
-            values = values[:, np.isin(self._seam(1).problem.rows, self.problem.rows)]
+            batch = slice(first := min(at, n - copies), first + copies)  # the last overlaps the one before
+            try:
+                values[batch] = self._individuals(theta, eta[batch], noise).reshape(copies, *values.shape[1:])
+            except ModelError:
+                for one in eta[batch, None] if copies > 1 else ():  # so that the message has the user's labels
+                    self._individuals(theta, one, noise)
+                raise
+        if values.shape[1] != len(problem.rows):  # further outputs are given on other endpoints' rows too
+            values = values[:, np.isin(self._repeated(1).rows, problem.rows)]
+        return values
+
+    def _individuals(self, theta: NDArray, eta: NDArray, noise: np.random.Generator | None) -> NDArray:
+        """The outputs for these replicates' random effects; along new sample paths, given a source of ``noise``."""
+        copies, eta = len(eta), eta.reshape(eta.shape[0] * eta.shape[1], eta.shape[2])
+        if noise is not None:
+            if copies not in self._paths:
+                self._paths[copies] = Paths(self._repeated(copies), self.numerics)
+            return self._paths[copies].draw(theta, eta, noise)
+        if copies not in self._seams:
+            self._seams[copies] = Seam(self._repeated(copies), 0, self.numerics, variance=False)
+        values = self._seams[copies].evaluate(theta, eta)[:, :, 0]
+        if not values.max(initial=0) < np.inf:  # the logarithm of a prediction of zero, before any dose, is an answer
+            self._seams[copies].refuse_failure("for a simulated subject", np.asarray((~(values < np.inf)).any(axis=1)))
         return values
 
     def measurements(self, n: int, rng: np.random.Generator) -> NDArray:

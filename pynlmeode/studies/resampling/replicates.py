@@ -26,6 +26,8 @@ class Parametric:
         self.design, self.censors = simulator.data, simulator.assay.censors
         parameters = simulator.problem.parameters
         self.truth = pd.Series(parameters.natural(parameters.values(simulator.theta())[0]), parameters.names)
+        if simulator.model.system.lines["diffusion"]:  # the first path settles the step, whichever replicate is next
+            self.draw(np.random.default_rng(0))
 
     def draw(self, rng: np.random.Generator) -> pd.DataFrame:
         return self._simulator.frame(self._simulator.measurements(1, rng))

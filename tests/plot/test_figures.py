@@ -1,0 +1,159 @@
+"""Each figure draws the numbers of its table, and those are the fit's."""
+
+import io
+
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import pynlmeode as pn
+from tests.models import THEOPH, theoph, theoph_nlme
+
+PKPD = pn.Model(
+    {1: "log(DV) ~ log(cp)", 2: "DV ~ E0 / (1 + cp)"},
+    "cp = central / V\nd/dt(central) = -CL * cp",
+    endpoint="DVID",
+    random=pn.PdDiag("CL + E0 ~ 1"),
+    transform="log",
+    lloq={1: 1.0},
+    start={"CL": 2, "V": 10, "E0": 50, "sd(CL)": 0.3, "sd(E0)": 0.2, "sigma[1]": 0.1, "sigma[2]": 1},
+)
+ODD = r"$\bad{$"  # fails if read as mathematics
+
+
+@pytest.fixture(autouse=True)
+def canvas():
+    matplotlib.use("agg")
+    settings = dict(matplotlib.rcParams)
+    yield
+    plt.close("all")
+    assert dict(matplotlib.rcParams) == settings
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return pn.fit(THEOPH, theoph())
+
+
+@pytest.fixture(scope="module")
+def pkpd():
+    design = pn.regimen(100, [0.5, 2, 4, 8, 14], subjects=10, endpoints=[1, 2], ARM=[ODD, "b"] * 5, WT=range(60, 70))
+    return pn.fit(PKPD, pn.simulate(PKPD, design, seed=1))
+
+
+def is_drawn(ax, x, y):
+    points = np.c_[x, y]
+    return any(line.get_xydata().shape == points.shape and np.allclose(line.get_xydata(), points) for line in ax.lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "panels"),
+    [
+        ("data", {"by": "ARM", "log": True}, 4),
+        ("individuals", {"subjects": [2, 5], "log": "xy"}, 4),
+        ("goodness_of_fit", {"log": True, "x": "TAD"}, 8),
+        ("qq", {}, 4),
+        ("acf", {}, 2),
+        ("random_effects", {"log": True}, 4),
+        ("vpc", {"by": "ARM", "log": True, "prediction_corrected": True, "n": 20}, 4),
+        ("npde", {"log": True, "n": 100, "endpoint": 1}, 4),
+        ("predictive_check", {"statistics": "auc", "by": "ARM", "log": True, "n": 20}, 2),
+    ],
+)
+def test_figures_take_endpoints_censoring_log_axes_and_any_text(pkpd, name, options, panels):
+    figure = getattr(pn.plot, name)(pkpd, **options)
+    figure.savefig(io.BytesIO(), dpi=20)
+    assert len(figure.axes) == panels
+    assert len(figure.table)
+    assert any("log" in (ax.get_xscale(), ax.get_yscale()) for ax in figure.axes) == ("log" in options)
+
+
+def test_goodness_of_fit_is_on_the_responses_scale_without_censored_values(pkpd):
+    figure, table = pn.plot.goodness_of_fit(pkpd), pkpd.table().query("EVID == 0 and CENS == 0")
+    pk, effect = (table[table["DVID"] == k] for k in (1, 2))
+    assert is_drawn(figure.axes[1], np.exp(pk["IPRED"]), pk["DV"])
+    assert is_drawn(figure.axes[4], effect["PRED"], effect["DV"])
+    assert is_drawn(figure.axes[7], effect["TIME"], effect["CWRES"])
+    assert f"{pkpd.n_censored} censored" in figure.axes[0].get_title("left")
+
+
+def test_individual_curves_are_each_subjects_own(pkpd):
+    figure = pn.plot.individuals(pkpd, [7, 3], endpoint=1)
+    for ax, subject in zip(figure.axes, (7, 3), strict=True):
+        own, rates = figure.table.query(f"ID == {subject} and TIME > 0"), np.exp(pkpd.coef().loc[subject])
+        exact = 100 / rates["log(V)"] * np.exp(-rates["log(CL)"] / rates["log(V)"] * own["TIME"])
+        np.testing.assert_allclose(own["IPRED"], exact, rtol=1e-6)
+        assert is_drawn(ax, *figure.table.query(f"ID == {subject}")[["TIME", "IPRED"]].to_numpy().T)
+
+
+def test_pages_say_that_there_are_more():
+    data = pd.concat([theoph().assign(ID=lambda frame, k=k: frame["ID"] + 12 * k) for k in range(3)])
+    figure = pn.plot.individuals(pn.fit(THEOPH, data), page=2)
+    assert figure.table["ID"].unique().tolist() == list(range(25, 37))
+    assert "page 2 of 2" in figure.get_supxlabel()
+
+
+def test_a_closed_form_needs_no_event_columns():
+    fit = theoph_nlme()
+    curve = pn.plot.individuals(fit, [4]).table
+    rows = fit.table().query("Subject == 4")
+    np.testing.assert_allclose(np.interp(rows["Time"], curve["Time"], curve["IPRED"]), rows["IPRED"], atol=1e-8)
+
+
+def test_data_needs_no_model_and_a_log_axis_says_what_it_hides():
+    data = pn.datasets.load("theoph")
+    figure = pn.plot.data(data, log=True)
+    np.testing.assert_array_equal(figure.table["observed"], data["conc"])
+    assert figure.axes[0].get_title("right").startswith(f"{(data['conc'] == 0).sum()} ")
+    assert len(pn.plot.data(pn.datasets.load("degarelix")).axes) == 2
+
+
+def test_residual_figures(fit):
+    table = pn.plot.qq(fit, "CWRES").table.sort_values("value")
+    np.testing.assert_allclose(table["value"], np.sort(fit.table()["CWRES"].dropna()))
+    np.testing.assert_allclose(table["quantile"], stats.norm.ppf((np.arange(132) + 0.5) / 132))
+    np.testing.assert_allclose(pn.plot.acf(fit).table["acf"], fit.acf()["acf"])
+
+
+def test_random_effects_meet_their_own_covariates(fit):
+    figure, weight = pn.plot.random_effects(fit, "Wt"), fit.data.groupby("ID")["Wt"].first()
+    assert is_drawn(figure.axes[1], weight, fit.random_effects["ID"]["CL"])
+    assert len(pn.plot.random_effects(fit, []).axes) == 3
+
+
+def test_the_vpc_draws_its_table(pkpd):
+    figure = pn.plot.vpc(pkpd, n=30)
+    pd.testing.assert_frame_equal(figure.table, pn.vpc(pkpd, n=30))
+    for ax, query in (
+        (figure.axes[1], "DVID == 2 and statistic == '95%'"),
+        (figure.axes[0].child_axes[0], "statistic == 'below'"),
+    ):
+        assert is_drawn(ax, *figure.table.query(query)[["x", "observed"]].to_numpy().T)
+
+
+def test_figures_of_a_study(fit):
+    study = pn.bootstrap(fit, 6, methods=["lb", "foce"], seed=1)
+    figure = pn.plot.bootstrap(study, ["CL", "sigma"], log=True)
+    figure.savefig(io.BytesIO(), dpi=20)
+    assert figure.axes[0].patches[0].get_data().values.sum() == 6
+    figure = pn.plot.ratios(study)
+    pd.testing.assert_frame_equal(figure.table, study.compare("foce", "lb"))
+    assert is_drawn(figure.axes[0], figure.table["ratio"], np.arange(7))
+
+
+def test_bad_requests_are_refused(fit):
+    for call, message in [
+        (lambda: pn.plot.goodness_of_fit(THEOPH), "takes a fit"),
+        (lambda: pn.plot.bootstrap(fit), "takes the study"),
+        (lambda: pn.plot.individuals(fit, [99]), "called 99"),
+        (lambda: pn.plot.individuals(fit, page=2), "from 1 to 1"),
+        (lambda: pn.plot.acf(fit, endpoint=2), "no endpoint 2"),
+        (lambda: pn.plot.random_effects(fit, "AGE"), "no column 'AGE'"),
+        (lambda: pn.plot.data(fit, log="z"), "log must be"),
+        (lambda: pn.plot.data(pn.simulate(fit, n=9, seed=1, renumber=True), by="ID"), "100 panels"),
+    ]:
+        with pytest.raises((pn.ModelError, pn.DataError), match=message):
+            call()
