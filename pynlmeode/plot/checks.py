@@ -129,7 +129,7 @@ def npde(
     for row, k in enumerate(chosen):
         own, (quantiles, histogram, by_time, by_mean) = observed.endpoint == k, axes[4 * row : 4 * row + 4]
         marks.normal_quantiles(quantiles, z[own])
-        histogram.hist(z[own], 16, (-4, 4), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
+        histogram.hist(z[own], 16, range=(-4, 4), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
         grid = np.linspace(-4, 4, 101)
         histogram.plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), color=style.INK, linewidth=1)
         marks.about_zero(by_time, along[own], z[own])

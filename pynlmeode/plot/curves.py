@@ -123,9 +123,7 @@ def individuals(
     count = len(shown) * len(chosen)
     across = len(chosen) * max(round(min(count**0.5 + 0.5, 6) / len(chosen)), 1)
     figure, axes = style.panels(count, across, (2.1, 1.65) if count > 4 else (3.2, 2.6), sharex=True)
-    subject = np.zeros(len(fit.data), np.int64)
-    subject[observed.observations.events.row] = observed.observations.groups[0]
-    grid, tables = Grid(fit.model, fit.data[np.isin(subject, codes[shown])], x), []
+    grid, tables = Grid(fit.model, fit.data[observed.rows_of(codes[shown])], x), []
     for column, k in enumerate(chosen):
         curves, stretch = _curves(fit, grid, k)
         owner, own_axes = np.sort(codes[shown])[grid.subject[stretch]], axes[column :: len(chosen)]

@@ -86,6 +86,12 @@ class Observed:
         restarts = np.cumsum(events.reset & (np.diff(events.time, prepend=-np.inf) < 0))
         return (1 + restarts - np.maximum.accumulate(restarts * starts_of(events.subject)))[self._records]
 
+    def rows_of(self, subjects: NDArray) -> NDArray:
+        """Marks all of these subjects' rows in the data, doses too."""
+        marked = np.zeros(len(self.data), bool)
+        marked[self.observations.events.row] = np.isin(self.observations.groups[0], subjects)
+        return marked
+
     def labels(self, columns: Sequence[str]) -> pd.DataFrame:
         """These columns, led by the endpoint's if the model has several; none may be missing."""
         columns = list(dict.fromkeys([*[str(self.model.endpoint)] * (len(self.model.endpoints) > 1), *columns]))

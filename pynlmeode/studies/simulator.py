@@ -14,10 +14,13 @@ from pynlmeode.data.columns import Table, find_column, find_with_aliases, group_
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import Expr, names
 from pynlmeode.model.model import Model
+from pynlmeode.model.variance import Var
+from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.paths import Paths
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
+from pynlmeode.problem.schedule import Schedule
 from pynlmeode.problem.seam import Numerics, Seam
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.assay import Assay
@@ -71,9 +74,9 @@ class Simulator:
         self.data = data = _with_subject(model, data)
         blank = _is_blank(model, data)
         design = data.drop(columns=[e.column for e in model.endpoints], errors="ignore") if blank else data
-        parameters = fit.problem.parameters if fit else parameters
+        parameters = fit.problem.parameters if fit else parameters or _as_if_fitted(model, design, blank)
         self.problem = problem = Problem(model, design, fitting=False, parameters=parameters)
-        sampled = _sampled(problem, blank)
+        sampled = _sampled(problem.observations, blank)[problem.schedule.event[problem.schedule.output]]
         self.sampled = slice(None) if sampled.all() else np.flatnonzero(sampled)
         self.assay = Assay(problem, problem.rows[sampled], fitted)
 
@@ -209,14 +212,20 @@ def _is_blank(model: Model, data: pd.DataFrame) -> bool:
     return not any((np.abs(numeric(data, name)) > 0).any() for name in columns)
 
 
-def _sampled(problem: Problem, blank: bool) -> NDArray:
-    """Which outputs a fit would take as observations; in a blank design, once they had a response."""
-    events = problem.observations.events
-    if blank:
-        table = Table(problem.data, (), events.roles)
-        sampled = ((table.filled("EVID") == 0) & (table.filled("MDV") == 0))[problem.rows]
-    else:
-        sampled = events.observed[problem.schedule.event[problem.schedule.output]]
-    if not sampled.any():
+def _sampled(observations: Observations, blank: bool) -> NDArray:
+    """The records that a fit would take as observations; in a blank design, once they had a response."""
+    events = observations.events
+    table = Table(observations.data, (), events.roles)
+    measured = ((table.filled("EVID") == 0) & (table.filled("MDV") == 0))[events.row] if blank else events.observed
+    if not (sampled := measured & observations.wanted).any():
         raise DataError("The data has no rows to simulate: a sample needs EVID = 0 and MDV = 0.")
     return sampled
+
+
+def _as_if_fitted(model: Model, design: pd.DataFrame, blank: bool) -> Parameters | None:
+    """Strata of variance and correlated series are learnt from the samples, not from all rows with a prediction."""
+    if model.correlation is None and not any(isinstance(e.error, Var) and e.error.groups for e in model.endpoints):
+        return None
+    observations = Observations(model, design, fitting=False)
+    samples = observations.events.row[_sampled(observations, blank)]
+    return Parameters(observations, np.unique(Schedule(observations).row) if model.states else samples, samples)

@@ -9,7 +9,7 @@ from scipy import stats
 
 import pynlmeode as pn
 from tests.models import THEOPH
-from tests.studies.designs import BOLUS, LINE, TIMES, visits
+from tests.studies.designs import BOLUS, LINE, TIMES, visits, wide
 
 quiet = pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
 
@@ -123,14 +123,23 @@ def test_a_replicate_that_lacks_a_level_is_a_failure():
 
 
 @quiet
-def test_the_likelihood_ratio_test_of_a_variance_holds_its_level_and_has_power():
+def test_the_likelihood_ratio_test_of_a_variance_matches_the_analysis_of_variance():
     null = pn.Model("DV ~ a + b * TIME", start={"a": 10, "b": -1, "sigma": 1})
     options = {"data": visits(60), "models": {"null": null, "mixed": LINE}, "seed": 1}
-    study = pn.bootstrap(null, 300, covariance=None, **options)
+    study = pn.bootstrap(null, 100, covariance=None, **options)
     power, tests = study.power(alpha=0.2).loc["focei"], study.likelihood_ratios("null", "mixed").loc["focei"]
     assert power["failed"] == 0
-    assert power["lower"] < 0.2 < power["upper"]
-    assert power["rate_chisq"] < 0.14
+    # In a balanced design the statistic follows from the analysis of variance.
+    y = np.array([wide(study.data(k)) for k in range(1, 101)])
+    t, means = np.arange(4) - 1.5, y.mean(axis=2, keepdims=True)
+    slopes = (y @ t).mean(axis=1)[:, None, None] / (t @ t)
+    between, within = 4 * means.var(axis=(1, 2)), ((y - means - slopes * t) ** 2).sum(axis=(1, 2)) / 180
+    exact = (between > within) * (240 * np.log((between + 3 * within) / 4) - 60 * np.log(between * within**3))
+    np.testing.assert_allclose(tests["statistic"], exact, atol=2e-3)
+    assert power["rate"] == np.mean(exact > stats.chi2.isf(0.4, 1))
+    assert power["rate_chisq"] == np.mean(exact > stats.chi2.isf(0.2, 1))
+    interval = stats.binomtest(round(100 * power["rate"]), 100).proportion_ci(method="wilson")
+    assert power[["lower", "upper"]].tolist() == pytest.approx(list(interval))
     number = tests["statistic"].idxmax()
     direct = pn.anova(*(pn.fit(model, study.data(number)) for model in (null, LINE))).iloc[1]
     assert tests.loc[number].tolist() == pytest.approx(direct[["statistic", "p", "p_chisq"]].tolist(), rel=1e-3)

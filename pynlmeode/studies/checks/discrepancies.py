@@ -30,33 +30,33 @@ def npde(source: Fit | Model, data: pd.DataFrame | None = None, *, n: int = 1000
 
 def with_discrepancies(replication: Replication) -> pd.DataFrame:
     simulator, observed, n, rng = replication.simulator, replication.observed, replication.n, replication.rng
-    counts, events = np.bincount(observed.subject), observed.observations.events
+    counts = np.bincount(observed.subject)
     if n < 2 * counts.max():
         raise ModelError(f"A subject has {counts.max()} measurements, so NPDE need n = {2 * counts.max()} or more.")
     # A large study is simulated a few subjects at a time.
     part = (np.cumsum(counts) - counts) * n // (4 * AT_ONCE)
-    subject = np.zeros(len(observed.data), np.int64)
-    subject[events.row] = observed.observations.groups[0]
-    table = np.full((len(observed.data), 3), np.nan)
+    table, assay = np.full((len(observed.data), 3), np.nan), simulator.assay
+    limits = assay.on_scale(np.where(np.isfinite(assay.limits), assay.limits, np.nan))
     for k in np.unique(part[observed.subject]):
         own, some = part[observed.subject] == k, simulator
         if not own.all():
-            some = simulator.subset(np.isin(subject, observed.subject[own]))
+            some = simulator.subset(observed.rows_of(observed.subject[own]))
         simulated = some.measurements(n, rng)
         if (bad := ~np.isfinite(simulated).all(axis=0)).any():
             place = observed.observations.columns.place(observed.rows[own][bad])
             raise ModelError(f"Simulated values are not finite at {place}: the logarithm of a prediction of zero?")
-        y = _imputed(observed.y[own], observed.censoring[own], simulated, rng)
-        table[observed.rows[own]] = _discrepancies(np.vstack([y, simulated]), observed.subject[own], rng)
+        _impute(values := np.vstack([observed.y[own], simulated]), observed.censoring[own], limits[:, own], rng)
+        table[observed.rows[own]] = _discrepancies(values, observed.subject[own], rng)
     return observed.data.assign(EPRED=table[:, 0], NPD=table[:, 1], NPDE=table[:, 2])
 
 
-def _imputed(y: NDArray, censoring: NDArray, simulated: NDArray, rng: np.random.Generator) -> NDArray:
-    y = y.copy()
-    for j in np.flatnonzero(censoring):
-        beyond = simulated[censoring[j] * (y[j] - simulated[:, j]) > 0, j]
-        y[j] = rng.choice(beyond) if len(beyond) else y[j]
-    return y
+def _impute(values: NDArray, censoring: NDArray, limits: NDArray, rng: np.random.Generator) -> None:
+    """Draw anew each value beyond a limit, from the simulations there; in the simulations as in the data, row 0."""
+    for side, limit in zip((1, -1), limits, strict=True):
+        beyond = side * (limit - values) > 0
+        beyond[0] = censoring == side
+        for j in np.flatnonzero(beyond[1:].any(axis=0)):
+            values[beyond[:, j], j] = rng.choice(values[1:][beyond[1:, j], j], np.count_nonzero(beyond[:, j]))
 
 
 def _discrepancies(values: NDArray, subject: NDArray, rng: np.random.Generator) -> NDArray:

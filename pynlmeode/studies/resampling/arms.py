@@ -16,8 +16,10 @@ import pandas as pd
 from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.estimators.methods import refuse_unserved
+from pynlmeode.model import expression
 from pynlmeode.model.model import Model
 from pynlmeode.model.parser import suggest
+from pynlmeode.problem.columns import Columns
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import METHODS, Settings
 from pynlmeode.results.fit import Fit
@@ -53,6 +55,7 @@ class Arm:
     options: dict[str, Any]
     names: list[str]
     free: list[str]
+    levels: dict[expression.Expr, list[str]]  # of the model's factors
 
     def failure(self, cause: str) -> Record:
         nan, values = math.nan, [[math.nan] * len(COLUMNS)] * len(self.names)
@@ -68,15 +71,17 @@ class Arm:
         return record
 
     def _fitted(self, data: pd.DataFrame) -> Record:
+        for factor, levels in self.levels.items():  # without one, the coefficients would change their meaning
+            if absent := set(levels) - set(Columns(data, ()).codes(factor)[1]):
+                name = expression.names([factor])[0]
+                return self.failure(f"The replicate lacks the level {min(absent)!r} of {name}. Draw within strata.")
         if isinstance(self.method, str):
             result = fit(self.model, data, self.method, threads=1, progress=False, **self.options)
         else:
             result = self.method(self.model, data.copy())
         estimates, messages = result.estimates, list(getattr(result, "messages", ()))
         if lost := [name for name in self.free if name not in estimates.index]:
-            return self.failure(
-                f"The fit has no {', '.join(lost)}. If the replicate lacks a factor's level, draw within strata."
-            )
+            return self.failure(f"The fit has no estimate of {', '.join(lost)}.")
         values = estimates[list(COLUMNS)].reindex(self.names).to_numpy(float)
         cause = ""
         if not result.converged:
@@ -136,7 +141,9 @@ def make_arms(
             if isinstance(method, str):
                 own = _inherited(given if isinstance(given, Fit) else source, method) | dict(options)
                 refuse_unserved(problem, Settings(method, **(_DEFAULTS | own)))
-            arms.append(Arm(str(model_name), method_name, model, method, own, names, free))
+            arms.append(
+                Arm(str(model_name), method_name, model, method, own, names, free, problem.parameters.coding.levels)
+            )
     return arms
 
 
