@@ -1,6 +1,7 @@
 """Sequential PKPD: fit or sample a PD model without letting it drag the PK estimates off."""
 
+from pynlmeode.studies.sequential.bayes import sample
 from pynlmeode.studies.sequential.likelihood import fit
 from pynlmeode.studies.sequential.result import SequentialFit, compare
 
-__all__ = ["SequentialFit", "compare", "fit"]
+__all__ = ["SequentialFit", "compare", "fit", "sample"]

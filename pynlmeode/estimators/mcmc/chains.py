@@ -1,0 +1,241 @@
+"""Replicas of one target, and the sweep that moves them all."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.estimators.mcmc import moves
+from pynlmeode.estimators.mcmc.spreads import TRIES, Spreads, update_spreads
+from pynlmeode.estimators.mcmc.state import Chains, Noise, Position, add_information, place_or_measure
+from pynlmeode.estimators.mcmc.target import Target, replicated
+from pynlmeode.problem.seam import Numerics, Seam
+from pynlmeode.results.posterior_draws import Snapshot
+
+FIELDS = ("coefficients", "eta", "deviance", "gradient")
+
+
+class Stretch:
+    """The non-centred update of one SD: its effects are scaled with it, and the others ``lean`` to make up for that.
+
+    Alternating it with the centred update mixes well however much the data shrinks the effects (Yu and Meng 2011).
+    """
+
+    def __init__(self, values: NDArray, effects: NDArray, lean: NDArray, step: float) -> None:
+        self.values, self.effects, self.lean, self.step, self.accepted = values, effects, lean, step, 0.0
+
+
+class Sampler:
+    """``count`` replicas. A sweep moves the subjects, the population given them, and then both together."""
+
+    def __init__(self, target: Target, count: int, numerics: Numerics, rng: np.random.Generator) -> None:
+        self.target, self.count, self.rng = target, count, rng
+        problem = replicated(target.problem, count)
+        self.seam = seam = Seam(problem, 1, numerics)
+        design, n = problem.design, target.problem.n_subjects
+        self.n, q, p, subjects = n, len(target.effects), len(target.coefficients), count * n
+        self._held = design.offset.copy()
+        self.theta, self.eta = np.zeros((count, len(design.owner))), np.zeros((subjects, problem.n_effects))
+        self.leaps = [1, 1]  # steps in a trajectory of the subjects, and of the coefficients
+        self.stretches: list[Stretch] = []
+        self._need = subjects * (q + 3) + count * (p + 3 + len(target.spreads) * (4 * TRIES + 1))
+        self._noise = Noise(numbers=np.zeros(16 * self._need), used=[16 * self._need])
+        now, trial = (
+            Position(
+                coefficients=np.zeros((count, p)),
+                eta=np.zeros((subjects, q)),
+                deviance=np.zeros((subjects, len(problem.model.endpoints))),
+                gradient=np.zeros((subjects, q + p)),
+            )
+            for _ in range(2)
+        )
+        centred = [k for k, c in enumerate(target.coefficients) if c in target.partners]
+        partners = [target.partners[target.coefficients[k]] for k in centred]
+        self.state = state = Chains(
+            design=design.replace(
+                offset=self._held.copy(),
+                x=design.x[:, target.coefficients],
+                owner=design.owner[target.coefficients],
+                z=design.z[:, target.effects],
+                carrier=design.carrier[target.effects],
+            ),
+            directions=design.offset,  # the seam's own theta and eta stay at zero
+            jets=seam.jets,
+            y=problem.y,
+            censoring=problem.censoring,
+            limit=problem.limit,
+            endpoint=problem.observations.endpoint[problem.rows],
+            now=now,
+            trial=trial,
+            noise=self._noise,
+            priors=target.priors,
+            precision=np.zeros((count, q, q)),
+            fisher=np.zeros((n, q + p, q + p)),
+            stiffness=np.zeros(p),
+            factor=np.zeros((subjects, q, q)),
+            shear=np.zeros((subjects, p, q)),
+            mass=np.zeros((count, p, p)),
+            momentum=np.zeros((subjects, max(q, p))),
+            **{name: np.zeros(subjects) for name in ("energy", "angle", "accepted")},
+            steps=np.full(n + 1, 0.5 * math.pi),
+            heat=1.0,
+            centred=centred,
+            partner=[effect for effect, _ in partners],
+            ratio=np.reshape([ratio for _, ratio in partners], (len(centred), n)),
+            vectors=np.zeros((4, max(q + p, design.directions))),
+            matrices=np.zeros((2, p, p)),
+        )
+        tables, most = target.tables, target.tables["entries"].shape[1]
+        self.spreads = Spreads(
+            values=np.zeros((count, len(target.spreads))),
+            eta=now.eta,
+            precision=state.precision,
+            density=np.zeros(count),
+            noise=self._noise,
+            chi_squares=np.zeros((count, len(tables["df"]), most)),
+            matrices=np.zeros((4, most, most)),
+            **tables,
+        )
+        self._degrees = np.maximum((tables["df"] + n * tables["copies"])[:, None] - np.arange(most), 1e-3)
+        self._chi_squares: list[NDArray] = []
+        self.accepted = np.zeros(n + 1)  # in the last sweep, as ``steps``
+        own = target.problem
+        measured = own.observations.endpoint[own.rows[own.censoring == 0]]
+        self._constants = math.log(2 * math.pi) * np.bincount(measured, minlength=len(own.model.endpoints))
+
+    # Evaluating
+
+    def _evaluate(self) -> None:
+        self.seam.team.run(self.seam.evaluate_some)
+
+    def _try(self) -> NDArray:
+        """Evaluate the trial position, and give each replica's deviance."""
+        place_or_measure(self.state, 0)
+        self._evaluate()
+        place_or_measure(self.state, 1)
+        return self.state.trial.deviance.reshape(self.count, -1).sum(axis=1)
+
+    def _copy(self, source: Position, target: Position, replicas: Any = slice(None)) -> None:
+        for name in FIELDS:
+            getattr(target, name).reshape(self.count, -1)[replicas] = getattr(source, name).reshape(self.count, -1)[
+                replicas
+            ]
+
+    def refresh(self) -> NDArray:
+        """Evaluate the position afresh, after it was set from outside. Say for which subjects that worked."""
+        self._copy(self.state.now, self.state.trial)
+        self._try()
+        self._copy(self.state.trial, self.state.now)
+        self.update_spreads(draw=False)
+        return np.isfinite(self.state.now.deviance).all(axis=1)
+
+    def information(self) -> NDArray:
+        """Each subject's Fisher information at the present position, averaged over the replicas."""
+        self.refresh()
+        total = self.state.replace(fisher=np.zeros_like(self.state.fisher))
+        add_information(total)
+        return total.fisher / self.count
+
+    def tell(self, theta: NDArray, spreads: NDArray, eta: NDArray | None = None, everything: bool = False) -> None:
+        """Set each replica's given parameters, or ``everything``. The subjects' own parameters stay as they were."""
+        target, state, design = self.target, self.state, self.seam.design
+        theta = np.array(np.broadcast_to(theta, self.theta.shape))
+        if everything:
+            state.now.coefficients[:] = theta[:, target.coefficients]
+        theta[:, target.coefficients] = 0
+        for c, (effect, ratio) in () if everything else target.partners.items():
+            state.now.eta[:, effect] -= np.outer(theta[:, c] - self.theta[:, c], ratio).ravel()
+        self.theta = theta
+        told = ~target.free_spreads | everything
+        self.spreads.values[:, told] = spreads[..., told]
+        if eta is not None:
+            self.eta[:] = eta.reshape(self.eta.shape)
+            self.eta[:, target.effects] = 0
+        subject, along = np.repeat(np.arange(len(self.eta)), np.diff(design.first_run)), np.eye(self._held.shape[1])
+        state.design.offset[:] = self._held + (design.x * theta[subject // self.n]) @ along[design.owner]
+        state.design.offset[:] += (design.z * self.eta[subject]) @ along[design.carrier]
+
+    def snapshot(self) -> Snapshot:
+        """Where each replica is."""
+        theta, eta, now = self.theta.copy(), self.eta.copy(), self.state.now
+        theta[:, self.target.coefficients], eta[:, self.target.effects] = now.coefficients, now.eta
+        deviance = now.deviance.reshape(self.count, self.n, -1).sum(axis=1) + self._constants
+        return Snapshot(theta, self.spreads.values.copy(), eta.reshape(self.count, self.n, eta.shape[1]), deviance)
+
+    # Moving
+
+    def _replenish(self) -> None:
+        """See that any one kernel has random numbers enough."""
+        noise = self._noise
+        if noise.used[0] + self._need > len(noise.numbers):
+            self.rng.standard_normal(out=noise.numbers[: noise.used[0]])
+            noise.used[0] = 0
+
+    def _trajectory(self, kernel: Any, leaps: int) -> None:
+        self._replenish()
+        kernel(self.state, moves.LAUNCH)
+        for left in range(leaps, 0, -1):
+            self._evaluate()
+            kernel(self.state, moves.ONWARD if left > 1 else moves.LAND)
+
+    def move_subjects(self) -> None:
+        if len(self.target.effects):
+            self._trajectory(moves.move_subjects, self.leaps[0])
+
+    def move_coefficients(self) -> None:
+        if len(self.target.coefficients):
+            self._trajectory(moves.move_coefficients, self.leaps[1])
+
+    def move_centres(self) -> None:
+        if len(self.state.centred):
+            self._replenish()
+            moves.move_centres(self.state)
+
+    def update_spreads(self, draw: bool = True) -> None:
+        if draw:
+            self._replenish()
+            if not self._chi_squares:
+                self._chi_squares = list(self.rng.chisquare(self._degrees, (64, *self.spreads.chi_squares.shape)))
+            self.spreads.chi_squares[:] = self._chi_squares.pop()
+        update_spreads(self.spreads, draw)
+        moves.prepare(self.state)
+
+    def stretch(self, move: Stretch) -> None:
+        now, trial, spreads, rng = self.state.now, self.state.trial, self.spreads, self.rng
+        update_spreads(spreads, 0)
+        before = spreads.density - 0.5 * now.deviance.reshape(self.count, -1).sum(axis=1)
+        change = move.step * rng.standard_normal(self.count) * rng.lognormal(0, 0.5, self.count)
+        values, eta = spreads.values.copy(), now.eta.reshape(self.count, self.n, -1)
+        shift = np.einsum("rnk,nqk->rnq", eta[:, :, move.effects], move.lean) * np.expm1(change)[:, None, None]
+        trial.coefficients[:], trial.eta[:] = now.coefficients, (eta + shift).reshape(trial.eta.shape)
+        spreads.values[:, move.values] *= np.exp(change)[:, None]
+        spreads.eta = trial.eta
+        update_spreads(spreads, 0)
+        spreads.eta = now.eta
+        gain = spreads.density - 0.5 * self._try() - before + change * self.n * len(move.effects)
+        accepted = gain > -rng.standard_exponential(self.count)
+        self._copy(trial, now, accepted)
+        spreads.values[~accepted], move.accepted = values[~accepted], accepted.mean()
+        self.update_spreads(draw=False)
+
+    def make_plain(self) -> None:
+        """Update each node given all the others, as a Gibbs sampler would: leave out the moves that follow ridges."""
+        state, q = self.state, len(self.target.effects)
+        state.fisher[:, :q, q:] = state.fisher[:, q:, :q] = 0
+        self.stretches = []
+
+    def sweep(self, tuning: bool = False) -> None:
+        self.move_subjects()
+        if tuning:
+            self.accepted[:-1] = self.state.accepted.reshape(self.count, -1).mean(axis=0)
+        self.move_centres()
+        if len(self.target.effects):
+            self.update_spreads()
+        for move in self.stretches:
+            self.stretch(move)
+        self.move_coefficients()
+        if tuning:
+            self.accepted[-1] = self.state.accepted[: self.count].mean()

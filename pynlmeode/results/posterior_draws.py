@@ -1,0 +1,121 @@
+"""One stage's draws, with every subject's random effects, and predictions from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.errors import DataError
+from pynlmeode.model.covariance import cholesky
+from pynlmeode.model.model import Model
+from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.seam import Numerics, Seam
+from pynlmeode.results.prediction import Output, effect_tables, matched_effects, output_expressions
+
+BAND_RTOL = 1e-7
+
+
+class Snapshot(NamedTuple):
+    """The replicas' positions, along the leading axes."""
+
+    theta: NDArray  # the free coefficients and residual parameters
+    spreads: NDArray  # each block's SDs and correlations
+    eta: NDArray  # by subject
+    deviance: NDArray  # by endpoint
+
+    @classmethod
+    def stacked(cls, snapshots: Sequence[Snapshot]) -> Snapshot:
+        """By replica and then by draw."""
+        return cls(*(np.stack(part, axis=1) for part in zip(*snapshots, strict=True)))
+
+
+def population_effects(problem: Problem, spreads: NDArray, rng: np.random.Generator) -> NDArray:
+    """New random effects for all the problem's subjects, given each block's SDs and correlations."""
+    eta, levels, first = rng.standard_normal((problem.n_subjects, problem.n_effects)), problem.layout.levels, 0
+    at = [level.first for level in levels]
+    for block in problem.parameters.blocks:
+        level, correlation = levels[block.level], np.eye(block.size)
+        for k, (i, j) in enumerate(block.pairs, first + block.size):
+            correlation[i, j] = correlation[j, i] = spreads[k]
+        slots = at[block.level] + level.size * np.arange(level.groups)[:, None] + np.arange(block.size)
+        eta[:, slots] = eta[:, slots] @ cholesky(correlation).T * spreads[first : first + block.size]
+        at[block.level], first = at[block.level] + block.size, first + len(block.names)
+    return eta
+
+
+def effect_sources(source: Problem, target: Problem, depth: int) -> NDArray:
+    """For each entry of the target's eta, its position in the source's flattened eta, or -1; down to this level."""
+    positions = 1.0 + np.arange(source.n_subjects * source.n_effects).reshape(source.n_subjects, source.n_effects)
+    own, tables = effect_tables(source, positions), {}
+    for level, name in enumerate(list(own)[: min(depth, len(target.observations.grouping))]):
+        columns = [effect.name for effect in target.parameters.effects(level)]
+        tables[target.observations.grouping[level]] = own[name].reindex(columns=columns, fill_value=0.0)
+    return matched_effects(target, tables, len(tables))[0].astype(int) - 1
+
+
+class Draws:
+    """``values`` by chain and draw. ``names`` maps the parameters that this stage reports to their reported names."""
+
+    def __init__(
+        self, problem: Problem, values: Snapshot, names: Mapping[str, str], endpoints: Sequence[int] | None = None
+    ) -> None:
+        """It speaks for these ``endpoints``, by default all."""
+        self.problem, self.values, self.names = problem, values, dict(names)
+        self.endpoints = list(range(len(problem.model.endpoints)) if endpoints is None else endpoints)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.problem.model, self.problem.data, self.values, self.names, self.endpoints)
+
+    def estimated(self) -> dict[str, NDArray]:
+        """Every free coefficient on its estimated scale, and every SD and correlation."""
+        parameters, (theta, spreads, _, _) = self.problem.parameters, self.values
+        names = [*(c.name for c in parameters.free), *(name for block in parameters.blocks for name in block.names)]
+        return dict(zip(names, np.moveaxis(np.concatenate([theta, spreads], axis=-1), -1, 0), strict=True))
+
+    def columns(self) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
+        """The reported parameters on their natural scale; and the typical values on their transformed one."""
+        parameters, estimated = self.problem.parameters, self.estimated()
+        natural = estimated | {c.name: c.transform.inverse(estimated[c.name]) for c in parameters.free}
+        return (
+            {self.names[name]: natural[name] for name in parameters.names if name in self.names},
+            {c.label: estimated[c.name] for c in parameters.fixed if c.name in self.names and c.label != c.name},
+        )
+
+    def predict(
+        self, model: Model, data: pd.DataFrame, output: Output, depth: int, chosen: NDArray, rng: np.random.Generator
+    ) -> tuple[NDArray, NDArray]:
+        """The rows of the data that this stage predicts, and the predictions at the chosen draws.
+
+        Random effects below ``depth`` are zero. Above it, groups that were not sampled get theirs from the population.
+        """
+        own = self.problem
+        outputs = output_expressions(model, output)
+        problem = Problem(model, data, fitting=False, parameters=own.parameters, outputs=outputs)
+        depth, grouping = min(depth, len(model.levels)), problem.observations.grouping
+        if len(grouping) < depth:
+            missing = own.observations.grouping[len(grouping)]
+            raise DataError(f"Individual predictions need the column {missing!r}. level={len(grouping)} does without.")
+        source = effect_sources(own, problem, depth)
+        end = problem.layout.levels[depth].first if depth < len(model.levels) else problem.n_effects
+        new = (source < 0) & (np.arange(problem.n_effects) < end)
+        wanted = np.isin(problem.observations.endpoint[problem.rows], self.endpoints) | bool(outputs)
+        seam, found = Seam(problem, 0, Numerics(BAND_RTOL), variance=False), []
+        theta = np.zeros(own.parameters.size)
+        for at in zip(*np.unravel_index(chosen, self.values.theta.shape[:2]), strict=True):
+            theta[: self.values.theta.shape[2]] = self.values.theta[at]
+            eta = np.r_[self.values.eta[at].ravel(), 0.0][source]
+            if new.any():
+                eta[new] = population_effects(problem, self.values.spreads[at], rng)[new]
+            values = seam.evaluate(theta, eta)[:, 0, 0]
+            if np.isnan(values[wanted]).any():
+                seam.refuse_failure("in prediction", np.isnan(values) & wanted)
+            found.append(values[wanted])
+        return problem.rows[wanted], np.array(found)
+
+
+def _restore(model: Model, data: pd.DataFrame, *rest: Any) -> Draws:
+    return Draws(Problem(model, data, sequential=True), *rest)
