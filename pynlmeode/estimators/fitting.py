@@ -16,6 +16,7 @@ from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelEr
 from pynlmeode.estimators.methods import Outcome, Report, conditional, lindstrom_bates, refuse_unserved
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.estimators.starts import Start
+from pynlmeode.model.expression import symbol
 from pynlmeode.model.model import Model
 from pynlmeode.problem.flipflop import flip_flop
 from pynlmeode.problem.problem import Problem
@@ -133,6 +134,13 @@ def _check_data(problem: Problem, settings: Settings) -> None:
                 f"{len(problem.rows)} observations cannot determine {parameters.n_fixed} fixed effects and an error."
             )
         parameters.refuse_aliased()
+    if "SIM" in problem.data.columns and "SIM" not in problem.model.data_names():
+        replicate = observations.columns.codes(symbol("SIM"))[0][problem.rows]
+        if np.any((np.diff(replicate) != 0) & (np.diff(problem.subject) == 0)):
+            raise DataError(
+                "SIM varies within a subject, so replicates would be fitted as one person. Fit one, as in "
+                "data[data.SIM == 1], or simulate with renumber=True."
+            )
     if len(missing := observations.missing):
         place = observations.columns.place(missing)
         warnings.warn(

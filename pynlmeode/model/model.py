@@ -104,10 +104,14 @@ class Model:
 
     def __post_init__(self) -> None:
         self._freeze_arguments()
-        self._set(system=Equations(self.equations, self.functions))
-        self._read_endpoints()
         self._read_levels()
-        self._read_parameters()
+        terms, bar = parameter_formulas(self.fixed, "fixed")
+        if bar:
+            raise ModelError("A formula in fixed takes no '|'. Groups go in groups or random.")
+        declared = [*terms, *(name for pd in self.levels for block in pd.blocks for name in block.terms)]
+        self._set(system=Equations(self.equations, self.functions, [*declared, *map(_stem, (*self.start, *self.hold))]))
+        self._read_endpoints()
+        self._read_parameters(terms, declared)
         _choose("same_row", self.same_row, (None, *SAME_ROW))
         _choose("initial_covariance", self.initial_covariance, ("first_interval", "zero"))
         for column, how in self.interpolation.items():
@@ -185,19 +189,14 @@ class Model:
             raise ModelError(f"random is grouped by {list(named)}, but groups says {list(grouping)}. Give one of them.")
         self._set(grouping=named or grouping, levels=tuple(levels))
 
-    def _read_parameters(self) -> None:
-        terms, bar = parameter_formulas(self.fixed, "fixed")
-        if bar:
-            raise ModelError("A formula in fixed takes no '|'. Groups go in groups or random.")
+    def _read_parameters(self, terms: Mapping[str, Terms], declared: list[str]) -> None:
         taken = {"t", *self.system.states, *self.system.lines["name"]}
         used = names([*self.system.expressions(), *(endpoint.mean for endpoint in self.endpoints)])
-        declared = [*terms, *(name for pd in self.levels for block in pd.blocks for name in block.terms)]
         keys = [key for key in (*self.start, *self.hold) if not isinstance(key, int)]
         for key in keys:
             if not isinstance(key, str):
                 raise ModelError(f"The keys of start and hold are parameter names, not {key!r}.")
-            match = _TRANSFORMED_NAME.fullmatch(key)
-            name = match[2] if match else key
+            name = _stem(key)
             if name in used or not ("." in name or _VARIANCE_NAME.fullmatch(name)):
                 declared.append(name)
         for name in declared:

@@ -58,7 +58,7 @@ class Problem:
         self.rows = schedule.row[schedule.output]
         if parameters is None:
             self._refuse_shadows()
-        self.parameters = parameters or Parameters(observations, np.unique(schedule.row), self.rows)
+        self.parameters = parameters or Parameters(observations, np.flatnonzero(np.bincount(schedule.row)), self.rows)
         if fitting:
             self.y, self.censoring, self.limit = observations.response(self.rows)
 

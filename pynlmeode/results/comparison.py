@@ -11,6 +11,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import encode
 from pynlmeode.model.parser import suggest
 from pynlmeode.model.transforms import FOLDED
+from pynlmeode.problem.parameters import Parameters
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import p_value
 from pynlmeode.results.summary import number
@@ -35,7 +36,10 @@ def anova(*fits: Fit, type: str = "sequential", terms: Sequence[str] | None = No
         _refuse_incomparable(fits[k - 1], fits[k], test)
         small, large = sorted(fits[k - 1 : k + 1], key=lambda fit: fit.n_parameters)
         if test:
-            rows[k] |= _likelihood_ratio(small, large)
+            added = count_variances(large.problem.parameters) - count_variances(small.problem.parameters)
+            rows[k] |= likelihood_ratio(
+                2 * (large.llf - small.llf), large.n_parameters - small.n_parameters, added == 1
+            )
     return pd.DataFrame(rows, pd.RangeIndex(1, len(fits) + 1, name="model"))
 
 
@@ -95,9 +99,8 @@ def _fixed_part(fit: Fit) -> tuple:
     )
 
 
-def _variances(fit: Fit) -> int:
-    """How many free variances the fit has, other than one for each endpoint."""
-    parameters = fit.problem.parameters
+def count_variances(parameters: Parameters) -> int:
+    """How many free variances there are, other than one for each endpoint."""
     blocks = [
         np.count_nonzero(~block.held[: 1 if block.structure.shared else block.size]) for block in parameters.blocks
     ]
@@ -105,8 +108,8 @@ def _variances(fit: Fit) -> int:
     return int(sum(blocks)) + len(folded) - len(set(folded) - {-1})
 
 
-def _likelihood_ratio(small: Fit, large: Fit) -> dict[str, float]:
-    df, statistic = large.n_parameters - small.n_parameters, 2 * (large.llf - small.llf)
+def likelihood_ratio(statistic: float, df: int, boundary: bool) -> dict[str, float]:
+    """The test for ``df`` more parameters, of which one is a variance if ``boundary``."""
     if not df:
         return dict.fromkeys(("statistic", "p", "p_chisq"), np.nan)
 
@@ -117,7 +120,6 @@ def _likelihood_ratio(small: Fit, large: Fit) -> dict[str, float]:
             else float(statistic <= 1e-4)
         )
 
-    boundary = _variances(large) - _variances(small) == 1
     return {"statistic": statistic, "p": (tail(df - 1) + tail(df)) / 2 if boundary else tail(df), "p_chisq": tail(df)}
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.model.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.grid import Grid
@@ -201,8 +202,8 @@ class Fit:
             edge[own] |= block.least_eigenvalue(values[own]) < 1e-3 or edge[own].any()
         usable = ~parameters.held & ~edge
         return {
-            label: float(value)
-            for label, value, use in zip(parameters.labels, self._labelled[0], usable, strict=True)
+            name: float(value)
+            for name, value, use in zip(parameters.labels, self._labelled[0], usable, strict=True)
             if use
         }
 
@@ -333,9 +334,15 @@ class Fit:
         """Raw ``residuals()`` at the innermost level."""
         return self.residuals()
 
-    def acf(self, max_lag: int | None = None, kind: str = "pearson") -> pd.DataFrame:
+    def acf(self, max_lag: int | None = None, kind: str = "pearson", endpoint: Any = None) -> pd.DataFrame:
         """The residuals' autocorrelation within groups, by lag in rows, with the number of ``pairs`` behind each."""
-        return self._residuals.autocorrelation(self._residual_values(None, kind), max_lag)
+        values, keys = self._residual_values(None, kind), [one.key for one in self.model.endpoints]
+        if endpoint is not None:
+            if label(endpoint) not in keys:
+                raise ModelError(f"The model has no endpoint {endpoint!r}.")
+            own = self.problem.observations.endpoint[self.problem.rows] == keys.index(label(endpoint))
+            values = np.where(own, values, np.nan)
+        return self._residuals.autocorrelation(values, max_lag)
 
     def table(self) -> pd.DataFrame:
         """The data's rows with ``PRED IPRED IWRES CWRES``; residuals are NaN where nothing was measured."""

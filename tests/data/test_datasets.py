@@ -13,6 +13,8 @@ SHAPES = {
     "soybean": (412, 5),
     "wafer": (400, 4),
     "quinidine": (1471, 14),
+    "degarelix": (816, 8),
+    "midazolam": (1224, 8),
 }
 
 

@@ -1,0 +1,320 @@
+"""What a fit must notice, refuse and be indifferent to."""
+
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, optimize, stats
+
+import pynlmeode as pn
+from pynlmeode.backend.system import compiled
+from tests.models import ORAL, THEOPH, theoph, theoph_nlme
+
+EVERY_METHOD = pytest.mark.parametrize("method", ["focei", "foce", "fo", "laplace", "agq", "lb"])
+
+
+@pytest.fixture(scope="module")
+def base():
+    return pn.fit(THEOPH, theoph())
+
+
+def lines(seed=0, groups=30, size=6, slope_sd=0.5):
+    rng, group, x = np.random.default_rng(seed), np.repeat(np.arange(groups), size), np.tile(np.arange(size), groups)
+    y = (
+        3
+        + rng.normal(0, 1, groups)[group]
+        + (1 + rng.normal(0, slope_sd, groups)[group]) * x
+        + rng.normal(0, 0.7, len(x))
+    )
+    return pd.DataFrame({"ID": group, "x": x, "y": y})
+
+
+@EVERY_METHOD
+@pytest.mark.parametrize("correlation", [None, pn.CorAR1()])
+def test_every_method_is_exact_for_a_linear_model(method, correlation):
+    data = lines()
+    fit = pn.fit(pn.Model("y ~ a + b * x", random="a + b ~ 1", correlation=correlation), data, method)
+    z, lags = np.c_[np.ones(6), np.arange(6)], np.abs(np.subtract.outer(np.arange(6), np.arange(6)))
+
+    def minus_log_likelihood(v):
+        root = np.array([[v[2], 0], [v[3], v[4]]])
+        cov = z @ root @ root.T @ z.T + v[5] ** 2 * (np.tanh(v[6]) if correlation else 0.0) ** lags
+        return -stats.multivariate_normal(z @ v[:2], cov).logpdf(data.y.to_numpy().reshape(-1, 6)).sum()
+
+    oracle = optimize.minimize(minus_log_likelihood, [3, 1, 1, 0, 0.5, 0.7, 0])
+    assert fit.llf == pytest.approx(-oracle.fun, abs=1e-5)
+    np.testing.assert_allclose(fit.params, oracle.x[:2], atol=1e-3)
+    sampled = pn.importance_likelihood(fit, 300)
+    assert abs(sampled.llf - fit.llf) < 4 * sampled.llf_se < 1
+
+
+@pytest.mark.parametrize("limit", [np.nan, 0.0])
+def test_quadrature_and_importance_sampling_against_direct_integration(limit):
+    data = pd.DataFrame(
+        {"ID": [1, 1, 1, 2, 2, 2], "x": [0, 1, 3] * 2, "y": [5, 2.2, 1, 6, 3, 1], "CENS": [0, 0, 1, -1, 0, 1]}
+    )
+    model = pn.Model(
+        "y ~ 5 * exp(-k * x)", random="k ~ 1", transform="log", start={"k": 0.6, "sd(k)": 0.5, "sigma": 0.8}
+    )
+
+    def density(eta, rows):
+        error = stats.norm(5 * np.exp(-0.6 * np.exp(eta) * rows.x), 0.8)
+        beyond = np.nan_to_num(error.cdf(rows.LIMIT))
+        terms = np.select(
+            [rows.CENS == 1, rows.CENS == -1], [error.cdf(rows.y) - beyond, error.sf(rows.y)], error.pdf(rows.y)
+        )
+        return np.prod(terms / (1 - beyond)) * stats.norm.pdf(eta, 0, 0.5)
+
+    data["LIMIT"] = np.where(data.CENS < 0, np.nan, limit)
+    exact = sum(math.log(integrate.quad(density, -4, 4, (rows,))[0]) for _, rows in data.groupby("ID"))
+    fit = pn.fit(model, data, "agq", points=31, max_iter=0)
+    assert fit.llf == pytest.approx(exact, abs=1e-6)
+    sampled = pn.importance_likelihood(fit)
+    assert abs(sampled.llf - exact) < 4 * sampled.llf_se < 0.05
+    assert fit.table()["IWRES"].isna().tolist() == (data.CENS != 0).tolist()
+
+
+def test_censoring_survives_a_far_tail():
+    fit = pn.fit(pn.Model("y ~ a", start={"a": 100, "sigma": 1}, lloq=1), pd.DataFrame({"y": [0.0]}), max_iter=0)
+    assert fit.ofv == pytest.approx(-2 * stats.norm.logcdf(-99), rel=1e-12)
+
+
+@EVERY_METHOD
+def test_threads_change_nothing(method):
+    model = THEOPH.update(
+        equations=ORAL.replace("CL * cp", "CL * cp / (1 + cp / 300)"), error="combined", random="CL ~ 1"
+    )
+    data = pd.concat(
+        [theoph().assign(ID=lambda d, k=k: d.ID + 20 * k, DV=lambda d, k=k: d.DV + k / 10) for k in range(3)]
+    )
+    one, three = (pn.fit(model, data, method, threads=threads) for threads in (1, 3))
+    assert one.ofv == three.ofv
+    pd.testing.assert_frame_equal(one.estimates, three.estimates, check_exact=True)
+
+
+def test_fits_in_several_threads_at_once():
+    models = [THEOPH.update(formula=f"DV ~ cp + {k / 100}") for k in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda model: pn.fit(model, theoph()).ofv, models))
+    assert together == [pn.fit(model, theoph()).ofv for model in models]
+
+
+def test_a_refit_compiles_nothing_and_leaves_the_data_alone(base):
+    data, before = theoph(), compiled.cache_info().misses
+    assert pn.fit(THEOPH.update(start={"ka": 2}), data).ofv == pytest.approx(base.ofv, abs=1e-4)
+    assert compiled.cache_info().misses == before
+    pd.testing.assert_frame_equal(data, theoph())
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+@pytest.mark.parametrize("transform", ["log", "identity"])
+@pytest.mark.parametrize("solver", ["auto", "explicit"])
+def test_changing_units_only_rescales(method, transform, solver):
+    model, data = THEOPH.update(transform=transform, random=pn.PdDiag("CL + V ~ 1"), error="combined"), theoph()
+    usual = pn.fit(model, data, method, solver=solver)
+    other = data.assign(AMT=data.AMT * 1e6, DV=data.DV * 1e9, TIME=data.TIME / 24)
+    scaled = pn.fit(model.update(start={"ka": 36, "CL": 0.0648, "V": 0.031}), other, method, solver=solver)
+    assert scaled.ofv == pytest.approx(usual.ofv + 2 * usual.nobs * math.log(1e9), abs=1e-3)
+    np.testing.assert_allclose(scaled.estimates["rse"], usual.estimates["rse"], rtol=0.005)
+
+
+def test_a_tighter_tolerance_gives_the_same_optimum(base):
+    for rtol in (1e-6, 1e-10):
+        assert pn.fit(THEOPH, theoph(), solver="explicit", rtol=rtol).ofv == pytest.approx(base.ofv, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_a_fit_cut_short_says_so(method):
+    with pytest.warns(pn.ConvergenceWarning, match="not converged.*max_iter = 1"):
+        fit = pn.fit(THEOPH, theoph(), method, max_iter=1)
+    assert not fit.converged
+    assert "NOT CONVERGED" in str(fit.summary())
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_a_variance_comes_back_from_zero(method):
+    reference = pn.fit(THEOPH, theoph(), method)
+    assert pn.fit(THEOPH.update(start={"sd(ka)": 1e-7}), theoph(), method).ofv == pytest.approx(reference.ofv, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_boundaries_are_flagged(method):
+    data = lines(slope_sd=0)
+    data["y"] -= data.groupby("ID").y.transform(lambda y: np.polyfit(range(6), y, 1)[0] * (np.arange(6) - 2.5))
+    with pytest.warns(pn.ConvergenceWarning, match=r"At zero: sd\(b\)"):
+        fit = pn.fit(pn.Model("y ~ a + b * x", random=pn.PdDiag("a + b ~ 1")), data, method)
+    assert fit.converged
+    assert fit.estimates["se"].isna().tolist() == [False, False, False, True, False]
+    data["y"] *= 1 + 0.2 * data.x
+    with pytest.warns(pn.ConvergenceWarning, match=r"1 or -1: cor\(a, b\)"):
+        pn.fit(pn.Model("y ~ a + b * x", random="a + b ~ 1"), data, method)
+
+
+@pytest.mark.parametrize(
+    ("name", "limits", "start"), [("ka", (0.5, 1.2), 1), ("sd(V)", (0.3, None), 0.4), ("sigma", (0, 0.5), 0.4)]
+)
+def test_a_bound_that_is_reached_acts_as_a_held_value(name, limits, start):
+    with pytest.warns(pn.ConvergenceWarning, match="At a bound: " + name.replace("(", r"\(").replace(")", r"\)")):
+        bounded = pn.fit(THEOPH.update(bounds={name: limits}, start={name: start}), theoph())
+    held = pn.fit(THEOPH.update(hold={name: limits[1] or limits[0]}), theoph())
+    assert bounded.converged
+    pd.testing.assert_frame_equal(bounded.estimates, held.estimates, rtol=0.005)
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_parameters_that_cannot_be_told_apart_are_named(method):
+    with pytest.warns(pn.ConvergenceWarning, match="cannot tell CL, V and F apart"):
+        fit = pn.fit(THEOPH.update(equations=ORAL + "f(depot) = F", start={"F": 0.9}), theoph(), method)
+    assert fit.estimates["se"].isna().to_dict() == {name: name in ("CL", "V", "F") for name in fit.estimates.index}
+
+
+def test_a_saddle_is_left():
+    data = lines()
+    fit = pn.fit(pn.Model("y ~ a + b^2 * x", random="a ~ 1", start={"a": 5.5, "b": 0}), data)
+    assert fit.params["b"] ** 2 == pytest.approx(np.polyfit(data.x, data.y, 1)[0], rel=1e-4)
+
+
+def test_the_flip_flop_twin_is_pointed_out():
+    with pytest.warns(pn.ConvergenceWarning, match="Flip-flop"):
+        pn.fit(THEOPH.update(random=pn.PdDiag("CL + V ~ 1"), start={"ka": 0.085, "V": 1.8}), theoph())
+
+
+def test_a_better_mode_is_found_from_other_starts():
+    model = pn.Model("y ~ k^3 - 3 * k", random="k ~ 1", start={"k": 0.3, "sd(k)": 2, "sigma": 0.1})
+    fit = pn.fit(model, pd.DataFrame({"ID": [1], "y": [8.0]}), max_iter=0)
+    assert 0.3 + fit.random_effects["ID"].iloc[0, 0] == pytest.approx(max(np.roots([1, 0, -3, -8]).real), abs=1e-3)
+
+
+def test_multistart_leaves_a_local_optimum():
+    x = np.linspace(0, 12, 80)
+    data = pd.DataFrame({"x": x, "y": np.sin(1.9 * x) + 0.05 * np.cos(40 * x)})
+    fit = pn.fit(pn.Model("y ~ sin(w * x)", start={"w": 1.2}, transform="log"), data, multistart=20)
+    assert fit.estimates.at["w", "estimate"] == pytest.approx(1.9, abs=0.01)
+    assert len(fit.estimate.attempts) > 10
+
+
+def test_the_three_covariances_of_a_normal_mean():
+    y = np.random.default_rng(0).gamma(2, size=50)
+    data, e = pd.DataFrame({"ID": range(50), "y": y}), y - y.mean()
+    scores = np.c_[e / e.var(), (e**2 / e.var() - 1) / e.std()]
+    inverse = np.diag([e.var() / 50, e.var() / 100])
+    expected = {
+        "hessian": inverse,
+        "score": np.linalg.inv(scores.T @ scores),
+        "sandwich": inverse @ scores.T @ scores @ inverse,
+    }
+    for kind, matrix in expected.items():
+        np.testing.assert_allclose(
+            pn.fit(pn.Model("y ~ a", start={"a": 1}), data, covariance=kind).cov_params(True),
+            matrix,
+            rtol=0.002,
+            atol=1e-5,
+        )
+    assert pn.fit(pn.Model("y ~ a", start={"a": 1}), data, covariance=None).bse.isna().all()
+
+
+def test_profile_intervals_of_a_normal_sample():
+    y = np.random.default_rng(0).normal(4, 2, 15)
+    limits, cut = pn.profile(pn.fit(pn.Model("y ~ a", start={"a": 1}), pd.DataFrame({"y": y}))), stats.chi2.ppf(0.95, 1)
+    half = y.std() * math.sqrt(math.expm1(cut / 15))
+    assert limits.loc["a", ["lower", "upper"]].tolist() == pytest.approx([y.mean() - half, y.mean() + half], abs=2e-3)
+    ratios = limits.loc["sigma", ["lower", "upper"]] / y.std()
+    assert (15 * (2 * np.log(ratios) + ratios**-2 - 1)).tolist() == pytest.approx([cut, cut], abs=0.01)
+
+
+def test_profile_of_every_kind_of_parameter():
+    fit = pn.fit(THEOPH.update(random=pn.PdBlocked(["ka + CL ~ 1", "V ~ 1"])), theoph())
+    for name, row in pn.profile(fit, ["log(CL)", "sd(V)", "cor(CL, ka)"], 0.9).iterrows():
+        for side in ("lower", "upper"):
+            assert pn.refit(fit, hold={name: row[side]}).ofv - fit.ofv == pytest.approx(2.7055, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"lloq": 1}, {"method": "lb"}, "censored"),
+        ({"lloq": 1}, {"method": "focei"}, "censored"),
+        ({}, {"reml": True}, "REML"),
+        ({}, {"method": "saem"}, "method must be"),
+        ({"correlation": pn.CorCompSymm()}, {}, "CorCompSymm"),
+        ({"bounds": {"ka": (1, 2)}}, {"method": "lb"}, "bounds"),
+        ({"bounds": {"ka": (2, 3)}}, {}, "outside its bounds"),
+        ({"error": "proportional"}, {}, r"rows 1, 13, 25.*combined"),
+        ({"formula": "log(DV) ~ log(cp)"}, {}, "positive response"),
+        ({"equations": ORAL + "y = 2 * k", "start": {"k": 1}}, {}, "'k' does not affect"),
+        ({"equations": ORAL + "f(depot) = Wt", "start": {"Wt": 1}}, {}, "both a parameter and a column"),
+        ({"equations": ORAL + "f(depot) = WT"}, {}, "'WT' is not a column.*'Wt'"),
+        ({"start": {"sigma.prop": 1}}, {}, "not a parameter"),
+        ({"start": {"ka": -1}}, {}, "strictly between"),
+        ({"fixed": "CL ~ Wt + I(2 * Wt)"}, {}, "aliased with Wt"),
+        ({"start": [1, 2]}, {}, r"needs 3: \['ka', 'CL', 'V'\]"),
+    ],
+)
+def test_refusals(changes, options, message):
+    with pytest.raises((pn.ModelError, pn.DataError), match=message):
+        pn.fit(THEOPH.update(**changes), theoph(), **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d.assign(DVID=1 + d.index % 2), "endpoint="),
+        (lambda d: d.assign(CMT=np.where(d.EVID, 1, 1 + d.index % 2)), "endpoint="),
+        (lambda d: d.assign(BLQ=1 * (d.DV < 1)), "lloq="),
+        (lambda d: d.assign(CENS=2), "CENS must be"),
+        (lambda d: d.assign(SIM=d.index % 2), "SIM"),
+        (lambda d: d.drop(columns="ID"), "grouping column|goes back"),
+        (lambda d: d.iloc[:0], "no rows"),
+        (lambda d: d[d.EVID == 1], "no observations"),
+    ],
+)
+def test_data_that_would_give_a_plausible_wrong_answer(change, message):
+    with pytest.raises(pn.DataError, match=message):
+        pn.fit(THEOPH, change(theoph()))
+
+
+def test_odd_subjects_fit_and_missing_responses_are_reported(base):
+    data = theoph()
+    odd = [
+        data[data.ID == 1].iloc[:1].assign(ID="dosed only"),
+        data[data.ID == 2].iloc[1:2].assign(ID="007", DV=np.nan),
+    ]
+    with pytest.warns(pn.DataWarning, match="ID 007"):
+        fit = pn.fit(THEOPH, pd.concat([odd[0], data, odd[1]]))
+    assert fit.ofv == pytest.approx(base.ofv, abs=1e-6)
+    assert (fit.random_effects["ID"].loc[["dosed only", "007"]] == 0).all(axis=None)
+    assert "1 row with no response" in str(fit.summary())
+    assert pn.fit(THEOPH.update(random=None), data[data.ID == 3]).settings.covariance == "hessian"
+
+
+def test_likelihood_ratio_tests_are_refused_where_invalid(base):
+    others = (
+        pn.fit(THEOPH, theoph().iloc[:-1]),
+        pn.fit(THEOPH, theoph(), "fo"),
+        pn.fit(THEOPH.update(formula="2 * DV ~ cp"), theoph()),
+    )
+    for other, message in zip(others, ("different observations", "different methods", "different scales"), strict=True):
+        with pytest.raises(pn.ModelError, match=message):
+            pn.anova(base, other)
+    reml = theoph_nlme(method="REML")
+    with pytest.raises(pn.ModelError, match="REML"):
+        pn.anova(reml, pn.refit(reml, fixed=["lKe + lKa ~ 1", "lCl ~ Wt"]))
+
+
+def test_a_damaged_engine_cache_does_no_harm(tmp_path):
+    code = "import pynlmeode as pn, pandas as pd; print(pn.predict(pn.Model('y ~ 2 * x'), pd.DataFrame({'x': [4]}))[0])"
+
+    def run():
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+
+    assert "compiling" in run().stderr
+    assert run().stderr == ""
+    for file in tmp_path.rglob("*.nb[ci]"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert run().stdout == "8.0\n"

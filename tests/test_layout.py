@@ -1,0 +1,47 @@
+"""Imports point down the layers, and every public name is documented."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pynlmeode as pn
+
+LAYERS = [
+    "version",
+    "errors",
+    "data",
+    "model",
+    "backend",
+    "problem",
+    "results",
+    "estimators",
+    "studies",
+    "interface",
+    "plot",
+]
+PACKAGE = Path(pn.__file__).parent
+
+
+def test_imports_point_down():
+    for path in PACKAGE.glob("*/**/*.py"):
+        own = LAYERS.index(path.relative_to(PACKAGE).parts[0])
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
+                    top, layer, *_ = [*name.split("."), ""]
+                    assert top != "r_compat", path
+                    assert top != "pynlmeode" or LAYERS.index(layer) <= own, f"{path} imports {name}"
+
+
+def test_public_names_have_docstrings():
+    for name in set(pn.__all__) - {"__version__"}:
+        found = getattr(pn, name)
+        assert found.__doc__, name
+    for name, member in vars(pn.Fit).items():
+        assert name.startswith("_") or member.__doc__, name
+
+
+def test_heavy_libraries_are_imported_on_first_use():
+    code = "import sys, pynlmeode; print(*{'formulaic', 'joblib', 'matplotlib', 'rpy2', 'statsmodels', 'scipy.stats'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split() == []
