@@ -67,8 +67,8 @@ def vpc(
                 ax, check.along[own], check.values[own], observed.censoring[own], color=style.GREY, zorder=1.5
             )
         for name, rows in table[~shares].groupby("statistic", sort=False):
-            what = "median" if name == "50%" else "outer percentiles"
-            _ribbon(ax, rows, name == "50%", f"Observed {what}", f"Simulated {what}, {level:.0%} interval")
+            what = "median" if name == "50%" else "percentiles"
+            _ribbon(ax, rows, name == "50%", f"Observed {what}", f"Simulated {what} ({level:.0%})")
         column = observed.model.endpoints[k].column
         style.label(
             ax, check.x, f"Prediction-corrected {column}" if prediction_corrected else column, marks.caption(keys)
