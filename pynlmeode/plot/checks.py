@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pynlmeode import studies
 from pynlmeode.model.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
+from pynlmeode.studies.checks import summaries
 from pynlmeode.studies.checks.discrepancies import with_discrepancies
 from pynlmeode.studies.checks.replication import Replication
 from pynlmeode.studies.checks.visual import SIDES, Check
@@ -143,7 +143,7 @@ def npde(
 
 def predictive_check(source: Fit | Model, *arguments: Any, log: bool = False, **options: Any) -> Figure:
     """``pn.predictive_check``, with its arguments: each group's observed value on the range of its simulations."""
-    table = studies.predictive_check(source, *arguments, **options)
+    table = summaries.predictive_check(source, *arguments, **options)
     model, flat = source.model if isinstance(source, Fit) else source, table.reset_index()
     endpoint = [model.endpoint] if len(model.endpoints) > 1 else []
     groups, statistics = [name for name in table.index.names[:-1] if name not in endpoint], flat["statistic"].unique()

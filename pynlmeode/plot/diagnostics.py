@@ -92,10 +92,10 @@ def acf(fit: Fit, max_lag: int | None = None, kind: str = "normalized", *, endpo
     from matplotlib.ticker import MaxNLocator
 
     observed = marks.observed_in(fit)
-    chosen, residuals, tables = observed.chosen(endpoint), fit._residual_values(None, kind), []
+    chosen, tables = observed.chosen(endpoint), []
     figure, axes = style.panels(len(chosen), size=(3.6, 2.6), sharey=True)
     for ax, k in zip(axes, chosen, strict=True):
-        table = fit._residuals.autocorrelation(np.where(observed.endpoint == k, residuals, np.nan), max_lag)
+        table = fit.acf(max_lag, kind, fit.model.endpoints[k].key)
         table = table[table["pairs"] > 0].reset_index()
         table["limit"] = 1.96 / np.sqrt(table["pairs"])
         ax.fill_between(table["lag"], -table["limit"], table["limit"], **style.BAND)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from html import escape
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ import pandas as pd
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit
-from pynlmeode.results.comparison import _likelihood_ratio, anova
+from pynlmeode.results.comparison import anova, count_variances, likelihood_ratio
+from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import p_value, quantile
 from pynlmeode.studies.arguments import fraction, whole_number
 from pynlmeode.studies.resampling.arms import COLUMNS, Arm, Record
@@ -198,18 +198,14 @@ class Study:
             pair = [self._arm((name, method)) for name in (null, alternative)]
             small, large = (self._unfitted(self._arms[k]) for k in pair)
             anova(small, large, test=False)  # refuses likelihoods that cannot be compared
-            rows = []
-            for values in llf[:, pair]:
-                a, b = (
-                    SimpleNamespace(n_parameters=f.n_parameters, llf=value, problem=f.problem)
-                    for f, value in zip((small, large), values, strict=True)
-                )
-                rows.append(_likelihood_ratio(a, b))  # type: ignore[arg-type]
+            df = large.n_parameters - small.n_parameters
+            added = count_variances(large.problem.parameters) - count_variances(small.problem.parameters)
+            rows = [likelihood_ratio(2 * (b - a), df, added == 1) for a, b in llf[:, pair]]
             tables[method] = pd.DataFrame(rows, pd.RangeIndex(1, self.n + 1, name="replicate"))
         table = pd.concat(tables, names=["method"])
         return table.where(table["statistic"].notna(), axis=0)
 
-    def _unfitted(self, arm: Arm) -> Any:
+    def _unfitted(self, arm: Arm) -> Fit:
         method, reml = arm.method if isinstance(arm.method, str) else None, arm.options.get("reml", False)
         return fit(arm.model, self._example, method, max_iter=0, covariance=None, reml=reml, progress=False)
 
