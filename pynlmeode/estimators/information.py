@@ -29,9 +29,11 @@ def covariance_information(
     bend = 2 * slopes.reshape(count, -1) @ (pull @ slopes).reshape(count, -1).T
     if signed:
         return expected + bend
-    scale = 1 / np.sqrt(np.abs(np.diag(bend)) + np.diag(expected) + 1e-300)
-    values, vectors = np.linalg.eigh(bend * np.outer(scale, scale))
-    return expected + (vectors * np.maximum(values, -0.1 * values)) @ vectors.T / np.outer(scale, scale)
+    # Where the variance wants to grow, the second term is negative, and scoring without it is the safer step.
+    scale = np.sqrt(np.abs(bend.diagonal()) + expected.diagonal() + 1e-300)
+    values, vectors = np.linalg.eigh(bend / scale / scale[:, None])
+    vectors *= scale[:, None]
+    return expected + (vectors * np.maximum(values, -0.1 * values)) @ vectors.T
 
 
 def joined(first: NDArray, second: NDArray) -> NDArray:

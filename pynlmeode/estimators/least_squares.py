@@ -6,12 +6,15 @@ One factorisation gives both a Gauss-Newton step and the linear mixed model's li
 
 from __future__ import annotations
 
+import math
+
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.problem.algebra import cholesky, clear, dot, invert, multiply, sandwich, transform
 from pynlmeode.problem.design import Design
 
 LOGDET, SQUARES = 0, 1  # of System.totals
+SOLVE, DIFFERENTIATE, RESTRICT = 1, 2, 4
 HESSIAN, SCRATCH, INVERSE = range(3)  # of System.matrices
 
 
@@ -35,11 +38,13 @@ class System(Struct):
     reduced: Floats2  # [X w]' inv(V) [X w]
     totals: Floats
     step: Floats  # b
-    covariance: Floats2  # of b for REML; empty for ML
+    covariance: Floats2  # of b
+    factor: Floats2
     eta: Floats2
     u: Floats2
     residuals: Floats  # weighted
     leverage: Floats
+    adjoint: Floats2  # if not empty: half the derivative of -2 log-likelihood in the weighted matrix
     precisions: Floats3  # by subject: Z' inv(V) Z
     pull: Floats2  # the derivative of -2 log-likelihood in L L'
     matrices: Floats3
@@ -63,8 +68,41 @@ def linearise(w: Linearisation, unused: int) -> int:
 
 
 @Kernel
-def eliminate(w: System, unused: int) -> int:
-    """Eliminate the random effects, leaving ``reduced``."""
+def solve(w: System, tasks: int) -> int:
+    """Eliminate the random effects; with SOLVE, go on to the best step and its sum of squares."""
+    _eliminate(w)
+    if tasks & SOLVE:
+        logdet = _best_step(w)
+        w.totals[LOGDET] += logdet if tasks & RESTRICT else 0.0
+        _substitute(w, tasks)
+    return 0
+
+
+@Kernel
+def substitute(w: System, unused: int) -> int:
+    _substitute(w, 0)
+    return 0
+
+
+@helper
+def _best_step(w: System) -> float:
+    """Generalised least squares; gives log|X' inv(V) X|. A coefficient that the others determine is left alone."""
+    p, factor, reduced, logdet = len(w.step), w.factor, w.reduced, 0.0
+    for j in range(p):
+        for i in range(j, p):
+            factor[i, j] = reduced[i, j] - dot(factor[i], factor[j], j)
+        least = 1e-11 * reduced[j, j] + 1e-300
+        logdet += math.log(max(factor[j, j], least))
+        pivot = math.sqrt(factor[j, j]) if factor[j, j] > least else 1e150
+        for i in range(j, p):
+            factor[i, j] = factor[i, j] / pivot if i > j else pivot
+    invert(factor, p, w.covariance)
+    transform(w.covariance, reduced[p], p, w.step)
+    return logdet
+
+
+@helper
+def _eliminate(w: System) -> None:
     q, size, matrices, reduced = len(w.root), len(w.reduced), w.matrices, w.reduced
     clear(reduced)
     w.totals[LOGDET] = 0.0
@@ -89,11 +127,10 @@ def eliminate(w: System, unused: int) -> int:
             for r in range(size):
                 for c in range(size):
                     reduced[r, c] -= cross[k, q + r] * solved[k, q + c]
-    return 0
 
 
-@Kernel
-def substitute(w: System, derivatives: int) -> int:
+@helper
+def _substitute(w: System, tasks: int) -> None:
     """Given ``step``, find the random effects and the penalised sum of squares."""
     q, p, pulled = len(w.root), len(w.step), w.vectors[0]
     w.totals[SQUARES] = 0.0
@@ -116,15 +153,14 @@ def substitute(w: System, derivatives: int) -> int:
                 pulled[r] += row[r] * w.weights[j] * residual
         transform(w.transposed, pulled, q, w.u[subject])
         w.totals[SQUARES] += squares + dot(w.u[subject], w.u[subject], q)
-        if derivatives:
-            _differentiate(w, subject)
-    return 0
+        if tasks & DIFFERENTIATE:
+            _differentiate(w, subject, p if tasks & RESTRICT else 0)
 
 
 @helper
-def _differentiate(w: System, subject: int) -> None:
+def _differentiate(w: System, subject: int, p: int) -> None:
     """The derivative in V is P - a a', with a = inv(V) (w - X b); P is inv(V), less the fit of X for REML."""
-    q, p, cross, solved = len(w.root), len(w.covariance), w.cross[subject], w.solved[subject]
+    q, cross, solved = len(w.root), w.cross[subject], w.solved[subject]
     pulled, left, spare, rest = w.vectors[0], w.vectors[1], w.vectors[2], w.matrices[SCRATCH]
     for j in range(w.first[subject], w.first[subject + 1]):
         row, leverage = w.matrix[j], 0.0
@@ -138,6 +174,15 @@ def _differentiate(w: System, subject: int) -> None:
         if p:
             transform(w.covariance, left, p, spare)
         w.leverage[j] = (leverage + dot(left, spare, p)) * w.weights[j] * w.weights[j]
+        if len(w.adjoint):
+            out, residual = w.adjoint[j], w.residuals[j]
+            for r in range(q):
+                out[r] = dot(w.weight[subject, r], row, q) - residual * w.eta[subject, r]
+                for c in range(p):
+                    out[r] -= solved[r, q + c] * spare[c]
+            for c in range(len(w.step)):
+                out[q + c] = (spare[c] if p else 0.0) - residual * w.step[c]
+            out[len(out) - 1] = residual
     multiply(cross, solved, q, q + p, rest)
     for r in range(q):
         for c in range(q + p):

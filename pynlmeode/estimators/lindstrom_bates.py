@@ -18,7 +18,7 @@ from pynlmeode.estimators.optimizer import Coordinates, minimize, trust_step
 from pynlmeode.problem.seam import Seam
 
 # Distances are squared, and in standard errors.
-CONVERGED = 1e-8
+CONVERGED = 1e-7
 NEAR = 1.0
 MEMORY = 6
 PATIENCE = 12  # rounds without progress
@@ -29,10 +29,10 @@ class Alternation:
 
     def __init__(self, seam: Seam, theta: NDArray, coordinates: Coordinates, reml: bool) -> None:
         p = seam.problem.parameters.n_fixed
-        self.seam, self.lme = seam, LinearMixed(seam, reml, coordinates.scale[p:])
+        self.seam, self.lme = seam, LinearMixed(seam, reml)
         self.beta, self.variation, self.eta = theta[:p], theta[p:], np.zeros_like(seam.eta)
         self._scale, self._coordinates = coordinates.scale[:p], coordinates[p:]
-        self._radius, self._first = 1.0, self.variation
+        self._radius, self._first = 1.0, 3 * self._coordinates.scale * (self.variation != 0)
         self.value = np.inf
         self.iterations = self.evaluations = 0
 
@@ -94,40 +94,25 @@ class Alternation:
     def lme_step(self, tolerance: float, damping: float = 1.0) -> float:
         """Fit the variances. Give the distance from here to what the linear model predicts; 0 at the fixed point."""
         lme, coordinates = self.lme, self._coordinates
-        best = minimize(
-            lme,
-            self.variation,
-            coordinates,
-            tolerance=tolerance,
-            enough=10 * tolerance,
-            max_iter=100,
-        )
+        # Only a fit that may be the last needs the Hessian's word that it is not at a saddle.
+        enough = 10 * tolerance if tolerance <= CONVERGED or self.iterations % 4 == 3 else None
+        best = minimize(lme, self.variation, coordinates, tolerance=tolerance, enough=enough, max_iter=100)
         self.iterations += 1
         if not np.isfinite(best.value):
             return np.inf
         if not np.array_equal(self.seam.theta[lme.p :], best.theta):
             lme.evaluate(best.theta)
-        old, self.value = coordinates.x(self.variation), best.value
-        self.variation = (
-            best.theta if damping == 1 else coordinates.theta(old + damping * (coordinates.x(best.theta) - old))
-        )
-        self._settled = best.converged
-        return float(np.sum(self._residual() ** 2))
-
-    def _residual(self) -> NDArray:
-        """The predicted changes in the coefficients and random effects, in their standard errors."""
-        system = self.lme.system
-        precision = np.diagonal(system.cross, axis1=1, axis2=2) + 1 / (
-            np.sum(system.root**2, axis=1) + 1e-4 / self._reach()
-        )
-        parts = (
-            system.step / np.sqrt(np.diag(self.lme.covariance) + 1e-300),
-            (system.eta - self.eta) * np.sqrt(precision),
-        )
-        return np.concatenate([parts[0], parts[1].ravel() / np.sqrt(len(self.eta))])
-
-    def _reach(self) -> NDArray:
-        return np.diagonal(self.lme.system.cross, axis1=1, axis2=2).mean(axis=0) + 1e-300
+        old, self.value, self.variation = self.variation, best.value, best.theta
+        if damping < 1:
+            self.variation = coordinates.theta((1 - damping) * coordinates.x(old) + damping * coordinates.x(best.theta))
+        self._settled = best.converged and tolerance <= CONVERGED
+        # The predicted changes in the coefficients and the random effects, in their standard errors.
+        system, subjects = lme.system, len(self.eta)
+        reach = system.cross.diagonal(0, 1, 2)
+        precision = reach + 1 / ((system.root**2).sum(axis=1) + 1e-4 * subjects / (reach.sum(axis=0) + 1e-300))
+        in_eta = (system.eta - self.eta) * np.sqrt(precision / subjects)
+        self._residual = np.concatenate([system.step / np.sqrt(system.covariance.diagonal() + 1e-300), in_eta.ravel()])
+        return float(self._residual @ self._residual)
 
     def accelerate(self, distance: float, max_iter: int, report: Callable[[float], None]) -> float:
         """Anderson's method on the map from a point to the linear model's prediction. Ends at the best point."""
@@ -137,7 +122,7 @@ class Alternation:
         best, stale = (distance, self.beta, self.eta, self.variation), 0
         while not (distance < CONVERGED and self._settled) and self.iterations < max_iter:
             images = [*images[-MEMORY:], np.concatenate([self.beta + system.step, system.eta.ravel()])]
-            residuals = [*residuals[-MEMORY:], self._residual()]
+            residuals = [*residuals[-MEMORY:], self._residual]
             point = images[-1]
             if len(images) > 1:
                 weights = np.linalg.lstsq(np.diff(residuals, axis=0).T, residuals[-1], rcond=1e-8)[0]
@@ -145,7 +130,7 @@ class Alternation:
             beta, eta = point[:p], point[p:].reshape(self.eta.shape)
             if usable := self._visit(beta, eta):
                 self._move(beta, eta)
-                distance = self.lme_step(max(1e-4 * min(distance, 1), 1e-3 * CONVERGED))
+                distance = self.lme_step(max(1e-4 * min(distance, 1), 0.1 * CONVERGED))
                 report(self.value)
             stale += 1
             if usable and distance < best[0]:
@@ -153,7 +138,7 @@ class Alternation:
             elif not usable or distance > 100 * best[0] + NEAR or stale > MEMORY + 2:
                 _, self.beta, self.eta, self.variation = best
                 self.begin()
-                return self.lme_step(1e-3 * CONVERGED)
+                return self.lme_step(0.1 * CONVERGED)
         return distance
 
     def run(self, max_iter: int, report: Callable[[float], None]) -> str:
@@ -171,7 +156,7 @@ class Alternation:
                 near = 0.1 * min(near, distance)
                 distance = self.accelerate(distance, max_iter, report)
                 # The integrator's own error can keep the last digits from settling.
-                if distance < (CONVERGED if self.iterations >= max_iter else 1e3 * CONVERGED) and self._settled:
+                if distance < (CONVERGED if self.iterations >= max_iter else 100 * CONVERGED) and self._settled:
                     if not self._leave_boundary():
                         return ""
                     distance, near, lowest, stale = np.inf, NEAR, np.inf, 0
@@ -181,7 +166,7 @@ class Alternation:
         return f"it reached max_iter = {max_iter}"
 
     def _leave_boundary(self) -> bool:
-        """A variance of zero may be only a local optimum of the linear model. Try from its starting value."""
+        """A variance of zero may be only a local optimum of the linear model. Try from a usual size."""
         lme, coordinates = self.lme, self._coordinates
         zero = coordinates.folded & (np.abs(coordinates.x(self.variation)) < 0.02) & (self._first != 0)
         if not zero.any():

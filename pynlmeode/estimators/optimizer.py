@@ -6,8 +6,10 @@ It stops only when the Hessian agrees, so a saddle, such as a variance wrongly a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +43,10 @@ class Coordinates:
     def __getitem__(self, part: slice | NDArray) -> Coordinates:
         return Coordinates(self.scale[part], self.folded[part], self.limits[:, part])
 
+    @cached_property
+    def bounded(self) -> bool:
+        return bool(np.isfinite(self.limits).any())
+
     def x(self, theta: NDArray) -> NDArray:
         return np.where(self.folded, np.arcsinh(theta / self.scale), theta / self.scale)
 
@@ -59,7 +65,6 @@ class Optimum(NamedTuple):
     converged: bool
     iterations: int
     cause: str = ""
-    matrix: NDArray | None = None  # the last approximation, in x, for a later call to start from
 
 
 def trust_step(matrix: NDArray, gradient: NDArray, radius: float) -> NDArray:
@@ -70,7 +75,7 @@ def trust_step(matrix: NDArray, gradient: NDArray, radius: float) -> NDArray:
     shift = max(floor - values[0], 0.0)
     step = -along / (values + shift + floor)
     for _ in range(50):
-        length = np.sqrt(step @ step)
+        length = math.sqrt(step @ step)
         if length <= 1.05 * radius:
             break
         shift += (length / radius - 1) * length**2 / np.sum(step**2 / (values + shift + floor))
@@ -87,12 +92,12 @@ def _bounded_step(matrix: NDArray, gradient: NDArray, radius: float, low: NDArra
     while free.any():
         wanted = step.copy()
         wanted[free] = trust_step(matrix[np.ix_(free, free)], (gradient + matrix @ (step * ~free))[free], radius)
-        with np.errstate(all="ignore"):
-            room = np.where(wanted > high, high - step, np.where(wanted < low, low - step, np.nan)) / (wanted - step)
-        if np.isnan(room).all():
+        beyond = np.flatnonzero(free & (wanted != step) & ((wanted < low) | (wanted > high)))
+        if not len(beyond):
             return wanted
-        blocked = np.nanargmin(room)
-        step += room[blocked] * (wanted - step)
+        room = (np.clip(wanted, low, high) - step)[beyond] / (wanted - step)[beyond]
+        blocked = beyond[np.argmin(room)]
+        step += np.clip(room.min(), 0, 1) * (wanted - step)
         free[blocked] = False
     return step
 
@@ -105,7 +110,7 @@ def _secant_update(matrix: NDArray, step: NDArray, change: NDArray) -> NDArray:
         return matrix
     if seen < 0.2 * modelled:
         change = expected + 0.8 * modelled / (modelled - seen) * (change - expected)
-    return matrix + np.outer(change, change / (step @ change)) - np.outer(expected, expected / modelled)
+    return matrix + change[:, None] * (change / (step @ change)) - expected[:, None] * (expected / modelled)
 
 
 def minimize(
@@ -114,14 +119,13 @@ def minimize(
     coordinates: Coordinates,
     *,
     tolerance: float,
-    enough: float,
+    enough: float | None,
     max_iter: int,
     far: float = 3.0,
     first: tuple[float, NDArray] | None = None,
-    matrix: NDArray | None = None,
     report: Callable[[float], None] | None = None,
 ) -> Optimum:
-    """Go on until a step would gain less than ``tolerance``, and by the Hessian less than ``enough``.
+    """Go on until a step would gain less than ``tolerance``, and by the Hessian less than ``enough`` if that is given.
 
     The information is renewed after each step that gains more than ``far``. ``first`` is the objective at ``theta``,
     if it was the last point evaluated.
@@ -133,10 +137,9 @@ def minimize(
     if not len(theta):
         return Optimum(theta, value, gradient, np.zeros((0, 0)), True, 0)
     x, slope = coordinates.x(theta), coordinates.slope(theta)
-    bounded = np.isfinite(coordinates.limits).any()
-    low, high = coordinates.x(coordinates.limits)
-    if matrix is None:
-        matrix = objective.information() * np.outer(slope, slope)
+    bounded = coordinates.bounded
+    low, high = coordinates.x(coordinates.limits) if bounded else coordinates.limits
+    matrix = objective.information() * slope * slope[:, None]
     radius, iterations, checks, since_renewal = 1.0, 0, 0, 0
     hessian = None
     while True:
@@ -145,10 +148,10 @@ def minimize(
             return Optimum(theta, value, gradient, None, False, iterations, "the model fails close to the estimates")
         step = _bounded_step(matrix, g, radius, low - x, high - x) if bounded else trust_step(matrix, g, radius)
         gain = -step @ (g + 0.5 * matrix @ step)
-        settled = gain < enough and hessian is not None and radius >= 0.3
+        settled = gain < tolerance if enough is None else gain < enough and hessian is not None and radius >= 0.3
         if settled and gain < tolerance:
-            return Optimum(theta, value, gradient, hessian, True, iterations, matrix=matrix)
-        if gain < tolerance or iterations >= max_iter:
+            return Optimum(theta, value, gradient, hessian, True, iterations)
+        if not gain >= tolerance or iterations >= max_iter:
             if hessian is not None or checks >= 8 or iterations >= max_iter:
                 limit = iterations >= max_iter
                 cause = (
@@ -156,19 +159,19 @@ def minimize(
                     if limit
                     else "no step lowers the objective, which may have a kink"
                 )
-                return Optimum(theta, value, gradient, hessian, settled, iterations, "" if settled else cause, matrix)
+                return Optimum(theta, value, gradient, hessian, settled, iterations, "" if settled else cause)
             steps = np.minimum(0.05 / np.sqrt(np.abs(np.diag(matrix)) + 1e-300), 0.01) * slope
             hessian, radius, checks = objective.hessian(theta, steps), 0.3, checks + 1
             matrix = hessian * np.outer(slope, slope) + np.diag(gradient * theta * coordinates.folded)
             continue
 
-        trial = np.clip(coordinates.theta(x + step), *coordinates.limits)
+        trial = np.clip(coordinates.theta(x + step), *coordinates.limits) if bounded else coordinates.theta(x + step)
         new_value, new_gradient = objective.evaluate(trial)
         new_slope, gained = coordinates.slope(trial), value - new_value
-        usable = np.isfinite(new_value) and np.isfinite(new_gradient).all()
+        usable = math.isfinite(new_value + new_gradient @ new_slope)
         if usable and max(abs(gained), gain) < NOISE:
             gained = -0.5 * step @ (g + new_gradient * new_slope)
-        length, ratio = np.sqrt(step @ step), gained / gain if usable else -np.inf
+        length, ratio = math.sqrt(step @ step), gained / gain if usable else -np.inf
         if ratio > 1e-4:
             objective.accept()
             x, theta, value, gradient, slope = x + step, trial, new_value, new_gradient, new_slope
@@ -176,7 +179,7 @@ def minimize(
             if report:
                 report(value)
         if settled:  # that was the last, polishing step
-            return Optimum(theta, value, gradient, hessian, True, iterations, matrix=matrix)
+            return Optimum(theta, value, gradient, hessian, True, iterations)
         if ratio > 1e-4 and (gained > far or since_renewal > 20 + 3 * len(x)):
             matrix, since_renewal = objective.information() * np.outer(slope, slope), 0
         elif ratio > -1 or (usable and gain < far and -gained < 10 * far):

@@ -62,7 +62,7 @@ class Pooled:
 
     def fit(self, beta: NDArray, coordinates: Coordinates) -> Optimum:
         loose = 1e-3 * len(self._knee)
-        return minimize(self, beta, coordinates, tolerance=loose, enough=2 * loose, max_iter=60, far=0)
+        return minimize(self, beta, coordinates, tolerance=loose, enough=None, max_iter=60, far=0)
 
 
 class Start:
@@ -141,19 +141,24 @@ class Start:
         scale, folded = np.ones(len(theta)), np.zeros(len(theta), bool)
         scale[:p] = self._fixed_scales()
         self._choose_residual(theta)
+        endpoint = self.problem.observations.endpoint[self.problem.rows]
         for k, c in enumerate(parameters.free):
             if c.transform is FOLDED:
-                scale[k], folded[k] = 0.3 * abs(theta[k]), True
+                least = 0 if k < p else 0.01 * (1 if "prop" in c.name else self._spread()[endpoint == c.endpoint][0])
+                scale[k], folded[k] = max(0.3 * abs(theta[k]), least), True
             elif c.transform is IDENTITY and k >= p:
                 effect = seam.jets[:, VARIANCE, 1 + seam.design.owner[k]] / seam.jets[:, VARIANCE, 0]
                 scale[k] = 1 / max(np.sqrt(np.mean(effect**2)), 1e-300) if effect.any() else 0.5
-        usual = iter(self._usual_sds() if any(np.isnan(b.given[: b.size]).any() for b in parameters.blocks) else ())
+        usual = iter(self._usual_sds())
         for block, part in zip(parameters.blocks, parameters.parts, strict=True):
-            sds = np.array([next(usual, np.nan) for _ in range(block.size)])
+            sds = np.array([next(usual) for _ in range(block.size)])
             defaults = np.r_[
                 np.full(block.size, sds.mean()) if block.structure.shared else sds, np.zeros(len(block.pairs))
             ]
             theta[part], sizes = block.coordinates(np.where(np.isnan(block.given), defaults, block.given))
+            sizes = np.maximum(
+                sizes, 0.3 * block.coordinates(defaults)[1]
+            )  # a start near zero says nothing of the scale
             scale[part], folded[part] = np.where(sizes > 0, 0.3 * sizes, 1), sizes > 0
         self.coordinates = Coordinates(scale, folded, parameters.limits())
         theta[:] = np.clip(theta, *self.coordinates.limits)

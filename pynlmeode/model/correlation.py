@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,12 @@ class Cor(Structure):
     def between(self, a: NDArray, b: NDArray, values: NDArray) -> NDArray:
         """Correlations of different residuals at positions ``a`` and ``b`` (coordinates on the last axis)."""
         known = [self.distance(a - b), *values]
-        first, *rest = (symbol(("argument", i)) for i in range(len(known)))
-        return np.broadcast_to(evaluate(self.at(first, rest), lambda leaf: known[leaf.value[1]]), known[0].shape)
+        return np.broadcast_to(evaluate(self._expression, lambda leaf: known[leaf.value[1]]), known[0].shape)
+
+    @cached_property
+    def _expression(self) -> Expr:
+        distance, *values = (symbol(("argument", i)) for i in range(1 + len(self.defaults(1, 1))))
+        return self.at(distance, values)
 
     def distance(self, difference: NDArray) -> NDArray:
         return np.abs(difference[..., 0])
@@ -116,6 +121,13 @@ class CorSymm(Cor):
         return (matrix + matrix.T)[a[..., 0].astype(int) - 1, b[..., 0].astype(int) - 1]
 
 
+def _stationary(phi: NDArray) -> bool:
+    """Whether every partial autocorrelation, by the Durbin-Levinson recursion run backward, lies within (-1, 1)."""
+    while len(phi) and abs(phi[-1]) < 1:
+        phi = (phi[:-1] + phi[-1] * phi[-2::-1]) / (1 - phi[-1] ** 2)
+    return not len(phi)
+
+
 class CorARMA(Cor):
     """ARMA(p, q) residuals, with ``correlation.phi1``, ... and ``correlation.theta1``, ...; ``value`` lists both."""
 
@@ -135,14 +147,14 @@ class CorARMA(Cor):
     def between(self, a: NDArray, b: NDArray, values: NDArray) -> NDArray:
         # Brockwell & Davis (1991), section 3.3: gamma_k - sum(phi_i gamma_(k-i)) = sum(theta_j psi_(j-k)).
         lags = self.distance(a - b).astype(int)
-        phi, theta = values[: self.p], np.r_[1, values[self.p :]]
-        if np.any(np.abs(np.r_[np.roots(np.r_[1, -phi]), np.roots(theta)]) >= 1):
-            return np.full(lags.shape, np.nan)  # not stationary, or not invertible
+        phi, theta = values[: self.p], np.append(1, values[self.p :])
+        if not (_stationary(phi) and _stationary(-theta[1:])):
+            return np.full(lags.shape, np.nan)
         psi = theta.copy()
         for j in range(1, self.q + 1):
             psi[j] += phi[:j] @ psi[j - 1 :: -1][: self.p]
         size = max(self.p, self.q) + 1
-        system, gamma = np.eye(size), np.zeros(max(size, lags.max() + 1))
+        system, gamma = np.eye(size), np.zeros(max(size, lags.max(initial=0) + 1))
         for k in range(size):
             np.subtract.at(system[k], np.abs(k - np.arange(1, self.p + 1)), phi)
             gamma[k] = theta[k:] @ psi[: len(theta[k:])]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from pynlmeode.model.expression import Expr, constant, names, substitute, symbol
@@ -22,7 +22,7 @@ class Equations:
     expressions by name; for ``"diffusion"``, by state and Wiener process.
     """
 
-    def __init__(self, text: str, functions: Mapping[str, Callable[..., Expr]], parameters: Sequence[str]) -> None:
+    def __init__(self, text: str, functions: Mapping[str, Callable[..., Expr]], own_pi: bool) -> None:
         parser = Parser(text, "equations", functions)
         self.lines: dict[str, dict] = {kind: {} for kind in ("name", "d/dt", "initial", "diffusion", *DOSE_PROPERTIES)}
         places: dict[tuple[str, str], Token] = {}
@@ -59,9 +59,7 @@ class Equations:
         except CycleError as error:
             cycle = error.args[1][::-1]
             parser.fail(f"defined in terms of itself ({' -> '.join(cycle)})", places["name", cycle[0]])
-        self._meanings: dict[Expr, Expr] = (
-            {} if "pi" in (*self.states, *parameters) else {symbol("pi"): constant(math.pi)}
-        )
+        self._meanings: dict[Expr, Expr] = {} if own_pi or "pi" in self.states else {symbol("pi"): constant(math.pi)}
         for name in order:
             self._meanings[symbol(name)] = self.resolve(defined[name])
         for kind, group in self.lines.items():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import lru_cache
 from textwrap import dedent, indent
 from types import MappingProxyType
 from typing import Any
@@ -109,7 +109,13 @@ class Model:
         if bar:
             raise ModelError("A formula in fixed takes no '|'. Groups go in groups or random.")
         declared = [*terms, *(name for pd in self.levels for block in pd.blocks for name in block.terms)]
-        self._set(system=Equations(self.equations, self.functions, [*declared, *map(_stem, (*self.start, *self.hold))]))
+        self._set(
+            system=_equations(
+                self.equations,
+                tuple(self.functions.items()),
+                "pi" in [*declared, *map(_stem, (*self.start, *self.hold))],
+            )
+        )
         self._read_endpoints()
         self._read_parameters(terms, declared)
         _choose("same_row", self.same_row, (None, *SAME_ROW))
@@ -140,9 +146,17 @@ class Model:
             equations="\n".join(self.equations) if isinstance(self.equations, list | tuple) else self.equations or "",
             fixed=self.fixed or (),
         )
-        for name, value in self.arguments().items():
+        if not isinstance(self.equations, str):
+            raise ModelError(f"equations must be text, not {type(self.equations).__name__}.")
+        for name, value in list(vars(self).items()):
             if isinstance(value, Mapping):
-                self._set(**{name: MappingProxyType(copy.deepcopy(value))})
+                self._set(
+                    **{
+                        name: MappingProxyType(
+                            {key: tuple(item) if isinstance(item, list) else item for key, item in value.items()}
+                        )
+                    }
+                )
             elif isinstance(value, list):
                 self._set(**{name: tuple(value)})
 
@@ -280,6 +294,12 @@ class Model:
 def by_endpoint(given: Any, key: str | None) -> Any:
     """An argument's value for one endpoint, whether it was given once or in a dict."""
     return {label(k): value for k, value in given.items()}.get(key) if isinstance(given, Mapping) else given  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)
+def _equations(text: str, functions: tuple[tuple[str, Function], ...], own_pi: bool) -> Equations:
+    """Kept, since a study updates one model many times."""
+    return Equations(text, dict(functions), own_pi)
 
 
 def _rebuild(arguments: dict[str, Any]) -> Model:

@@ -69,6 +69,10 @@ class Block:
             self._free = np.unique(self._tied[~self.held])
 
     @property
+    def linear(self) -> bool:
+        return self._free is None
+
+    @property
     def count(self) -> int:
         return len(self._basis if self._free is None else self._free)
 

@@ -59,6 +59,7 @@ class Layout:
     def __init__(self, parameters: Parameters, schedule: Schedule, needed: set[str], whole_subjects: bool) -> None:
         """Only the ``needed`` parameters' covariates are read. With ``whole_subjects``, each subject is one run."""
         self.parameters, self._schedule, self._needed = parameters, schedule, needed
+        self._slopes: NDArray | None = None
         groups = [codes[schedule.event] for codes in schedule.observations.groups]
         self.subject = groups[0]
         self.n_subjects = int(schedule.observations.groups[0].max()) + 1
@@ -153,6 +154,10 @@ class Layout:
         """L for a subject's whole eta, and its derivative in each of the random effects' parameters."""
         parameters, size = self.parameters, len(self.design.carrier)
         free = len(parameters.free)
+        if self._slopes is not None:
+            return (theta[free:] @ self._slopes.reshape(len(self._slopes), size * size)).reshape(
+                size, size
+            ), self._slopes
         root, slopes = np.zeros((size, size)), np.zeros((parameters.size - free, size, size))
         at = [level.first for level in self.levels]
         for block, part in zip(parameters.blocks, parameters.parts, strict=True):
@@ -161,4 +166,5 @@ class Layout:
                 span = slice(first, first + block.size)
                 root[span, span], slopes[part.start - free : part.stop - free, span, span] = own, own_slopes
             at[block.level] += block.size
+        self._slopes = slopes if all(block.linear for block in parameters.blocks) else None
         return root, slopes

@@ -48,6 +48,7 @@ class Fit:
 
     @cached_property
     def problem(self) -> Problem:
+        """The model bound to the data; for the package's own use."""
         return Problem(self.model, self.data, parameters=self._parameters)
 
     # The likelihood
@@ -211,6 +212,7 @@ class Fit:
 
     @cached_property
     def predictor(self) -> Predictor:
+        """The estimates, ready for other data; for the package's own use."""
         numerics = Numerics(min(self.settings.rtol, PREDICTION_RTOL), self.settings.solver)
         theta = self._parameters.vector(self.estimate.values)
         return Predictor(self._parameters, theta, effect_tables(self.problem, self.estimate.eta), numerics)

@@ -70,12 +70,14 @@ def test_gradient_with_censoring(method, limit):
 
 
 @pytest.mark.parametrize("reml", [False, True])
-@pytest.mark.parametrize("correlation", [None, pn.CorARMA([0.3, 0.1], p=1, q=1)])
+@pytest.mark.parametrize(
+    "correlation", [None, pn.CorAR1(0.3), pn.CorARMA([0.3, 0.1], p=1, q=1), pn.CorARMA(0.3, p=1, fixed=True)]
+)
 def test_linear_mixed_model_against_dense_algebra(reml, correlation):
     model = THEOPH.update(random="ka + CL ~ 1", error="combined", correlation=correlation, start={"cor(ka, CL)": 0.2})
     seam = seam_for(model, theoph(), order=1)
     start = Start(seam)
-    lme, variation = LinearMixed(seam, reml, start.coordinates.scale[3:]), start.theta[3:]
+    lme, variation = LinearMixed(seam, reml), start.theta[3:]
     seam.evaluate(start.theta)
     lme.linearise()
     value, gradient = lme.evaluate(variation)
@@ -83,7 +85,8 @@ def test_linear_mixed_model_against_dense_algebra(reml, correlation):
     z, x, w = lme.matrix[:, :2], lme.matrix[:, 2:5], lme.matrix[:, 5]
     same, sd = seam.problem.subject[:, None] == seam.problem.subject, np.sqrt(seam.jets[:, 1, 0])
     lag = np.abs(np.subtract.outer(np.arange(132), np.arange(132)))
-    first = (1 + 0.3 * 0.1) * (0.3 + 0.1) / (1 + 2 * 0.3 * 0.1 + 0.1**2) if correlation else 0
+    ma = sum(correlation.value[1:]) if correlation else -0.3
+    first = (1 + 0.3 * ma) * (0.3 + ma) / (1 + 2 * 0.3 * ma + ma**2)
     v = same * (
         z @ seam.problem.parameters.covariances(start.theta)[0] @ z.T
         + np.outer(sd, sd) * np.where(lag, first * 0.3 ** (lag - 1.0), 1)

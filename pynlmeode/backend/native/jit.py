@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from pynlmeode.backend.native.structs import Struct
@@ -81,5 +83,10 @@ class Kernel:
                 struct = function.__globals__[next(iter(function.__annotations__.values()))]
                 function.__qualname__ = f"{function.__name__}_{_fingerprint(function.__module__)}"
                 signature = numba.int64(struct.numba_type, numba.int64)
-                self._compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+                compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
+                try:
+                    self._compiled = compiler(function)
+                except (pickle.UnpicklingError, EOFError, ValueError):  # a damaged cache file
+                    FunctionCache(function).flush()
+                    self._compiled = compiler(function)
                 self._call = _PROTOTYPE(self._compiled.address)

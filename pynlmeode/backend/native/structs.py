@@ -6,6 +6,7 @@ a bare view: it has ``len`` and whole-number indices, and fewer indices than dim
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from typing import Any, ClassVar, Self
 
@@ -55,7 +56,15 @@ _FIELD_TYPES = {
     "Rows": ViewType(types.float64, 2, lanes=True),
     "Blocks": ViewType(types.float64, 3, lanes=True),
 }
-_DTYPES = {types.int64: np.dtype(np.int64), types.float64: np.dtype(np.float64)}
+
+
+def _address(array: Any) -> int:
+    # Several times faster than array.ctypes, which a small fit would feel.
+    return (
+        ctypes.addressof(ctypes.c_char.from_buffer(array))
+        if array.size and array.flags.writeable
+        else array.ctypes.data
+    )
 
 
 class Struct:
@@ -75,26 +84,26 @@ class Struct:
         cls.numba_type = _FIELD_TYPES[cls.__name__] = StructType(f"{cls.__module__}.{cls.__name__}", fields)
 
     def __init__(self, **values: Any) -> None:
-        words = np.zeros(self._size, np.int64)
-        vars(self).update(_words=words, address=words.ctypes.data)
+        words = (ctypes.c_int64 * self._size)()
+        vars(self).update(_words=words, address=ctypes.addressof(words))
         for name, value in values.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         at, kind = self.numba_type.fields[name]
-        if isinstance(kind, ViewType):
-            value = np.ascontiguousarray(value, _DTYPES[kind.element])
-            self._words[at : at + 1 + kind.ndim] = (value.ctypes.data, *value.shape)
+        if type(kind) is ViewType:
+            value = np.ascontiguousarray(value, kind.element.name)
+            self._words[at : at + 1 + kind.ndim] = (_address(value), *value.shape)
         elif kind is types.float64:
-            self._words.view(np.float64)[at] = value
+            ctypes.c_double.from_buffer(self._words, 8 * at).value = value
         else:
-            self._words[at] = value.address if isinstance(kind, StructType) else value
+            self._words[at] = value.address if type(kind) is StructType else int(value)
         vars(self)[name] = value
 
     def replace(self, **values: Any) -> Self:
         """A struct that shares all the other arrays with this one."""
         twin = type(self)()
-        twin._words[:] = self._words
+        twin._words[:] = self._words[:]
         vars(twin).update(vars(self) | vars(twin))
         for name, value in values.items():
             setattr(twin, name, value)
@@ -107,7 +116,7 @@ def rows(*shape: int) -> Any:
     for length in shape:
         size *= length
     memory = np.zeros(size + LANES)
-    skip = -memory.ctypes.data // 8 % LANES
+    skip = -_address(memory) // 8 % LANES
     return memory[skip : skip + size].reshape(*shape, LANES)
 
 
