@@ -55,7 +55,8 @@ def vpc(
     ]
     each = len(strata) // len(chosen)
     across = each if 1 < each <= 4 else len(strata) if len(strata) < 4 else 4
-    figure, axes = style.panels(len(strata), across, (5.2, 3.6) if len(strata) == 1 else (3.7, 3.1))
+    taller = 0.8 * any(table["statistic"].isin(SIDES).any() for *_, table in strata)
+    figure, axes = style.panels(len(strata), across, (5.2, 3.6 + taller) if len(strata) == 1 else (3.7, 3.1 + taller))
     leaders: dict[int, Axes] = {}
     for ax, (keys, own, table) in zip(axes, strata, strict=True):
         k, shares = observed.endpoint[own[0]], table["statistic"].isin(SIDES)
@@ -90,10 +91,14 @@ def _ribbon(ax: Axes, rows: pd.DataFrame, central: bool, line: str = "", band: s
 
 
 def _censored_panel(ax: Axes, table: pd.DataFrame, x: str) -> None:
-    """Hung under the panel, so that the layout makes room for it."""
+    """It takes the lower quarter of the panel's place."""
     from matplotlib.ticker import PercentFormatter
 
-    under = ax.inset_axes((0, -0.42, 1, 0.33), sharex=ax)
+    place = ax.get_subplotspec()
+    assert place is not None
+    parts = place.subgridspec(2, 1, height_ratios=(3, 1), hspace=0)
+    ax.set_subplotspec(parts[0])
+    under = ax.figure.add_subplot(parts[1], sharex=ax)
     style.tidy(under)
     for side, rows in table.groupby("statistic", sort=False):
         _ribbon(under, rows, side == "below")

@@ -51,6 +51,7 @@ def simulate(
     data = source.data if data is None and isinstance(source, Fit) else data
     own = [name for name in output_names(output) if name not in ("PRED", "IPRED")]
     simulator = Simulator(source, data, output_expressions(model, own), Numerics(rtol, solver, threads))
+    simulator.refuse_too_many(n)
     theta = simulator.theta(random, error)
     for_theta, for_subjects, for_error = rng.spawn(3)
     draws = _thetas(simulator, theta, uncertainty, n, for_theta)

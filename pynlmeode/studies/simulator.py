@@ -28,7 +28,7 @@ from pynlmeode.studies.population import model_theta
 
 RTOL = 1e-7
 BATCH = 32 * LANES  # a small design is repeated until it has about this many subjects, to fill the vector lanes
-MAX_VALUES = 200_000_000  # rows times replicates
+MAX_VALUES = 50_000_000  # rows times replicates
 
 
 def reads_labels(problem: Problem, outputs: Sequence[Expr] = ()) -> bool:
@@ -109,11 +109,16 @@ class Simulator:
             return 1
         return max(min(n // 4, BATCH // problem.n_subjects, 100_000 // len(problem.data)), 1)
 
+    def refuse_too_many(self, n: int) -> None:
+        if n * len(self.data) > MAX_VALUES:
+            raise ModelError(
+                f"{n:,} replicates of {len(self.data):,} rows pass the limit of {MAX_VALUES:,} rows. Simulate in parts."
+            )
+
     def true_values(self, theta: NDArray, n: int, rng: np.random.Generator, random: bool = True) -> NDArray:
         """The outputs of ``n`` sets of new subjects, by replicate, row and output."""
         problem = self.problem
-        if n * len(problem.data) > MAX_VALUES:
-            raise ModelError(f"{n:,} replicates of {len(problem.data):,} rows pass the limit of {MAX_VALUES:,} rows.")
+        self.refuse_too_many(n)
         eta = np.zeros((n, problem.n_subjects, problem.n_effects))
         if random and problem.n_effects:
             eta = rng.standard_normal(eta.shape) @ problem.layout.root(theta)[0].T

@@ -58,7 +58,7 @@ def is_drawn(ax, x, y):
         ("qq", {}, 4),
         ("acf", {}, 2),
         ("random_effects", {"log": True}, 4),
-        ("vpc", {"by": "ARM", "log": True, "prediction_corrected": True, "n": 20}, 4),
+        ("vpc", {"by": "ARM", "log": True, "prediction_corrected": True, "n": 20}, 6),
         ("npde", {"log": True, "n": 100, "endpoint": 1}, 4),
         ("predictive_check", {"statistics": "auc", "by": "ARM", "log": True, "n": 20}, 2),
     ],
@@ -129,7 +129,7 @@ def test_the_vpc_draws_its_table(pkpd):
     pd.testing.assert_frame_equal(figure.table, pn.vpc(pkpd, n=30))
     for ax, query in (
         (figure.axes[1], "DVID == 2 and statistic == '95%'"),
-        (figure.axes[0].child_axes[0], "statistic == 'below'"),
+        (figure.axes[2], "statistic == 'below'"),
     ):
         assert is_drawn(ax, *figure.table.query(query)[["x", "observed"]].to_numpy().T)
 

@@ -45,7 +45,7 @@ def test_the_tables_match_scipy(fit, study):
 
 
 def test_intervals_cover_over_a_thousand_replicates():
-    study = pn.bootstrap(BOLUS, 1000, data=pn.regimen(100, TIMES, subjects=200), seed=1, n_jobs=2, covariance="hessian")
+    study = pn.bootstrap(BOLUS, 1000, data=pn.regimen(100, TIMES, subjects=200), seed=1, n_jobs=2)
     summary = study.summary()
     assert (summary["intervals"] == 1000).all()
     np.testing.assert_allclose(summary["coverage"], 0.95, atol=0.021)  # three binomial SDs

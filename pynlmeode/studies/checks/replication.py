@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pynlmeode.errors import ModelError
 from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import generator, whole_number
@@ -16,6 +17,7 @@ from pynlmeode.studies.observed import Observed
 from pynlmeode.studies.simulator import Simulator
 
 AT_ONCE = 2_000_000  # simulated values
+MAX_SIMULATIONS = 100_000
 
 
 class Replication:
@@ -23,6 +25,8 @@ class Replication:
 
     def __init__(self, source: Model | Fit, data: pd.DataFrame | None, n: int, seed: Any) -> None:
         self.n, self.rng = whole_number(n, "n", 2), generator(seed)
+        if n > MAX_SIMULATIONS:
+            raise ModelError(f"n is past the limit of {MAX_SIMULATIONS:,} simulations.")
         self.simulator = simulator = Simulator(source, data)
         self.observed = Observed(simulator.problem.observations, simulator.assay.rows)
 

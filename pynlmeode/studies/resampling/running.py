@@ -76,6 +76,7 @@ def bootstrap(
     if folder:
         folder.claim(seed, _description(source, kind, sampler, column_names(strata), arms))
         done = folder.read(n, arms)
+    # Workers that are threads of this process change its warning filters, which are put back afterwards.
     with Progress("bootstrap", " replicates", n, progress) as bar, warnings.catch_warnings():
         bar.advance(len(done))
         failed = sum(bool(record["cause"]) for records in done.values() for record in records)
