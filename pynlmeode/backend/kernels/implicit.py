@@ -55,7 +55,7 @@ def radau(w: Engine, order: int) -> int:
         converged = _collocate(w, active, h)
         for i in range(n):
             y[i] = x[i] + work[Z + 2, i]
-        set_scale(w, y, model.count[1])
+        set_scale(w, y, n)
         error = _error(w, h) / slack
         good = judge(w, active, h, y, where(converged | (error >= HUGE / slack), where(converged, error, HUGE), 100.0))
         for i in range(n):
@@ -158,7 +158,7 @@ def _error(w: Engine, h: Lanes) -> Lanes:
     model, work, b = w.model, w.work, w.matrices[B1]
     generated(model.slopes, w.x, w.x, w.constants, work[F])
     error = spread(0.0)
-    for component in range(1 + model.directions):
+    for component in range(len(model.slot)):
         slot = model.slot[component]
         for j in range(model.states):
             i = slot[j]
