@@ -1,9 +1,11 @@
 """Nonlinear mixed-effects models with ODEs: Lindstrom-Bates and FOCE on one compiled backend."""
 
+from pynlmeode import plot
 from pynlmeode.data import check, datasets, read
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
 from pynlmeode.estimators.fitting import fit, refit
 from pynlmeode.estimators.likelihood import importance_likelihood, profile
+from pynlmeode.estimators.mcmc import Gamma, HalfNormal, InverseWishart, Normal, Posterior, Uniform, sample
 from pynlmeode.interface.nlme import gnls, nlme, nls_list
 from pynlmeode.interface.ode import nlme_ode
 from pynlmeode.model import library
@@ -14,6 +16,18 @@ from pynlmeode.model.variance import VarComb, VarConstPower, VarConstProp, VarEx
 from pynlmeode.results.comparison import anova, compare
 from pynlmeode.results.fit import Fit, load
 from pynlmeode.results.prediction import predict
+from pynlmeode.studies import (
+    Study,
+    bootstrap,
+    exposure,
+    npde,
+    npde_test,
+    predictive_check,
+    regimen,
+    sequential,
+    simulate,
+    vpc,
+)
 from pynlmeode.version import __version__
 
 __all__ = [
@@ -28,13 +42,20 @@ __all__ = [
     "DataError",
     "DataWarning",
     "Fit",
+    "Gamma",
+    "HalfNormal",
+    "InverseWishart",
     "Model",
     "ModelError",
+    "Normal",
     "PdBlocked",
     "PdCompSymm",
     "PdDiag",
     "PdIdent",
     "PdSymm",
+    "Posterior",
+    "Study",
+    "Uniform",
     "VarComb",
     "VarConstPower",
     "VarConstProp",
@@ -44,9 +65,11 @@ __all__ = [
     "VarPower",
     "__version__",
     "anova",
+    "bootstrap",
     "check",
     "compare",
     "datasets",
+    "exposure",
     "fit",
     "gnls",
     "importance_likelihood",
@@ -55,24 +78,17 @@ __all__ = [
     "nlme",
     "nlme_ode",
     "nls_list",
+    "npde",
+    "npde_test",
+    "plot",
     "predict",
+    "predictive_check",
     "profile",
     "read",
     "refit",
+    "regimen",
+    "sample",
+    "sequential",
+    "simulate",
+    "vpc",
 ]
-
-_LAZY = {
-    "plot": "pynlmeode.plot",
-    "sequential": "pynlmeode.studies.sequential",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib.util
-
-    if name in _LAZY:
-        return importlib.import_module(_LAZY[name])
-    for module in ("pynlmeode.studies", "pynlmeode.estimators.mcmc"):
-        if importlib.util.find_spec(module) and name in getattr(importlib.import_module(module), "__all__", ()):
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(f"module 'pynlmeode' has no attribute {name!r}")

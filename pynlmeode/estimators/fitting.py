@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataError, ModelError
 from pynlmeode.estimators.methods import Outcome, Report, conditional, lindstrom_bates, refuse_unserved
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.estimators.starts import Start
@@ -141,11 +141,7 @@ def _check_data(problem: Problem, settings: Settings) -> None:
                 "SIM varies within a subject, so replicates would be fitted as one person. Fit one, as in "
                 "data[data.SIM == 1], or simulate with renumber=True."
             )
-    if len(missing := observations.missing):
-        place = observations.columns.place(missing)
-        warnings.warn(
-            f"Left out for having no response: {place}. Set MDV = 1 there to say so.", DataWarning, stacklevel=3
-        )
+    observations.warn_of_missing()
 
 
 def _rank(outcome: Outcome) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import find_column, find_with_aliases, group_codes, numeric
 from pynlmeode.data.events import read_events
-from pynlmeode.errors import DataError
+from pynlmeode.errors import DataError, DataWarning
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
 from pynlmeode.model.model import Endpoint, Model, by_endpoint
 from pynlmeode.model.parser import suggest
@@ -68,6 +69,13 @@ class Observations:
         subject, rows = self.events.subject, self.events.row
         levels = [self.grouping[: k + 1] for k in range(max(len(self.grouping), 1))]
         return [subject if columns == self.subject else group_codes(self.data, columns)[rows] for columns in levels]
+
+    def warn_of_missing(self) -> None:
+        if len(self.missing):
+            message = (
+                f"Left out for having no response: {self.columns.place(self.missing)}. Set MDV = 1 there to say so."
+            )
+            warnings.warn(message, DataWarning, stacklevel=4)
 
     def _endpoints(self, optional: bool) -> NDArray:
         """Each row's position among the model's endpoints, or -1."""
