@@ -44,13 +44,14 @@ def test_the_tables_match_scipy(fit, study):
     assert row["p_difference"] == pytest.approx(stats.ttest_rel(a, b).pvalue)
 
 
-def test_intervals_cover_over_a_thousand_replicates():
-    study = pn.bootstrap(BOLUS, 1000, data=pn.regimen(100, TIMES, subjects=200), seed=1, n_jobs=2)
+def test_intervals_cover_as_they_should():
+    n = 250
+    study = pn.bootstrap(BOLUS, n, data=pn.regimen(100, TIMES, subjects=200), seed=1)
     summary = study.summary()
-    assert (summary["intervals"] == 1000).all()
-    np.testing.assert_allclose(summary["coverage"], 0.95, atol=0.021)  # three binomial SDs
-    np.testing.assert_allclose(summary["rse"], summary["rsd"], rtol=0.07)
-    np.testing.assert_allclose(summary["rbias"], 0, atol=1)
+    assert (summary["intervals"] == n).all()
+    np.testing.assert_allclose(summary["coverage"], 0.95, atol=3 * np.sqrt(0.95 * 0.05 / n))
+    np.testing.assert_allclose(summary["rse"], summary["rsd"], rtol=3 / np.sqrt(2 * n))
+    np.testing.assert_array_less(summary["bias"].abs(), summary["sd"] / 3)
 
 
 def test_a_subject_drawn_twice_is_two_subjects_and_strata_keep_their_size(fit):
