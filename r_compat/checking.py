@@ -13,7 +13,7 @@ import pynlmeode as pn
 from pynlmeode.data.columns import group_codes
 from pynlmeode.results.estimate import METHODS
 from r_compat.errors import InexpressibleError, RError, RUnavailableError
-from r_compat.refitting import RFit, run
+from r_compat.refitting import TIMEOUT, RFit, run
 from r_compat.report import Report
 from r_compat.translation import Translation, bind
 
@@ -60,16 +60,18 @@ class Comparison:
         self.fit, self.theirs, self.limits = fit, theirs, limits
         self.names = list(translation.reported)
         self.boundary, self.r_boundary = (self._boundary(one) for one in (fit, theirs))
-        errors = theirs.bse.fillna(0)
+        # gnls() leaves out sqrt(N / (N - p)) when its sigma is held, as it is for a combined error.
+        self.rescaled = translation.sigma_held and not fit.model.levels
+        errors = theirs.bse * (np.sqrt(fit.nobs / (fit.nobs - len(theirs.bse))) if self.rescaled else 1)
         effects, predictions = dict(self._effects()), dict(self._predictions())
         parts = [
             _rows("likelihood", pd.Series({"log-likelihood": fit.llf}), theirs.llf, limits.llf),
-            _rows("fixed effect", fit.params, theirs.params, limits.in_se * errors),
+            _rows("fixed effect", fit.params, theirs.params, limits.in_se * errors.fillna(0)),
             _rows(
                 "standard error",
                 fit.bse.rename("se({})".format),
-                theirs.bse,
-                limits.se * errors if fit.settings.covariance else np.nan,
+                errors,
+                limits.se * errors.fillna(0) if fit.settings.covariance else np.nan,
             ),
             self._variances(),
             *(_furthest(rows, f"effect({name})") for name, rows in effects.items()),
@@ -89,7 +91,9 @@ class Comparison:
         values = one.estimates["estimate"]
         found = [name for name in self.names if name.startswith("cor(") and abs(values[name]) > 0.999]
         for level, column, name in self._sds():
-            if np.sqrt(np.mean(one.random_effects[level][column] ** 2)) <= 0.05 * values[f"sd({name})"]:
+            spread, sd = np.sqrt(np.mean(one.random_effects[level][column] ** 2)), values[f"sd({name})"]
+            # Modes that small say nothing, since they are found only to a tolerance.
+            if spread <= 0.05 * sd or sd <= 1e-9 * self.theirs.bse.min():
                 found.append(f"sd({name})")
         return found
 
@@ -151,6 +155,8 @@ def _notes(fit: pn.Fit, translation: Translation, found: Comparison, agrees: boo
         yield "The fit here has not converged."
     if found.unjudged:
         yield f"At zero in both fits, or undefined for that reason, and so not judged: {', '.join(found.unjudged)}."
+    if found.rescaled:
+        yield "R's standard errors are shown times sqrt(N / (N - p)), which gnls() leaves out when its sigma is held."
     if translation.effects.separate:
         yield (
             "nlme's gradient is wrong for covariates that vary in time, as it ignores their earlier values. The script "
@@ -175,27 +181,29 @@ def _notes(fit: pn.Fit, translation: Translation, found: Comparison, agrees: boo
         yield f'R has {", ".join(stuck)} at zero, where its logarithm of an SD can stick. Try start="estimates".'
     if fit.model.bounds:
         yield "R does not know the model's bounds."
-    if theirs.tolerance > 1e-3:
-        yield f"R converged only at the loose pnlsTol = {theirs.tolerance:g}, so it may be short of its own answer."
+    if not theirs.tight:
+        yield "R converged only at a loose tolerance, so it may be short of its own answer."
 
 
-def crosscheck(fit: pn.Fit, *, start: str = "model") -> Report:
+def crosscheck(fit: pn.Fit, *, start: str = "model", timeout: float = TIMEOUT) -> Report:
     """Fit the same model and data by R's ``nlme()`` or ``gnls()``, and compare. See ``report.agrees`` and ``.table``.
 
     R starts from the model's starting values, or with ``start="estimates"`` from this fit's. A fit by any method but
     ``"lb"`` is a different approximation from R's, and is judged more loosely. If R is missing, fails, or cannot
-    express the model, the report says so and does not agree.
+    express the model, the report says so and does not agree. R gets ``timeout`` seconds.
     """
     if not isinstance(fit, pn.Fit):
         raise pn.ModelError(f"crosscheck takes a Fit, not {type(fit).__name__}. Call pn.fit first.")
     if start not in ("model", "estimates"):
         raise pn.ModelError(f'start must be "model" or "estimates", not {start!r}.')
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise pn.ModelError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     seconds, translation = {"ours": fit.seconds, "R": np.nan}, None
     try:
         problem = bind(fit.model, fit.data)
         values = dict(zip(problem.parameters.names, fit.estimate.values, strict=True)) if start == "estimates" else None
         translation = Translation(problem, values, fit.settings.reml)
-        theirs = run(translation)
+        theirs = run(translation, timeout)
     except InexpressibleError as error:
         return Report("inexpressible", f"Not checked: {error}", seconds)
     except RUnavailableError as error:

@@ -106,6 +106,7 @@ class Effects:
             cor[i, j] = cor[j, i] = self._start.get(name, 0)
         relative = (cor * np.outer(sd, sd) / self._sigma**2)[np.ix_(list(at), list(at))]
         value = None
-        if np.isfinite(relative).all() and np.linalg.eigvalsh(relative)[0] > 0:
+        # pdIdent takes no start before it has names.
+        if kind is not pn.PdIdent and np.isfinite(relative).all() and np.linalg.eigvalsh(relative)[0] > 0:
             value = call("matrix", call("c", *(f"{x:.12g}" for x in relative.ravel())), number(len(at)))
         yield call(_CLASSES[kind] if len(at) > 1 else "pdDiag", value=value, form=formulas)

@@ -14,13 +14,15 @@ from r_compat import session
 from r_compat.frames import data_frame
 from r_compat.translation import Translation, bind
 
+TIMEOUT = 600.0  # seconds
+
 
 @dataclass(frozen=True, repr=False)
 class RFit:
     """What R found, named as in a ``Fit``. R's failure to converge is an error, so ``converged`` is always true.
 
-    ``predictions`` has ``PRED``, ``IPRED`` and the residual ``SD`` of each observation. ``tolerance`` is the tightest
-    ``pnlsTol`` at which R converged.
+    ``predictions`` has ``PRED``, ``IPRED`` and the residual ``SD`` of each observation. ``tight`` is false if R
+    converged only at a loose tolerance.
     """
 
     llf: float
@@ -30,7 +32,7 @@ class RFit:
     random_effects: dict[str, pd.DataFrame]
     predictions: pd.DataFrame
     seconds: float
-    tolerance: float
+    tight: bool
     version: str
     converged: bool = True
 
@@ -51,13 +53,15 @@ def _estimates(translation: Translation, found: dict) -> pd.DataFrame:
     return pd.DataFrame(np.transpose(columns), parameters.names, ["estimate", "se", "lower", "upper"])
 
 
-def run(translation: Translation) -> RFit:
+def run(translation: Translation, timeout: float = TIMEOUT) -> RFit:
     """Fit in embedded R. Raises ``RError`` if R fails."""
     problem, effects = translation.problem, translation.effects
     with session.LOCK:
         session.require("nlme", *["deSolve"] * bool(problem.model.states))
         records, began = data_frame(translation.frame), time.perf_counter()
-        found = session.plain(session.call(session.source("running.R"), translation.helpers, translation.body, records))
+        found = session.plain(
+            session.call(session.source("running.R"), translation.helpers, translation.body, records, float(timeout))
+        )
     seconds, grouping = time.perf_counter() - began, problem.observations.grouping
     tables = {}
     for level, (own, values) in enumerate(zip(effects.effects, found["effects"], strict=True)):
@@ -77,7 +81,7 @@ def run(translation: Translation) -> RFit:
         random_effects=tables,
         predictions=predictions.iloc[np.argsort(problem.rows)],
         seconds=seconds,
-        tolerance=found["tolerance"][0],
+        tight=found["tight"][0],
         version=found["version"][0],
     )
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import pynlmeode as pn
-from pynlmeode.model.expression import ONE, Expr, leaves, level, symbol
+from pynlmeode.model.expression import ONE, Expr, constant, leaves, level, symbol
 from pynlmeode.model.functions import ifelse
 from pynlmeode.model.transforms import Scalar
 from pynlmeode.model.variance import FITTED, Context, Var
@@ -59,7 +59,7 @@ class Variance:
         sizes = [1.0 if c is None else start[c.name] for c in scales]
         held = [k for k, c in enumerate(scales) if c is None or c.held]
         first = held[0] if held else 0
-        self.size, self.sigma = sizes[first], number(sizes[first]) if held else None
+        self.size, self.sigma = sizes[first], "1" if held else None
 
         several = len(model.endpoints) > 1
         masks = [level(symbol(model.endpoint), endpoint.key) if several else ONE for endpoint in model.endpoints]
@@ -74,6 +74,11 @@ class Variance:
                 self._function(pn.VarPower(), {"": mask}, {("power", ""): (1.0, True)})
             for factor in _factors(function) if function else ():
                 self._factor(factor, mask, problem.rows[problem.observations.endpoint[problem.rows] == k], owned[k])
+        # nlme's log-likelihood is wrong with sigma held at anything but 1, so that value goes into the weights.
+        if held and self.size != 1:
+            self._parts.append(f"varFixed(~ {records.derive(constant(self.size**2), 'held_variance')})")
+            self._common += f" * {number(self.size)}"
+            self.size = 1.0
         for endpoint, c in zip(model.endpoints, scales, strict=True):
             if c and not c.held:
                 self.reported[c.name] = " * ".join(filter(None, [self._common, ratios.get(str(endpoint.key))]))
@@ -197,5 +202,6 @@ def correlation(records: Records, start: Mapping[str, float]) -> tuple[str | Non
     if isinstance(structure, pn.CorExp):
         options |= {"nugget": str(structure.nugget).upper(), "metric": syntax.string(structure.metric)}
     text = call(_r_class(structure), call("c", *(number(start[c.name]) for c in own)), form=form, **options)
+    text = call("by_row", text) if isinstance(structure, pn.CorExp) else text
     estimates = "coef(fit$modelStruct$corStruct, unconstrained = FALSE)"
     return text, {c.name: f"{estimates}[[{k}]]" for k, c in enumerate(own, 1) if not c.held}

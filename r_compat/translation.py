@@ -13,7 +13,7 @@ import pandas as pd
 import pynlmeode as pn
 from pynlmeode.estimators.starts import Start
 from pynlmeode.model.equations import DOSE_PROPERTIES
-from pynlmeode.model.expression import ONE, ZERO, Expr, names
+from pynlmeode.model.expression import ONE, ZERO, Expr, dependents, names, symbol
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
 from pynlmeode.problem.seam import Numerics, Seam
@@ -52,6 +52,17 @@ def bind(model: pn.Model, data: pd.DataFrame) -> Problem:
     return problem
 
 
+def _is_linear(model: pn.Model) -> bool:
+    """Whether the derivatives are linear in the states."""
+    slopes = list(model.system.lines["d/dt"].values())
+    moving = dependents(slopes, map(symbol, model.states))
+    linear = {"mul": ([True, False], [False, True]), "div": ([True, False],)}
+    return all(
+        node.op in ("symbol", "add", "sub", "neg") or [arg in moving for arg in node.args] in linear.get(node.op, ())
+        for node in moving
+    )
+
+
 class Translation:
     """``body`` is R code that takes ``records`` (our ``frame``) and leaves nlme's ``fit``."""
 
@@ -64,6 +75,7 @@ class Translation:
         self.effects = effects = Effects(self.records, self.start, variance.size)
         structure, reported = correlation(self.records, self.start)
         self.reported = effects.reported | variance.reported | reported
+        self.sigma_held = variance.sigma is not None
         self._inputs: dict[str, None] = {}
         system = self._system()
         response = self.records.derive(by_endpoint(self.model, [e.response for e in self.model.endpoints]), "response")
@@ -157,6 +169,9 @@ class Translation:
                 parts |= {how: call("c", *map(string, columns))} if columns else {}
             if {"t", self.problem.observations.events.roles["TIME"]} & set(names(meanings.values())):
                 parts["timed"] = "TRUE"
+            # Finding steady states with lsoda takes minutes, which linear equations can be spared.
+            if len(self.problem.schedule.steady_rows()) and _is_linear(model):
+                parts["exponential"] = "TRUE"
         return long_call("list", [*parts.items(), ("covariates", call("c", *map(string, self._inputs)))])
 
     @property

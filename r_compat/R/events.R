@@ -64,7 +64,36 @@ in_order <- function(events) {
   take(events, which(events$lane[following] == events$lane))
 }
 
+# For dy/dt = A y + b, the exponential of [A b; 0 0] by Taylor's series, with scaling and squaring (Moler and Van Loan
+# 2003, method 3). Each lane's [A b] is a row, and E = exp(.) - I is what is squared, to keep small terms exact.
+propagate <- function(system, p, y, flow, gap) {
+  n <- nrow(y)
+  slopes <- function(k) {
+    p[system$states] <- lapply(1:n == k, function(value) rep(1 * value, ncol(y)))
+    t(by_state(system, "derivatives", p))
+  }
+  base <- slopes(0)
+  a <- gap * do.call(cbind, c(lapply(1:n, function(k) slopes(k) - base), list(base + t(matrix(flow, n)))))
+  if (!all(is.finite(a))) return(NaN)
+  i <- rep(1:n, n + 1)
+  j <- rep(0:n, each = n)
+  times <- function(a, b) {
+    total <- 0
+    for (k in 1:n) total <- total + a[, i + n * (k - 1), drop = FALSE] * b[, k + n * j, drop = FALSE]
+    total
+  }
+  halvings <- pmax(0, ceiling(log2(16 * rowSums(abs(a[, j < n, drop = FALSE])))))
+  e <- a <- a / 2^halvings
+  for (order in 8:2) e <- a + times(a, e) / order
+  for (k in seq_len(max(halvings))) {
+    part <- e[halvings >= k, , drop = FALSE]
+    e[halvings >= k, ] <- 2 * part + times(part, part)
+  }
+  y + t(Reduce(`+`, lapply(1:n, function(k) e[, j == k - 1, drop = FALSE] * y[k, ]), e[, j == n, drop = FALSE]))
+}
+
 advance <- function(system, inputs_at, y, flow, from, gap) {
+  if (isTRUE(system[["exponential"]])) return(propagate(system, inputs_at(from), y, flow, gap))
   n <- nrow(y)
   changing <- length(system$linear) || isTRUE(system$timed)
   p <- inputs_at(from)
@@ -75,7 +104,7 @@ advance <- function(system, inputs_at, y, flow, from, gap) {
     for (k in 1:n) p[[system$states[k]]] <- y[rows[[k]]]
     list(scale * (by_state(system, "derivatives", p) + flow))
   }
-  size <- pmax(apply(abs(y) + abs(flow) * scale, 1, max), 0)
+  size <- apply(abs(y) + abs(flow) * scale, 1, max)
   size[size == 0] <- if (any(size > 0)) min(size[size > 0]) else 1
   out <- tryCatch(suppressWarnings(deSolve::lsoda(
     c(y), 0:1, slopes, NULL, rtol = 1e-9, atol = rep(1e-13 * pmax(size, 1e-6), ncol(y)), tcrit = 1,

@@ -11,6 +11,26 @@ strata <- function(...) {
   colnames(tests)[max.col(tests != 0, "first")]
 }
 
+# A spatial correlation structure that nlme() and gnls() can use. They take its groups' offsets among the distances
+# for offsets among the rows, and so write past the end of their memory. This one gives them the latter.
+by_row <- function(structure) {
+  marked <- function(object) `class<-`(object, append(class(object), "corByRow", 1))
+  plain <- function(object) `class<-`(object, setdiff(class(object), "corByRow"))
+  methods <- list(
+    Dim = function(object, groups, ...) {
+      if (!missing(groups)) return(nlme::Dim(plain(object), groups))
+      within(nlme::Dim(plain(object)), start <- c(0, cumsum(len))[seq_along(len)])
+    },
+    Initialize = function(object, ...) marked(nlme::Initialize(plain(object), ...)),
+    `coef<-` = function(object, ..., value) marked(nlme::`coef<-`(plain(object), value = value)),
+    corFactor = function(object, ...) nlme::corFactor(plain(object), ...),
+    corMatrix = function(object, ...) nlme::corMatrix(plain(object), ...),
+    recalc = function(object, ...) nlme::recalc(plain(object), ...)
+  )
+  for (name in names(methods)) registerS3method(name, "corByRow", methods[[name]], asNamespace("nlme"))
+  marked(structure)
+}
+
 # The raw inputs `p` with the individual parameters added.
 with_individual <- function(system, p, n = length(p[[1]])) {
   found <- system$individual(p)
@@ -53,9 +73,9 @@ model_function <- function(system, records, observations, sizes, group = NULL) {
     p <- c(setNames(p, names(sizes)), stacked[system$covariates])
     if (integrated) p <- c(p, list(t = stacked$.time), solve_records(system, stacked, p))
     all <- matrix(suppressWarnings(system$prediction(with_individual(system, p))$value), n, copies)[record, ]
-    failed <- !is.finite(rowSums(all))
-    if (is.null(last) && any(failed)) stop("the model has no finite value at the starting values")
-    all[failed, ] <- 1e30 # nlme would take a missing value for a perfect fit
+    lost <- !is.finite(rowSums(all))
+    if (is.null(last) && any(lost)) stop("the model has no finite value at the starting values")
+    all[lost, ] <- 1e30 # nlme would take a missing value for a perfect fit
     gradient <- sweep(all[, 1 + 1:q, drop = FALSE] - all[, 1 + q + 1:q, drop = FALSE], 2, 2 * steps, "/")
     colnames(gradient) <- names(sizes)
     last <<- list(given = given, value = structure(all[, 1], gradient = gradient))
@@ -63,30 +83,72 @@ model_function <- function(system, records, observations, sizes, group = NULL) {
   }
 }
 
+# A fit, or the error that stopped it.
+attempt <- function(fit_from, start, sigma, ...) {
+  control <- list(maxIter = 60, nlsMaxIter = 30, msMaxIter = 300, eval.max = 600, minScale = 1e-4, sigma = sigma)
+  heed <- function(w) {
+    if (grepl("step halving", conditionMessage(w))) stop(conditionMessage(w))
+    invokeRestart("muffleWarning")
+  }
+  control <- modifyList(control, list(...))
+  capture.output(fit <- tryCatch(withCallingHandlers(fit_from(start, control), warning = heed), error = identity))
+  if (is.null(fit)) simpleError("the approximate covariance matrix is not of full rank") else fit
+}
+
+failed <- function(fit) inherits(fit, "error")
+
 # The first converged fit among these tolerances for the least-squares step, or else the first error.
-first_converged <- function(fit_from, start, tolerances, sigma) {
+first_converged <- function(fit_from, start, sigma, tolerances, ...) {
   failure <- NULL
-  for (tolerance in tolerances) {
-    control <- list(
-      pnlsTol = tolerance, nlsTol = tolerance, tolerance = max(tolerance / 10, 1e-6), maxIter = 60,
-      pnlsMaxIter = 30, nlsMaxIter = 30, msMaxIter = 300, eval.max = 600, minScale = 1e-4, sigma = sigma
-    )
-    capture.output(fit <- tryCatch(suppressWarnings(fit_from(start, control)), error = identity))
-    if (is.null(fit)) fit <- simpleError("the approximate covariance matrix is not of full rank")
-    if (!inherits(fit, "error")) return(structure(fit, tolerance = tolerance))
+  for (size in tolerances) {
+    fit <- attempt(fit_from, start, sigma, pnlsTol = size, nlsTol = size, tolerance = max(size / 10, 1e-6), ...)
+    if (!failed(fit)) return(fit)
     if (is.null(failure)) failure <- fit
   }
   failure
 }
 
+# nlme's alternation one round at a time, with shorter steps where it would cycle. It ends when a round moves no
+# coefficient by 0.002 standard errors, and no fitted value by 0.002 residual SDs.
+damped <- function(fit_from, fit, sigma) {
+  point <- fit$coefficients
+  weight <- 1
+  before <- NULL
+  for (round in 1:60) {
+    previous <- fit
+    fit <- first_converged(fit_from, point, sigma, c(1e-5, 1e-3), maxIter = 1, pnlsMaxIter = 1, returnObject = TRUE)
+    if (failed(fit)) return(fit)
+    change <- (fit$coefficients$fixed - point$fixed) / sqrt(diag(fit$varFix))
+    if (max(abs(change), abs(fit$fitted - previous$fitted) / attr(fit$residuals, "std")) < 2e-3) return(fit)
+    # The secant rule, for a change that shrinks by a constant ratio in each round.
+    if (!is.null(before)) weight <- min(1, max(0.1, weight / max(1 - sum(change * before) / sum(before^2), 0.5)))
+    before <- change
+    towards <- function(from, to) from + weight * (to - from)
+    point <- list(fixed = towards(point$fixed, fit$coefficients$fixed), random = Map(towards, point$random, fit$coefficients$random))
+  }
+  simpleError("the alternation does not settle")
+}
+
 # nlme's default tolerance leaves it short of its fixed point, and a tight one often fails from afar. So fit loosely,
-# and go on from R's own answer as tightly as it will converge. Starting again also frees an SD that is stuck at zero.
+# and go on from R's own answer. Starting again also frees an SD that is stuck at zero.
 converge <- function(fit_from, start, mixed, integrated, sigma = 0) {
-  rough <- first_converged(fit_from, unname(start), c(1e-2, 1e-1, 1e-3), sigma)
-  if (inherits(rough, "error")) stop(conditionMessage(rough), call. = FALSE)
-  again <- if (mixed) list(fixed = nlme::fixef(rough), random = rough$coefficients$random) else coef(rough)
-  fine <- first_converged(fit_from, again, 10^((if (integrated) -4 else -5):-3), sigma)
-  if (inherits(fine, "error")) rough else fine
+  loose <- function(...) first_converged(fit_from, unname(start), sigma, c(1e-2, 1e-1), ...)
+  rough <- loose(maxIter = if (integrated) 10 else 50)
+  failure <- if (failed(rough)) conditionMessage(rough)
+  if (mixed && failed(rough)) rough <- loose(maxIter = 3, returnObject = TRUE)
+  if (failed(rough)) stop(failure, call. = FALSE)
+  routes <- list(
+    function() first_converged(fit_from, if (mixed) nlme::fixef(rough) else coef(rough), sigma, 10^(-5:-3)),
+    function() damped(fit_from, rough, sigma)
+  )
+  # With an integrator, a search that cycles costs too much to try first.
+  for (route in routes[if (!mixed) 1 else if (integrated) 2 else 1:2]) {
+    fine <- route()
+    if (!failed(fine)) return(structure(fine, tight = TRUE))
+  }
+  if (!is.null(failure)) stop(failure, call. = FALSE)
+  warning("only a loose fit converged: ", conditionMessage(fine), call. = FALSE)
+  structure(rough, tight = FALSE)
 }
 
 # The covariance of the random effects at a level, counted from the outermost.

@@ -24,13 +24,18 @@ variance_errors <- function(fit, variances) {
   ifelse(abs(at(centre) - variances(fit)) <= 1e-6 * abs(variances(fit)), errors, NaN)
 }
 
-function(helpers, body, records) {
+fit_and_gather <- function(helpers, body, records, timeout) {
   script <- new.env(parent = asNamespace("nlme"))
   script$records <- records
+  deadline <- proc.time()[["elapsed"]] + timeout
+  timed <- function(...) {
+    if (proc.time()[["elapsed"]] > deadline) stop("it ran past the timeout of ", timeout, " s")
+    script$pynlmeode_model(...)
+  }
   # nlme looks for the model function on the search path.
-  attach(list(pynlmeode_model = function(...) script$pynlmeode_model(...)), name = "pynlmeode", warn.conflicts = FALSE)
+  attach(list(pynlmeode_model = timed), name = "pynlmeode", warn.conflicts = FALSE)
   on.exit(detach("pynlmeode"))
-  eval(parse(text = c(helpers, body), keep.source = FALSE), script)
+  suppressWarnings(eval(parse(text = c(helpers, body), keep.source = FALSE), script))
   fit <- script$fit
   mixed <- inherits(fit, "nlme")
   fitted <- as.matrix(if (mixed) fit$fitted else c(fitted(fit)))
@@ -47,7 +52,32 @@ function(helpers, body, records) {
     variance_se = as.double(tryCatch(suppressWarnings(variance_errors(fit, script$variances)),
                                      error = function(e) values * NaN)),
     population = fitted[, 1], individual = fitted[, ncol(fitted)], sd = c(attr(fit$residuals, "std")),
-    effects = effects, tolerance = attr(fit, "tolerance"),
+    effects = effects, tight = attr(fit, "tight"),
     version = paste0("R ", getRversion(), ", nlme ", utils::packageDescription("nlme")$Version)
   )
+}
+
+# R loads its functions on first use. A small fit does that once, for all the copies to come.
+invisible(summary(nlme::nlme(
+  circumference ~ SSlogis(age, Asym, xmid, scal), datasets::Orange, Asym + xmid + scal ~ 1, nlme::pdDiag(Asym ~ 1),
+  start = c(190, 720, 350)
+)))
+
+# nlme's compiled code can crash, or loop for ever. Where the system can fork, that takes down only a copy of R.
+function(helpers, body, records, timeout) {
+  if (.Platform$OS.type != "unix") return(fit_and_gather(helpers, body, records, timeout))
+  job <- parallel::mcparallel(fit_and_gather(helpers, body, records, timeout), mc.set.seed = FALSE, silent = TRUE)
+  waiting <- TRUE
+  on.exit(if (waiting) {
+    tools::pskill(job$pid, tools::SIGKILL)
+    suppressWarnings(parallel::mccollect(job))
+  })
+  deadline <- proc.time()[["elapsed"]] + 1.1 * timeout + 1
+  while (is.null(found <- suppressWarnings(parallel::mccollect(job, wait = FALSE, timeout = 0.2)))) {
+    if (proc.time()[["elapsed"]] > deadline) stop("it ran past the timeout of ", timeout, " s")
+  }
+  waiting <- FALSE
+  if (is.null(found[[1]])) stop("nlme crashed")
+  if (inherits(found[[1]], "try-error")) stop(attr(found[[1]], "condition"))
+  found[[1]]
 }

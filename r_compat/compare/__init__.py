@@ -1,0 +1,1 @@
+"""Races against other programs: ``python -m r_compat.compare``."""

@@ -1,0 +1,1 @@
+"""Scripts that run in processes of their own, most of them under another program."""
