@@ -87,7 +87,7 @@ class Comparison:
             yield from ((level, column, column + f" | {level}" * bool(k)) for column in table)
 
     def _boundary(self, one: pn.Fit | RFit) -> list[str]:
-        """SDs that are all but zero, since the effects have shrunk to nothing; and correlations that are all but one."""
+        """SDs so small that the effects have shrunk to nothing, and correlations that are all but one."""
         values = one.estimates["estimate"]
         found = [name for name in self.names if name.startswith("cor(") and abs(values[name]) > 0.999]
         for level, column, name in self._sds():
@@ -167,7 +167,8 @@ def _notes(fit: pn.Fit, translation: Translation, found: Comparison, agrees: boo
     if fit.settings.reml and _reml_explains(fit, theirs):
         yield (
             'A known fault of R\'s explains the difference: nlme(method = "REML") does not maximise the restricted '
-            "likelihood. Its answer here is our ML fit, with the SDs scaled by sqrt(N / (N - p)). Cross-check the ML fit."
+            "likelihood. Its answer here is our ML fit, with the SDs scaled by sqrt(N / (N - p)). "
+            "Cross-check the ML fit."
         )
     elif fit.settings.reml:
         yield "R's nlme() does not maximise the restricted likelihood (REML). Cross-check the ML fit."

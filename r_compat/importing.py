@@ -57,7 +57,7 @@ def _correlation(found: dict[str, Any]) -> Cor:
 
 
 def from_nlme(source: Any, **arguments: Any) -> pn.Model:
-    """The model of an R ``nlme`` or ``gnls`` object, from rpy2 or an ``.rds`` file, with R's estimates as its ``start``.
+    """The model of an R ``nlme`` or ``gnls`` object, from rpy2 or an ``.rds`` file, starting at R's estimates.
 
     ``arguments`` of ``Model`` replace what the object says: give ``functions`` or ``formula`` and ``equations`` for a
     model function of your own, and ``formula`` or ``fixed`` if the R call held only a variable's name. R can run code

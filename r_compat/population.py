@@ -93,7 +93,7 @@ _SIGMAS = {"prop_drug": "sigma[1]", "prop_target": "sigma[3]", "add_pca": "sigma
 
 
 def values(case: str, found: Mapping[str, Any]) -> dict[str, float]:
-    """The other program's ``fixed``, ``omega`` and ``sigma`` under our names, with SDs and correlations for variances."""
+    """The other program's ``fixed``, ``omega`` and ``sigma`` under our names, as SDs and correlations."""
     omega, sigma = found["omega"], {key: value for key, value in found["sigma"].items() if key != "scale"}
     named = dict(found["fixed"])
     for key, value in omega.items():
@@ -114,7 +114,7 @@ def model(case: str, at: Mapping[str, Any] | None = None) -> pn.Model:
     found = cases.expected(case)
     effects = " + ".join(key for key in found["omega"] if "," not in key) + " ~ 1"
     parts = [key for key in found["sigma"] if key != "scale"]
-    usual = {
+    usual: dict[str, Any] = {
         "formula": "DV ~ cp",
         "transform": "log",
         "random": pn.PdSymm(effects) if any("," in key for key in found["omega"]) else pn.PdDiag(effects),

@@ -189,7 +189,8 @@ class Translation:
             [
                 f"# A model of pynlmeode {pn.__version__}, for R's nlme. Run it with: Rscript model.R",
                 'script <- sub("^--file=", "", grep("^--file=", commandArgs(), value = TRUE))',
-                'folder <- if (length(script) && !sys.nframe()) dirname(gsub("~+~", " ", script, fixed = TRUE)) else "."',
+                'script <- gsub("~+~", " ", script, fixed = TRUE)',
+                'folder <- if (length(script) && !sys.nframe()) dirname(script) else "."',
                 "library(nlme)",
                 'source(file.path(folder, "helpers.R"))\n',
                 *renamed,

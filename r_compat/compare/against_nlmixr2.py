@@ -27,7 +27,7 @@ _ERRORS["combined"] = {"add": "sigma.add", "prop": "sigma.prop"}
 
 
 def model_text(model: pn.Model, solved: bool = False) -> str:
-    """nlmixr2's function for a model with log-normal, independent parameters and a named error.
+    """nlmixr2's function for a model with log-normal, independent parameters, named errors and plain names.
 
     With ``solved``, its ``linCmt()`` stands for the equations.
     """

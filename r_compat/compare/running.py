@@ -23,8 +23,9 @@ AGREE = 0.05  # between objectives
 HEADER = ("Group", "Case", "Ours (s)", "Peer (s)", "Ratio", "Our objective", "Peer's objective", "Agreement")
 METHOD = (
     "One thread each, with the same data and starting values. Times are CPU times of a fit with standard errors, with "
-    f"no compilation. Work that takes under {REPEAT_FOR:g} s is repeated, and the least time counts. Ratio is the peer's "
-    f"time over ours. Objectives are -2 log-likelihood (for FOCEI, less N log 2 pi), and agree if within {AGREE:g}."
+    f"no compilation. Work that takes under {REPEAT_FOR:g} s is repeated, and the least time counts. "
+    "Ratio is the peer's time over ours. Objectives are -2 log-likelihood (for FOCEI, less N log 2 pi), "
+    f"and agree if within {AGREE:g}."
 )
 
 
@@ -43,7 +44,8 @@ def _objective(value: float) -> str:
 def hardware() -> str:
     listing = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.exists() else None
-    return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, {platform.system()} {platform.machine()}"
+    processor = named[1] if named else platform.processor()
+    return f"{processor}, {os.cpu_count()} cores, {platform.system()} {platform.machine()}"
 
 
 def _run(race: Race, peer: Peer, installed: bool) -> tuple[list[str], float | None]:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 import pynlmeode as pn
+from pynlmeode.studies import simulate
 
 Study = tuple[pn.Model, pd.DataFrame]
 _ORAL = "d/dt(depot) = -ka * depot\ncp = central / v\nd/dt(central) = ka * depot - "
@@ -30,14 +31,15 @@ def _study(
 ) -> Study:
     """The typical values start 30% too high or too low in turn, and the variances too high."""
     model = pn.Model(
-        **({"formula": "DV ~ cp"} | arguments),
+        arguments.pop("formula", "DV ~ cp"),
+        **arguments,
         random=pn.PdDiag(" + ".join(random) + " ~ 1"),
         transform="log",
         start={**truth, **{f"sd({name})": 0.3 for name in random}, "sigma": sigma},
     )
     start = {name: value * (1.3, 0.7)[k % 2] for k, (name, value) in enumerate(truth.items())}
     start |= {f"sd({name})": 0.4 for name in random} | {"sigma": 1.5 * sigma}
-    return model.update(start=start), pn.simulate(model, design, seed=1)[list(design.columns)]
+    return model.update(start=start), simulate(model, design, seed=1)[list(design.columns)]
 
 
 def infusion() -> Study:

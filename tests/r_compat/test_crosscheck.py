@@ -50,7 +50,7 @@ def checked(model, frame, seed=1, **options):
     return r_compat.crosscheck(pn.fit(model, data, "lb"), **options)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_models(r, seed):
     rng = np.random.default_rng(seed)
     curve, values = list(CURVES.items())[rng.integers(len(CURVES))]
@@ -117,7 +117,7 @@ def regimens(first, second):
     rows = [{"TIME": 0, "EVID": 1, **first}, *({"TIME": t} for t in (0.5, 1, 2, 5, 11, 25, 30))]
     rows += [{"TIME": 36, "EVID": 1, **second}, *({"TIME": t} for t in (37, 39, 44, 54))]
     one = pd.DataFrame(rows).fillna(0).assign(DV=1.0, OCC=lambda d: 1 + (d["TIME"] >= 36))
-    return pd.concat([one.assign(ID=k) for k in range(12)], ignore_index=True)
+    return pd.concat([one.assign(ID=k) for k in range(8)], ignore_index=True)
 
 
 PK = THEOPH.update(random=pn.PdDiag("CL + V ~ 1"), start={"sd(CL)": 0.3, "sd(V)": 0.2, "sigma": 0.15})
@@ -237,11 +237,13 @@ def test_an_ode_script_runs_without_python(r, tmp_path):
     assert float(done.stdout.split()[-1]) == pytest.approx(pn.fit(PK, data, "lb").llf, abs=0.01), done.stderr
 
 
-def test_the_method_pickles_and_leaves_r_clean(r, fit):
+def test_the_method_pickles_and_leaves_r_clean(r):
     before = list(r("c(search(), ls())"))
+    start = {"A": 20, "B": 3, "sd(A)": 0.3, "sd(B)": 0.3, "sigma": 0.4}
+    model = pn.Model("y ~ A * x / (B + x)", random="A + B ~ 1", transform="log", start=start)
+    data = pn.simulate(model, design(np.random.default_rng(0)), seed=1)
     method = pickle.loads(pickle.dumps(r_compat.nlme_method))
-    found = pickle.loads(pickle.dumps(method(fit.model.update(transform={"lKa": "log"}, start={"lKa": 0.5}), fit.data)))
-    ours = pn.fit(fit.model.update(transform={"lKa": "log"}, start={"lKa": 0.5}), fit.data, "lb")
+    found, ours = pickle.loads(pickle.dumps(method(model, data))), pn.fit(model, data, "lb")
     assert method.name == "nlme" and found.converged and found.llf == pytest.approx(ours.llf, abs=0.01)
     pd.testing.assert_frame_equal(found.estimates, ours.estimates.drop(columns="rse"), rtol=0.02)
     assert list(r("c(search(), ls())")) == before

@@ -29,10 +29,13 @@ FITS = [
     f"nlme({OVARY}, correlation = corARMA(p = 1, q = 1))",
     f"nlme({OVARY}, correlation = by_row(corExp(c(0.2, 0.2), ~Time, nugget = TRUE)), weights = varFixed(~I(Time + 2)))",
     f"""nlme({CO2}, fixed = list(Asym ~ Type * Treatment, lrc + c0 ~ 1), start = c(32, 0, 0, 0, -4.5, 50),
-         weights = varComb(varIdent(form = ~1 | Type), varExp(form = ~I(conc / 1000) | Treatment, fixed = c(chilled = 0.1))))""",
-    f"""gnls({SOYBEAN}, list(Asym ~ Variety, xmid + scal ~ 1), c(17, 0, 52, 7.5), corAR1(0.2, ~1 | Plot), varPower(0.9))""",
+         weights = varComb(varIdent(form = ~1 | Type),
+                           varExp(form = ~I(conc / 1000) | Treatment, fixed = c(chilled = 0.1))))""",
+    f"""gnls({SOYBEAN}, list(Asym ~ Variety, xmid + scal ~ 1), c(17, 0, 52, 7.5),
+         corAR1(0.2, ~1 | Plot), varPower(0.9))""",
     "nlme(nlsList(circumference ~ SSlogis(age, Asym, xmid, scal), Orange), random = Asym ~ 1)",
-    """nlme(current ~ A + B * voltage^p, Wafer, A + B + p ~ 1, list(Wafer = A ~ 1, Site = B ~ 1), start = c(-4, 5, 1.3))""",
+    """nlme(current ~ A + B * voltage^p, Wafer, A + B + p ~ 1, list(Wafer = A ~ 1, Site = B ~ 1),
+         start = c(-4, 5, 1.3))""",
 ]
 
 
@@ -103,11 +106,9 @@ def test_what_cannot_be_read_is_named(r, tmp_path):
                 f'within.list(nlme({OVARY}, weights = varPower()), class(modelStruct$varStruct) <- c("varOwn", "varPower"))'
             )
         )
-    ordered = CO2.replace("CO2", "transform(CO2, Type = ordered(Type))")
+    ordered = CO2.replace("CO2", "transform(CO2, Type = ordered(Type))") + ", fixed = list(Asym ~ Type, lrc + c0 ~ 1)"
     with pytest.raises(pn.ModelError, match="treatment contrasts"):
-        r_compat.from_nlme(
-            r(f"nlme({ordered}, fixed = list(Asym ~ Type, lrc + c0 ~ 1), groups = ~Plant, start = c(32, 0, -4.5, 50))")
-        )
+        r_compat.from_nlme(r(f"nlme({ordered}, groups = ~Plant, start = c(32, 0, -4.5, 50))"))
 
 
 def test_nothing_in_an_r_call_is_run(r):
