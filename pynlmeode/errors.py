@@ -1,5 +1,8 @@
 """The errors and warnings that users see."""
 
+import sys
+import warnings
+
 
 class ModelError(ValueError):
     """The model is wrong as written, or asks for something that a method cannot do."""
@@ -15,3 +18,11 @@ class ConvergenceWarning(UserWarning):
 
 class DataWarning(UserWarning):
     """Rows were left out, or the data was read in a way worth knowing."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pynlmeode."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

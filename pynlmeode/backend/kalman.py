@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pynlmeode.backend.dynamics import Dosing, Dynamics, Noise
 from pynlmeode.backend.jets import jacobian
-from pynlmeode.model.expression import ZERO, Expr, apply, substitute, symbol
+from pynlmeode.model.expression import ZERO, Expr, apply, leaves, substitute, symbol
 from pynlmeode.model.functions import absolute, ifelse, less
 
 Matrix = list[list[Expr]]
@@ -45,6 +45,13 @@ def with_covariance(dynamics: Dynamics) -> Dynamics:
     slopes = [slope * dynamics.gate for slope in dynamics.slopes]
     slopes += [_dot(partials[i], p[j]) + _dot(partials[j], p[i]) + _dot(loadings[i], loadings[j]) for i, j in pairs]
     if noise.purpose == "draw":
+        for i in range(n):  # Ito's term, so that the mean of a nonlinear slope is right to the next order
+            bends = jacobian(partials[i], x)
+            slopes[i] += (
+                0.5
+                * dynamics.gate
+                * _dot((bends[j][k] for j in live for k in live), (p[j][k] for j in live for k in live))
+            )
         drawn, roughness = _draw(dynamics, noise, partials, loadings, p)
         sums = [symbol(("roughness", k)) for k in range(len(roughness))]
         totals = [total + term for total, term in zip(sums, roughness, strict=True)]
@@ -118,6 +125,11 @@ def _draw(
         for i in range(n - 1, j - 1, -1):
             root[i][j] = (p[i][j] - _dot(root[i][:j], root[j][:j])) * inverse
     moves = [_dot(row[:n], noise.normals) for row in root]
+    if set(x) & set(leaves(entry for row in partials for entry in row)):
+        # A state with no noise of its own, such as an emptying depot, is not carried through zero by a normal draw.
+        smooth = [i for i in range(n) if all(entry is ZERO for entry in loadings[i])]
+        crossing = sum((less(x[i] * (x[i] + moves[i]), 0) for i in smooth), ZERO)
+        moves = [ifelse(crossing, ZERO, move) if i in smooth else move for i, move in enumerate(moves)]
     drawn = [state + move for state, move in zip(x, moves, strict=True)]
     sizes = [_dot(row, row) for row in loadings[:n]]
     shifted = substitute([*dynamics.slopes[:n], *sizes], dict(zip(x, drawn, strict=True)))
@@ -125,6 +137,7 @@ def _draw(
     return drawn, [
         *bends,
         *(p[i][i] for i in range(n)),
+        *map(absolute, dynamics.slopes[:n]),
         *(absolute(shifted[n + i] - sizes[i]) for i in range(n)),
         *sizes,
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ConvergenceWarning, DataError, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
 from pynlmeode.estimators.methods import Outcome, Report, conditional, lindstrom_bates, refuse_unserved
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.estimators.starts import Start
@@ -87,7 +86,7 @@ def fit(
         seconds=time.perf_counter() - began,
     )
     for message in messages:
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(message, ConvergenceWarning)
     return Fit(problem, settings, estimate)
 
 

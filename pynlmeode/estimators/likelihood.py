@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
 from pynlmeode.estimators.fitting import fit as fit_model
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.model.transforms import IDENTITY
@@ -118,9 +118,7 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
         root = math.sqrt(max(rise, 0))
         if abs(root - target) < 2e-3 or (above and above[0] - below[0] < 1e-4 * distance):
             if not (held and held.converged):
-                warnings.warn(
-                    f"The fit with {name} held at {value:.4g} has not converged.", ConvergenceWarning, stacklevel=3
-                )
+                warn(f"The fit with {name} held at {value:.4g} has not converged.", ConvergenceWarning)
             return value
         below, above = ((distance, root), above) if root < target else (below, (distance, root))
         if above is None:

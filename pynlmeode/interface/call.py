@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.data.columns import find_column
-from pynlmeode.errors import DataError, DataWarning, ModelError
+from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.interface.ode import BUILT_IN, SystemFunction
 from pynlmeode.model.expression import Expr, evaluate, names
 from pynlmeode.model.formula import split
@@ -123,7 +122,7 @@ class Call:
                 raise DataError(
                     f'{which} is missing at {where}. Use na_action="omit" to leave those rows out, or na_pattern.'
                 )
-            warnings.warn(f"Left out for missing {which}: {where}.", DataWarning, stacklevel=4)
+            warn(f"Left out for missing {which}: {where}.", DataWarning)
         if (kept := observed & ~lost).all():
             return data
         if not model.states:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pynlmeode.data.columns import group_codes
-from pynlmeode.errors import ConvergenceWarning, DataError, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.interface.call import Call
 from pynlmeode.model.correlation import Cor
@@ -186,5 +186,5 @@ def nls_list(
     if len(failures) == len(fits):
         raise ModelError(f"No group could be fitted. The first failed so: {next(iter(failures.values()))}")
     if failures:
-        warnings.warn(f"No fit for {list(failures)}; see .failures.", ConvergenceWarning, stacklevel=2)
+        warn(f"No fit for {list(failures)}; see .failures.", ConvergenceWarning)
     return NlsList(formula, rows, grouping, more, fits, failures)

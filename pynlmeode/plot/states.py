@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pynlmeode.errors import DataError
 from pynlmeode.model.expression import label
 from pynlmeode.plot import marks, style
@@ -39,8 +41,12 @@ def states(
         for row, name in enumerate(names):
             ax = axes[row * len(shown) + column]
             for _, part in own.groupby((own[time].diff() < 0).cumsum()):
-                margin = quantile(interval) * part[f"{name}_sd"]
-                ax.fill_between(part[time], part[name] - margin, part[name] + margin, **style.BAND)
+                mean, margin = part[name], quantile(interval) * part[f"{name}_sd"]
+                limits = mean - margin, mean + margin
+                if "y" in style.log_axes(log):  # the delta method, on the scale shown
+                    factor = np.exp((margin / mean.where(mean > 0)).clip(upper=5))
+                    limits = mean / factor, mean * factor
+                ax.fill_between(part[time], *limits, **style.BAND)
                 ax.plot(part[time], part[name], **style.CURVE)
             style.label(
                 ax, y=None if column else name, title=None if row else marks.caption(dict.fromkeys(outer, subject))

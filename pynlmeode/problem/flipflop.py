@@ -23,6 +23,9 @@ def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
     dosed = [problem.states.index(state) for state in problem.schedule.dosing()]
     if len(dosed) != 1 or len(dynamics.states) < 2 or problem.noise:
         return
+    scaling = leaves([*dynamics.outputs, dynamics.dosing[dosed[0]].fraction])
+    if set(dynamics.directions[: problem.design.directions]).isdisjoint(scaling):
+        return  # with the volume known, there is no twin
     rates, depot = jacobian(dynamics.slopes, dynamics.states), dosed[0]
     for central, row in enumerate(rates):
         if central != depot and [j for j, rate in enumerate(row) if rate is not ZERO] == sorted((depot, central)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import find_column, find_with_aliases, group_codes, numeric
 from pynlmeode.data.events import read_events
-from pynlmeode.errors import DataError, DataWarning
+from pynlmeode.errors import DataError, DataWarning, warn
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
 from pynlmeode.model.model import Endpoint, Model, by_endpoint
 from pynlmeode.model.parser import suggest
@@ -75,7 +74,7 @@ class Observations:
             message = (
                 f"Left out for having no response: {self.columns.place(self.missing)}. Set MDV = 1 there to say so."
             )
-            warnings.warn(message, DataWarning, stacklevel=4)
+            warn(message, DataWarning)
 
     def _endpoints(self, optional: bool) -> NDArray:
         """Each row's position among the model's endpoints, or -1."""

@@ -1,8 +1,8 @@
 """Sample paths of a model with diffusion.
 
 Over each step the state is drawn from the normal distribution that the filter's equations give. For a linear model
-with additive noise that is exact, whatever the step. Otherwise it is the local linearisation scheme (Ozaki 1992),
-and the step is shortened until what the linearisation leaves out is small beside the noise.
+with additive noise that is exact, whatever the step. Otherwise it is the local linearisation scheme (Ozaki 1992)
+with Ito's term in the mean, and the step is shortened until what the linearisation leaves out is small.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Numerics, Seam
 
 MAX_STEPS = 20_000  # over the longest record
-BIAS = 0.02  # the drift that is left out, in SDs of the noise
+BIAS = 0.02  # the drift that is not linear, as a share of a state's noise and its own movement
 CHANGE = 0.2  # the relative change in the noise's variance over one step
 
 
@@ -40,9 +40,9 @@ class Paths:
             columns = [k for k, leaf in enumerate(dynamics.covariates) if leaf in dynamics.noise.normals]
             seam.records.covariates[:, columns] = rng.standard_normal((len(seam.records.time), len(columns)))
             values = seam.evaluate(theta, eta)[:, :, 0]
-            bend, variance, change, size = np.split(np.nanmean(values[:, self._outputs :], axis=0), 4)
+            bend, variance, speed, change, size = np.split(np.nanmean(values[:, self._outputs :], axis=0), 5)
             with np.errstate(invalid="ignore", divide="ignore"):
-                excess = np.fmax(bend * self._step / np.sqrt(variance) / BIAS, (change / size / CHANGE) ** 2)
+                excess = np.fmax(bend / (np.sqrt(variance) / self._step + speed) / BIAS, (change / size / CHANGE) ** 2)
             if self._checked or np.isinf(self._step) or not (excess > 1).any():
                 seam.refuse_failure("in simulation", ~np.isneginf(values).any(axis=1))
                 self._checked = True

@@ -188,6 +188,14 @@ def test_paths_have_the_exact_moments(noise, variance):
     np.testing.assert_allclose(x.var(axis=0), variance(times), rtol=0.08, atol=1e-12)
 
 
+def test_paths_of_a_nonlinear_model_have_the_exact_mean():
+    text = "d/dt(w) = 0\ndiffusion(w) = s\nd/dt(x) = exp(w)"
+    model, n = pn.Model("DV ~ x", text, start={"s": 0.5, "sigma": 1}, initial_covariance="zero"), 20_000
+    design = pd.DataFrame({"ID": np.repeat(np.arange(n), 2), "TIME": [0, 4] * n})
+    x = pn.simulate(model, design, error=False, seed=1).DV[1::2]
+    assert abs(x.mean() - 8 * math.expm1(0.5)) < 3 * x.sem()
+
+
 def test_shared_noise_conserves_mass():
     text = "d/dt(a) = -a\nd/dt(b) = a\na(0) = 9\ndiffusion(a, w) = -s\ndiffusion(b, w) = s"
     fit = pn.fit(pn.Model("DV ~ b", text, start={"s": 1, "sigma": 1}), records(times=[0, 1, 2], DV=4.0), max_iter=0)

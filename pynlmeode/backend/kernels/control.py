@@ -66,6 +66,9 @@ def judge(w: Engine, active: Mask, h: Lanes, y: Rows, error: Lanes) -> Mask:
     lane[CEILING] = where(active, HUGE, lane[CEILING])
     if model.guard_count:
         good = _guarded(w, good, h, y, least)
+    else:  # a state that has emptied stays positive, unless the step shows it to be negative beyond doubt
+        for i in range(model.states):
+            y[i] = where((w.x[i] > 0.0) & (y[i] < 0.0) & (y[i] > -w.scale[i]), 0.1 * w.x[i], y[i])
     lane[TIME] = where(good, where(h >= stop - time, stop, time + h), time)
     for i in range(model.states):
         w.peak[i] = where(good, larger(w.peak[i], abs(y[i])), w.peak[i])

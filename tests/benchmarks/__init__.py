@@ -1,0 +1,1 @@
+"""Timings that need no R. Run ``python -m tests.benchmarks``."""

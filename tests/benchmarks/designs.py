@@ -1,0 +1,47 @@
+"""Simulated studies for the benchmarks, and a stopwatch."""
+
+import time
+import warnings
+
+import numpy as np
+
+import pynlmeode as pn
+from pynlmeode import library
+
+VALUES = {"ka": 1.2, "V": 30, "CL": 3, "Q": 5, "VP": 60, "Q2": 1, "VP2": 100, "Vmax": 12, "Km": 2, "MTT": 2}
+VALUES |= {"ke0": 0.5, "E0": 10, "Emax": 20, "EC50": 2}
+ORAL = library.oral() + library.compartments(1) + library.linear_elimination()
+SATURABLE = library.oral() + library.compartments(1) + library.michaelis_menten()
+RICH = np.array([0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 18, 24])
+
+
+def study(
+    equations=SATURABLE, random="ka + V + Vmax", subjects=120, times=RICH, design=None, formula="DV ~ cp", **options
+):
+    """A model that starts 30% off, and data from the truth, with each subject's own sampling times."""
+    used = pn.Model(formula, equations, endpoint=options.get("endpoint")).data_names()
+    start = {name: value for name, value in VALUES.items() if name in used}
+    spread = {f"sd({name})": 0.3 for name in random.split(" + ")} | options.pop("start", {})
+    options = (
+        {"random": pn.PdDiag(f"{random} ~ 1"), "transform": "log", "error": "proportional"}
+        | options.get("more", {})
+        | {k: v for k, v in options.items() if k != "more"}
+    )
+    model = pn.Model(formula, equations, start=start | spread | {"sigma": 0.15}, **options)
+    if design is None:
+        design = pn.regimen(200, times, subjects=subjects)
+        gap = np.diff(times, prepend=0).min()
+        design["TIME"] += (design.EVID == 0) * np.random.default_rng(0).uniform(0, 0.5 * gap, len(design))
+    data = pn.simulate(model, design, seed=1).drop(columns="SIM")
+    return model.update(start={name: 1.3 * value for name, value in start.items()}), data
+
+
+def seconds(call, budget=1.0):
+    """The least time of a few calls. A quick first call, which may compile, is not counted."""
+    times = []
+    with warnings.catch_warnings(action="ignore"):
+        while len(times) < 2 + 5 * (sum(times) < budget) and min(times, default=0) < 5 * budget:
+            began = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - began)
+    return min(times)
