@@ -44,7 +44,7 @@ def _closed_form(name: str, peer: Peer) -> Result:
         "nlme_theoph_reml_exact": "its REML is not the restricted fit",
         "nlme_quinidine": "its gradient is inexact",
     }
-    return result._replace(note=known.get(name, result.note))
+    return result._replace(note=known[name], comparable=False) if name in known else result
 
 
 def _by_subject(name: str, peer: Peer) -> Result:

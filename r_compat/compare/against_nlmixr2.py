@@ -64,7 +64,7 @@ def _race(name: str, make: Callable[[], Study], reference: bool) -> Race:
     def theirs(peer: Peer) -> Result:
         model, data = study()
         found = peer.run("nlmixr2.R", {"model": model_text(model, name.endswith("lincmt"))}, data)
-        return found._replace(note="its objective has another convention") if "CENS" in data else found
+        return found._replace(note="another convention", comparable=False) if "CENS" in data else found
 
     return Race(name, lambda: timed_fit(lambda: pn.fit(*study(), threads=1, progress=False)), theirs, reference)
 

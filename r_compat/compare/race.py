@@ -30,6 +30,7 @@ class Result(NamedTuple):
     seconds: float
     objective: float = float("nan")  # minus twice a log-likelihood, in the same convention on both sides
     note: str = ""
+    comparable: bool = True  # false if the note says why the objective is of another kind
 
 
 class PeerError(RuntimeError):

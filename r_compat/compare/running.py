@@ -65,6 +65,7 @@ def _run(race: Race, peer: Peer, installed: bool) -> tuple[list[str], float | No
         return [*alone, f"{peer.name} failed: {error}"], None
     gap, ratio = ours.objective - theirs.objective, theirs.seconds / ours.seconds
     verdict = "agree" if abs(gap) <= AGREE else f"ours is {abs(gap):.2f} {'lower' if gap < 0 else 'higher'}"
+    verdict = verdict if theirs.comparable else "not comparable"
     notes = [
         verdict * (not math.isnan(gap)),
         ours.note and f"ours: {ours.note}",

@@ -100,12 +100,9 @@ def test_what_cannot_be_read_is_named(r, tmp_path):
         r_compat.from_r(r("data.frame(m = I(diag(2)))"))
     with pytest.raises(pn.ModelError, match="not a fit by nlme"):
         r_compat.from_nlme(r("lm(dist ~ speed, cars)"))
+    unknown = f"within.list(nlme({OVARY}, weights = varPower()), class(modelStruct$varStruct)[2:1] <- CLASSES)"
     with pytest.raises(pn.ModelError, match="varOwn"):
-        r_compat.from_nlme(
-            r(
-                f'within.list(nlme({OVARY}, weights = varPower()), class(modelStruct$varStruct) <- c("varOwn", "varPower"))'
-            )
-        )
+        r_compat.from_nlme(r(unknown.replace("CLASSES", 'c("varPower", "varOwn")')))
     ordered = CO2.replace("CO2", "transform(CO2, Type = ordered(Type))") + ", fixed = list(Asym ~ Type, lrc + c0 ~ 1)"
     with pytest.raises(pn.ModelError, match="treatment contrasts"):
         r_compat.from_nlme(r(f"nlme({ordered}, groups = ~Plant, start = c(32, 0, -4.5, 50))"))
