@@ -20,6 +20,7 @@ class Diagnosis(NamedTuple):
     covariance: NDArray
     messages: list[str]
     doubtful: bool  # whether another start is worth trying
+    saddle: bool = False
 
 
 def _listed(names: list[str]) -> str:
@@ -88,7 +89,7 @@ def diagnose(
     if kind is not None:
         known = ~(unknown | boundary | adrift | parameters.held)
         covariance = np.where(np.outer(known, known), jacobian @ inverse @ jacobian.T, np.nan)
-    return Diagnosis(values, covariance, [*messages, *notes], bool(adrift.any()))
+    return Diagnosis(values, covariance, [*messages, *notes], bool(adrift.any()), bool(saddle and adrift.any()))
 
 
 def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDArray) -> tuple[NDArray, list[str]]:

@@ -14,7 +14,7 @@ from pynlmeode.problem.algebra import cholesky, clear, dot, invert, multiply, sa
 from pynlmeode.problem.design import Design
 
 LOGDET, SQUARES = 0, 1  # of System.totals
-SOLVE, DIFFERENTIATE, RESTRICT = 1, 2, 4
+SOLVE, DIFFERENTIATE, RESTRICT, HOLD = 1, 2, 4, 8
 HESSIAN, SCRATCH, INVERSE = range(3)  # of System.matrices
 
 
@@ -69,11 +69,13 @@ def linearise(w: Linearisation, unused: int) -> int:
 
 @Kernel
 def solve(w: System, tasks: int) -> int:
-    """Eliminate the random effects; with SOLVE, go on to the best step and its sum of squares."""
+    """Eliminate the random effects; with SOLVE, go on to the best step (with HOLD, none) and its sum of squares."""
     _eliminate(w)
     if tasks & SOLVE:
         logdet = _best_step(w)
         w.totals[LOGDET] += logdet if tasks & RESTRICT else 0.0
+        for c in range(len(w.step) if tasks & HOLD else 0):
+            w.step[c] = 0.0
         _substitute(w, tasks)
     return 0
 

@@ -1,8 +1,11 @@
 """The alternating algorithm of Lindstrom and Bates (1990).
 
 The PNLS step finds coefficients and random effects for given variances, by damped Gauss-Newton. The LME step finds
-the variances in the model linearised there. The estimate is the fixed point of the two. Plain alternation can cycle
-or crawl, so near the end it is accelerated by Anderson's method (Walker and Ni 2011).
+the variances in the model linearised there. The estimate is the fixed point of the two.
+
+The LME step holds the coefficients, which changes no fixed point: left free along a weakly determined direction, they
+would stand in for the random effects. Alternation can still cycle or crawl, so it is damped, and near the end
+accelerated by Anderson's method (Walker and Ni 2011).
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ class Alternation:
     def __init__(self, seam: Seam, theta: NDArray, coordinates: Coordinates, reml: bool) -> None:
         p = seam.problem.parameters.n_fixed
         self.seam, self.lme = seam, LinearMixed(seam, reml)
+        self.lme.held = True
         self.beta, self.variation, self.eta = theta[:p], theta[p:], np.zeros_like(seam.eta)
         self._scale, self._coordinates = coordinates.scale[:p], coordinates[p:]
         self._radius, self._first = 1.0, 3 * self._coordinates.scale * (self.variation != 0)
@@ -102,6 +106,7 @@ class Alternation:
             return np.inf
         if not np.array_equal(self.seam.theta[lme.p :], best.theta):
             lme.evaluate(best.theta)
+        lme.predict()
         old, self.value, self.variation = self.variation, best.value, best.theta
         if damping < 1:
             self.variation = coordinates.theta((1 - damping) * coordinates.x(old) + damping * coordinates.x(best.theta))
@@ -112,7 +117,7 @@ class Alternation:
         precision = reach + 1 / ((system.root**2).sum(axis=1) + 1e-4 * subjects / (reach.sum(axis=0) + 1e-300))
         in_eta = (system.eta - self.eta) * np.sqrt(precision / subjects)
         self._residual = np.concatenate([system.step / np.sqrt(system.covariance.diagonal() + 1e-300), in_eta.ravel()])
-        return float(self._residual @ self._residual)
+        return float(np.einsum("j,j", self._residual, self._residual))
 
     def accelerate(self, distance: float, max_iter: int, report: Callable[[float], None]) -> float:
         """Anderson's method on the map from a point to the linear model's prediction. Ends at the best point."""
@@ -125,10 +130,13 @@ class Alternation:
             residuals = [*residuals[-MEMORY:], self._residual]
             point = images[-1]
             if len(images) > 1:
-                weights = np.linalg.lstsq(np.diff(residuals, axis=0).T, residuals[-1], rcond=1e-8)[0]
-                point = point - weights @ np.diff(images, axis=0)
+                changes = np.diff(residuals, axis=0)
+                gram = np.einsum("ij,kj->ik", changes, changes)
+                gram += np.diag(1e-10 * gram.diagonal() + 1e-300)
+                weights = np.linalg.solve(gram, np.einsum("ij,j->i", changes, residuals[-1]))
+                point = point - np.einsum("i,ij->j", weights, np.diff(images, axis=0))
             beta, eta = point[:p], point[p:].reshape(self.eta.shape)
-            if usable := self._visit(beta, eta):
+            if usable := np.all(np.abs(beta - self.beta) < self._scale) and self._visit(beta, eta):
                 self._move(beta, eta)
                 distance = self.lme_step(max(1e-4 * min(distance, 1), 0.1 * CONVERGED))
                 report(self.value)
@@ -152,7 +160,9 @@ class Alternation:
             if not np.isfinite(distance):
                 return "the linearised model has no finite likelihood"
             lowest, stale = (distance, 0) if distance < 0.9 * lowest else (lowest, stale + 1)
-            if distance < near or (stale and stale % 4 == 0):
+            if stale and stale % 2 == 0:
+                damping = max(0.7 * damping, 0.1)
+            if distance < near or (stale and stale % 4 == 0 and distance < 100 * NEAR):
                 near = 0.1 * min(near, distance)
                 distance = self.accelerate(distance, max_iter, report)
                 # The integrator's own error can keep the last digits from settling.
@@ -186,12 +196,15 @@ class Alternation:
             self.pnls(1e-10)
             if self.eta is before:
                 break
-        self.value = self.lme.at_rest(self.variation)
+        self.value = self.lme.evaluate(self.variation)[0]
         return ""
 
     def hessian(self) -> NDArray:
-        """Of the linear model's profiled objective, in ``variation``."""
+        """Of the linear model's objective in ``variation``: profiled, as in R, unless that is not positive."""
         lme, slope = self.lme, self._coordinates.slope(self.variation)
-        hessian = differenced(lme.evaluate, self.variation, 1e-3 * slope)
+        for lme.held in (False, True):
+            hessian = differenced(lme.evaluate, self.variation, 1e-3 * slope)
+            if np.isfinite(hessian).all() and np.all(np.linalg.eigvalsh(hessian * slope * slope[:, None]) > -1e-3):
+                break
         lme.evaluate(self.variation)
         return hessian

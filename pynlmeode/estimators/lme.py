@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 
 from pynlmeode.estimators import least_squares
 from pynlmeode.estimators.information import covariance_information, joined
-from pynlmeode.estimators.least_squares import DIFFERENTIATE, LOGDET, RESTRICT, SOLVE, SQUARES, Linearisation, System
+from pynlmeode.estimators.least_squares import (
+    DIFFERENTIATE,
+    HOLD,
+    LOGDET,
+    RESTRICT,
+    SOLVE,
+    SQUARES,
+    Linearisation,
+    System,
+)
 from pynlmeode.problem.moments import MEAN, VARIANCE
 from pynlmeode.problem.seam import Seam
 from pynlmeode.problem.whitening import Whitening
@@ -24,6 +33,7 @@ class LinearMixed:
 
     def __init__(self, seam: Seam, reml: bool) -> None:
         self.seam, self._tasks = seam, SOLVE | DIFFERENTIATE | RESTRICT * reml
+        self.held = False  # whether the coefficients stay where they are, and are not profiled out
         problem, parameters = seam.problem, seam.problem.parameters
         (subjects, q), n, p = seam.eta.shape, len(problem.rows), parameters.n_fixed
         self.p, self._correlations = p, [k for k, c in enumerate(parameters.free[p:]) if c.endpoint < 0]
@@ -72,7 +82,7 @@ class LinearMixed:
         """The weighted sum of squares at the seam's current predictions."""
         residuals = (self.seam.problem.y - self.seam.jets[:, MEAN, 0]) * self._weights
         residuals = self._whitening.whiten(residuals[:, None])[:, 0] if self._whitening else residuals
-        return residuals @ residuals
+        return np.einsum("j,j", residuals, residuals)  # BLAS would wake its threads for long vectors
 
     def eliminate(self, tasks: int = 0) -> tuple[NDArray, NDArray]:
         """X' inv(V) X and X' inv(V) w."""
@@ -88,14 +98,14 @@ class LinearMixed:
         least_squares.substitute(self.system)
         return self.system.totals[SQUARES]
 
-    def at_rest(self, variation: NDArray) -> float:
-        """The objective with the coefficients left where they are."""
-        return self.evaluate(variation)[0] - self.system.totals[SQUARES] + self.substitute(np.zeros(self.p))
+    def predict(self) -> None:
+        """Fill ``system`` with the best step and its random effects, at the variances last evaluated."""
+        self.substitute(self.system.covariance @ self.system.reduced[-1, :-1])
 
     def evaluate(self, variation: NDArray) -> tuple[float, NDArray]:
         system, value = self.system, self.weigh(variation)
         if math.isfinite(value):
-            self.eliminate(self._tasks)
+            self.eliminate(self._tasks | HOLD * self.held)
             value += system.totals[LOGDET] + system.totals[SQUARES]
         if not math.isfinite(value):
             return np.inf, np.full(len(variation), np.nan)
@@ -104,10 +114,10 @@ class LinearMixed:
             by_row, own, self._bends = self._whitening.differentiate(
                 self._weighted, system.matrix, system.adjoint, self._entry_slopes()
             )
-            gradient = (1 - by_row) @ self._logs
+            gradient = np.einsum("j,jk->k", 1 - by_row, self._logs)
             gradient[self._correlations] = own
         else:
-            gradient = (1 - system.leverage - system.residuals**2) @ self._logs
+            gradient = np.einsum("j,jk->k", 1 - system.leverage - system.residuals**2, self._logs)
         in_root = self._slopes.reshape(len(self._slopes), system.pull.size) @ (system.pull @ system.root).ravel()
         return value, np.concatenate([gradient, 2 * in_root])
 
@@ -123,7 +133,7 @@ class LinearMixed:
 
     def information(self, signed: bool = False) -> NDArray:
         system = self.system
-        residual = (self._logs.T * (1 - system.leverage)) @ self._logs
+        residual = np.einsum("j,jk,jl->kl", 1 - system.leverage, self._logs, self._logs)
         if self._whitening:
             residual[np.ix_(self._correlations, self._correlations)] = self._bends
         return joined(

@@ -41,7 +41,7 @@ class Pooled:
         residuals = self._target - np.arcsinh(fitted / self._knee)
         self._slopes = self.seam.slopes()[0][:, : self.p] / np.hypot(self._knee, fitted)[:, None]
         self._variance = np.mean(residuals**2) + 1e-20
-        return len(fitted) * np.log(self._variance), -2 * residuals @ self._slopes / self._variance
+        return len(fitted) * np.log(self._variance), -2 / self._variance * np.einsum("j,jk->k", residuals, self._slopes)
 
     def is_poor(self) -> bool:
         """Whether a constant beats the seam's current curve, or a Gauss-Newton step promises a much better one."""
@@ -52,7 +52,7 @@ class Pooled:
         return self._variance > self._target.var() or 0.5 * step @ (gradient * scale) > POOR * len(self._knee)
 
     def accept(self) -> None:
-        self._information = 2 * self._slopes.T @ self._slopes / self._variance
+        self._information = 2 / self._variance * np.einsum("jk,jl->kl", self._slopes, self._slopes)
 
     def information(self) -> NDArray:
         return self._information

@@ -94,10 +94,10 @@ def _shapes():
         study(pkpd, random, design=both, formula={1: "DV ~ cp", 2: "DV ~ effect"}, endpoint="DVID"),
     )
     visits = pn.regimen(200, (24 * np.arange(20)[:, None] + [1, 4, 20]).ravel(), every=24, count=20, subjects=120)
-    levels = {"random": {"ID": pn.PdDiag("V + CL ~ 1"), "OCC": "CL ~ 1"}}
+    levels = {"ID": pn.PdDiag("V + CL ~ 1"), "OCC": "CL ~ 1"}
     yield (
         "20 occasions",
-        study(ORAL, "V + CL", design=visits.assign(OCC=visits.TIME // 24), more=levels, start={"sd(CL | OCC)": 0.2}),
+        study(ORAL, "V + CL", design=visits.assign(OCC=visits.TIME // 24), random=levels, start={"sd(CL | OCC)": 0.2}),
     )
 
 

@@ -15,32 +15,25 @@ SATURABLE = library.oral() + library.compartments(1) + library.michaelis_menten(
 RICH = np.array([0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 18, 24])
 
 
-def study(
-    equations=SATURABLE, random="ka + V + Vmax", subjects=120, times=RICH, design=None, formula="DV ~ cp", **options
-):
+def study(equations=SATURABLE, varying="ka + V + Vmax", subjects=120, times=RICH, design=None, start=(), **options):
     """A model that starts 30% off, and data from the truth, with each subject's own sampling times."""
-    used = pn.Model(formula, equations, endpoint=options.get("endpoint")).data_names()
-    start = {name: value for name, value in VALUES.items() if name in used}
-    spread = {f"sd({name})": 0.3 for name in random.split(" + ")} | options.pop("start", {})
-    options = (
-        {"random": pn.PdDiag(f"{random} ~ 1"), "transform": "log", "error": "proportional"}
-        | options.get("more", {})
-        | {k: v for k, v in options.items() if k != "more"}
-    )
-    model = pn.Model(formula, equations, start=start | spread | {"sigma": 0.15}, **options)
+    usual = {"formula": "DV ~ cp", "random": pn.PdDiag(f"{varying} ~ 1"), "transform": "log", "error": "proportional"}
+    truth = {name: value for name, value in VALUES.items() if name in pn.Model("DV ~ cp", equations).data_names()}
+    spread = {f"sd({name})": 0.3 for name in varying.split(" + ")} | {"sigma": 0.15}
+    model = pn.Model(equations=equations, start=truth | spread | dict(start), **(usual | options))
     if design is None:
         design = pn.regimen(200, times, subjects=subjects)
         gap = np.diff(times, prepend=0).min()
         design["TIME"] += (design.EVID == 0) * np.random.default_rng(0).uniform(0, 0.5 * gap, len(design))
     data = pn.simulate(model, design, seed=1).drop(columns="SIM")
-    return model.update(start={name: 1.3 * value for name, value in start.items()}), data
+    return model.update(start={name: 1.3 * value for name, value in truth.items()}), data
 
 
 def seconds(call, budget=1.0):
-    """The least time of a few calls. A quick first call, which may compile, is not counted."""
+    """The least time of two to seven calls, since the first may compile; of one, if that takes over 20 seconds."""
     times = []
     with warnings.catch_warnings(action="ignore"):
-        while len(times) < 2 + 5 * (sum(times) < budget) and min(times, default=0) < 5 * budget:
+        while len(times) < 2 + 5 * (sum(times) < budget) and min(times, default=0) < 20:
             began = time.perf_counter()
             call()
             times.append(time.perf_counter() - began)
