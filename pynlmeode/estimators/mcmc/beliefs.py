@@ -125,10 +125,8 @@ class Beliefs:
     def coefficient(self, c: Coefficient) -> list[float]:
         if c.name in self.single:
             belief = self.single[c.name]
-        elif c.name.startswith("sigma") or c.transform in (FOLDED, ATANH) or c.name.startswith("correlation."):
-            belief = (
-                Belief(VAGUE[LOG], False) if c.name.startswith("correlation.") and c.transform is LOG else Belief(None)
-            )
+        elif c.owner not in self.parameters.model.parameters and (c.name.startswith("sigma") or c.transform is not LOG):
+            belief = Belief(None)
         else:
             belief = Belief(VAGUE.get(c.transform), False)
         return belief.row(c.name, c.transform, c.limits)
@@ -149,8 +147,7 @@ class Beliefs:
         transform, bounds = LOG if is_sd else ATANH, self.parameters.resolve(self.parameters.model.bounds, "bounds")
         ends = next((bounds[other] for other in tied if other in bounds), (-np.inf, np.inf))
         with np.errstate(divide="ignore"):
-            row = belief.row(name, transform, transform.forward(np.clip(ends, transform.low, transform.high)))
-        return row
+            return belief.row(name, transform, transform.forward(np.clip(ends, transform.low, transform.high)))
 
 
 def refuse_unused(priors: Mapping[str, Any] | None, used: set[str], names: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,6 @@ class Sampler:
         self.n, q, p, subjects = n, len(target.effects), len(target.coefficients), count * n
         self._held = design.offset.copy()
         self.theta, self.eta = np.zeros((count, len(design.owner))), np.zeros((subjects, problem.n_effects))
-        self.leaps = [1, 1]  # steps in a trajectory of the subjects, and of the coefficients
         self.stretches: list[Stretch] = []
         self._need = subjects * (q + 3) + count * (p + 3 + len(target.spreads) * (4 * TRIES + 1))
         self._noise = Noise(numbers=np.zeros(16 * self._need), used=[16 * self._need])
@@ -81,6 +81,7 @@ class Sampler:
             momentum=np.zeros((subjects, max(q, p))),
             **{name: np.zeros(subjects) for name in ("energy", "angle", "accepted")},
             steps=np.full(n + 1, 0.5 * math.pi),
+            leaps=np.ones(n + 1),
             heat=1.0,
             centred=centred,
             partner=[effect for effect, _ in partners],
@@ -95,12 +96,11 @@ class Sampler:
             precision=state.precision,
             density=np.zeros(count),
             noise=self._noise,
-            chi_squares=np.zeros((count, len(tables["df"]), most)),
-            matrices=np.zeros((4, most, most)),
+            memory=0.0,
+            matrices=np.zeros((5, most, most)),
             **tables,
         )
-        self._degrees = np.maximum((tables["df"] + n * tables["copies"])[:, None] - np.arange(most), 1e-3)
-        self._chi_squares: list[NDArray] = []
+        self.set_leaps(state.leaps)
         self.accepted = np.zeros(n + 1)  # in the last sweep, as ``steps``
         own = target.problem
         measured = own.observations.endpoint[own.rows[own.censoring == 0]]
@@ -174,20 +174,29 @@ class Sampler:
             self.rng.standard_normal(out=noise.numbers[: noise.used[0]])
             noise.used[0] = 0
 
-    def _trajectory(self, kernel: Any, leaps: int) -> None:
-        self._replenish()
-        kernel(self.state, moves.LAUNCH)
-        for left in range(leaps, 0, -1):
-            self._evaluate()
-            kernel(self.state, moves.ONWARD if left > 1 else moves.LAND)
+    def set_leaps(self, leaps: NDArray) -> None:
+        """The steps in a trajectory of each subject, and then of the coefficients."""
+        self.state.leaps[:] = leaps
+        self._flying = [np.tile(leaps[:-1] >= taken, self.count) for taken in range(1, leaps[:-1].max() + 1)]
+
+    def _evaluate_some(self, among: NDArray, worker: int, subjects: NDArray) -> None:
+        self.seam.evaluate_some(worker, subjects[among[subjects]])
 
     def move_subjects(self) -> None:
         if len(self.target.effects):
-            self._trajectory(moves.move_subjects, self.leaps[0])
+            self._replenish()
+            moves.move_subjects(self.state, 0)
+            for taken, flying in enumerate(self._flying, 1):
+                self.seam.team.run(partial(self._evaluate_some, flying))
+                moves.move_subjects(self.state, taken)
 
     def move_coefficients(self) -> None:
         if len(self.target.coefficients):
-            self._trajectory(moves.move_coefficients, self.leaps[1])
+            self._replenish()
+            moves.move_coefficients(self.state, 0)
+            for taken in range(1, self.state.leaps[-1] + 1):
+                self._evaluate()
+                moves.move_coefficients(self.state, taken)
 
     def move_centres(self) -> None:
         if len(self.state.centred):
@@ -195,11 +204,7 @@ class Sampler:
             moves.move_centres(self.state)
 
     def update_spreads(self, draw: bool = True) -> None:
-        if draw:
-            self._replenish()
-            if not self._chi_squares:
-                self._chi_squares = list(self.rng.chisquare(self._degrees, (64, *self.spreads.chi_squares.shape)))
-            self.spreads.chi_squares[:] = self._chi_squares.pop()
+        self._replenish()
         update_spreads(self.spreads, draw)
         moves.prepare(self.state)
 

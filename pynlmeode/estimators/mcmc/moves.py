@@ -102,11 +102,14 @@ def prepare(w: Chains, _: int) -> int:
 
 
 @Kernel
-def move_subjects(w: Chains, stage: int) -> int:
-    """Each subject's eta given the population, accepted subject by subject."""
+def move_subjects(w: Chains, taken: int) -> int:
+    """Each subject's eta given the population, accepted subject by subject, after this many steps."""
     q, force, move = len(w.design.carrier), w.vectors[FORCE], w.vectors[MOVE]
     for subject in range(len(w.now.eta)):
-        eta, momentum = w.trial.eta[subject], w.momentum[subject]
+        eta, momentum, leaps = w.trial.eta[subject], w.momentum[subject], w.leaps[subject % len(w.fisher)]
+        if taken > leaps:
+            continue
+        stage = LAND if taken == leaps else min(taken, ONWARD)
         if stage == LAUNCH:
             copy(w.now.coefficients[subject // len(w.fisher)], w.trial.coefficients[subject // len(w.fisher)])
             copy(w.now.eta[subject], eta)
@@ -163,13 +166,14 @@ def _total_potential(w: Chains, at: Position, replica: int) -> float:
 
 
 @Kernel
-def move_coefficients(w: Chains, stage: int) -> int:
+def move_coefficients(w: Chains, taken: int) -> int:
     """The coefficients, with every eta carried along as its conditional mean would be.
 
     This is a partly non-centred update (Papaspiliopoulos, Roberts and Skold 2007). It follows any direction that the
     data cannot see, and it moves the parameters that have no random effect.
     """
     q, p, n, move = len(w.design.carrier), len(w.design.owner), len(w.fisher), w.vectors[MOVE]
+    stage = LAND if taken == w.leaps[n] else min(taken, ONWARD)
     for replica in range(len(w.mass)):
         coefficients, momentum = w.trial.coefficients[replica], w.momentum[replica]
         for subject in range(replica * n, replica * n + n):

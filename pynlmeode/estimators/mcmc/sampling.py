@@ -95,7 +95,7 @@ def sample(
     draws: int = 1000,
     chains: int = 4,
     warmup: int = 300,
-    thin: int = 3,
+    thin: int = 2,
     seed: int | None = None,
     rtol: float = 1e-6,
     solver: str = "auto",

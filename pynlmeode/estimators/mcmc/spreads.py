@@ -7,10 +7,10 @@ import math
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Ints3, Struct
 from pynlmeode.estimators.mcmc.state import SCALE, SCALES, Noise, gauss, log_prior, metropolis
-from pynlmeode.problem.algebra import cholesky, clear, invert
+from pynlmeode.problem.algebra import cholesky, clear, invert, multiply
 
 TRIES = 5  # random-walk steps for each SD or correlation that has no conjugate prior
-SCATTER, FACTOR, INVERSE, BARTLETT = range(4)
+SCATTER, FACTOR, INVERSE, ROOT, BARTLETT = range(5)
 LOG = SCALES["log"]
 
 
@@ -20,13 +20,13 @@ class Spreads(Struct):
     precision: Floats3
     density: Floats  # by replica: of eta and the values, in log SDs and inverse tanh correlations
     noise: Noise
-    size: Ints  # by block, as are the next six
+    memory: float  # of a conjugate update: 0 draws afresh, and a negative number over-relaxes
+    size: Ints  # by block, as are the next five
     copies: Ints  # how often it occurs in one subject's eta
     slots: Ints3  # by copy and effect
     entries: Ints3  # the value for each SD and correlation, or -1
     df: Floats  # of an inverse Wishart prior, or 0
     scale: Floats3
-    chi_squares: Floats3  # by replica, block and effect
     block: Ints  # by value, as are the next two; -1 unless it is free and leads those that are tied to it
     leader: Ints
     priors: Floats2
@@ -78,15 +78,43 @@ def _set(w: Spreads, replica: int, k: int, value: float) -> None:
 
 
 @helper
+def _next_chi(noise: Noise, chi: float, df: float, memory: float) -> float:
+    """An autoregressive proposal on Wilson and Hilferty's (1931) nearly normal scale, with Metropolis's test."""
+    mean, sd = df ** (1 / 3) * (1.0 - 2.0 / (9.0 * df)), df ** (1 / 3) * math.sqrt(2.0 / (9.0 * df))
+    old = chi ** (2 / 3)
+    new = mean + memory * (old - mean) + sd * math.sqrt(1.0 - memory**2) * gauss(noise)
+    gain = (1.5 * df - 1.0) * math.log(new / old) - 0.5 * (new**3 - old**3)
+    return new**1.5 if metropolis(noise, gain + 0.5 * ((new - mean) ** 2 - (old - mean) ** 2) / sd**2) else chi
+
+
+@helper
 def _conjugate(w: Spreads, replica: int, block: int) -> None:
-    """An inverse Wishart draw G G', with G = C inv(A') for scatter C C' and Bartlett's triangle A."""
-    size, root, bartlett = w.size[block], w.matrices[FACTOR], w.matrices[BARTLETT]
+    """The covariance is G G', with G = C inv(A') for scatter C C' and Bartlett's triangle A of independent numbers.
+
+    Each of these is over-relaxed (Adler 1981): sent to the far side of its mean, which lengthens the Gibbs steps where
+    the effects and their covariance hold each other in place.
+    """
+    size, root, bartlett = w.size[block], w.matrices[ROOT], w.matrices[BARTLETT]
+    _density(w, replica, block)
     clear(root)
     for a in range(size):
         for b in range(a + 1):
             root[a, b] = w.matrices[SCATTER, a, b]
-            bartlett[a, b] = gauss(w.noise) if b < a else math.sqrt(w.chi_squares[replica, block, a])
     cholesky(root, size)
+    multiply(w.matrices[INVERSE], root, size, size, w.matrices[FACTOR])
+    memory = w.memory * (abs(gauss(w.noise)) < 1.7)  # at times not at all, to come back from far out
+    df = w.df[block] + w.copies[block] * (len(w.eta) // len(w.values))
+    for a in range(size):
+        for b in range(a + 1):
+            bartlett[a, b] = 0.0
+            for k in range(a, size):
+                bartlett[a, b] += root[k, a] * w.matrices[FACTOR, k, b]
+    if not math.isfinite(cholesky(bartlett, size)):
+        return
+    for a in range(size):
+        for b in range(a):
+            bartlett[a, b] = memory * bartlett[a, b] + math.sqrt(1.0 - memory**2) * gauss(w.noise)
+        bartlett[a, a] = _next_chi(w.noise, bartlett[a, a], df - a, memory)
     for a in range(size):
         for b in range(size):
             for k in range(b):

@@ -55,6 +55,7 @@ class Chains(Struct):
     angle: Floats
     accepted: Floats  # the probability of it
     steps: Floats  # for each subject of one replica, and then for the coefficients
+    leaps: Ints  # and how many steps make a trajectory
     heat: float  # 1 samples; 0 climbs
     centred: Ints  # the coefficients that can trade places with a random effect,
     partner: Ints  # those effects,

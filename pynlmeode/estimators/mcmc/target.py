@@ -57,6 +57,7 @@ class Target:
             raise ModelError(f"The sampler takes CorAR1, CorCAR1 and CorExp in time, not this {kind}.")
         if model.correlation is not None and problem.censored:
             raise ModelError("Censored data cannot be combined with correlated residuals.")
+        problem.compile(1)  # it names what is wrong with the data's columns
         self.coefficients = np.flatnonzero([c.name not in given for c in parameters.free])
         sampled = [parameters.free[k] for k in self.coefficients]
         for c in sampled:

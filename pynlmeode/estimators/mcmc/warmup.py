@@ -16,8 +16,9 @@ from pynlmeode.estimators.mcmc.state import EXPONENT, HIGHEST, LOWEST, POWER, PR
 QUARTER = 0.5 * math.pi
 CLIMBS = 40
 DISPERSION = 2.0  # of the starts, in posterior SDs
-ACCEPTANCE = 0.7  # that the steps are tuned to
+ACCEPTANCE = 0.85  # that the steps are tuned to
 MAX_LEAPS = 12
+OVER_RELAXATION = -0.7
 WINDOWS = (0.1, 0.2, 0.4, 0.8)  # the shares of the warm-up after which the metric is renewed
 
 
@@ -92,7 +93,7 @@ def _scatter(sampler: Sampler) -> None:
 
 
 def _stretches(sampler: Sampler, spreads: NDArray, precision: NDArray) -> list[Stretch]:
-    """A non-centred move for each SD about which, at the low end of its range, the data says less than its effects do."""
+    """A non-centred move for each SD about which the data, at the low end of its range, says less than its effects."""
     target, found = sampler.target, []
     q, tables, fisher = len(target.effects), target.tables, sampler.state.fisher
     for k in np.intersect1d(np.flatnonzero(tables["block"] >= 0), target.sd_of):
@@ -121,15 +122,45 @@ def _spread_metric(sampler: Sampler, visited: NDArray) -> None:
     state.stiffness[:] = 0
 
 
-def _choose_leaps(sampler: Sampler) -> None:
-    """Enough steps to turn about a quarter."""
-    steps = sampler.state.steps
-    for k, usual in enumerate((np.quantile(steps[:-1], 0.3), steps[-1])):
-        sampler.leaps[k] = int(np.clip(round(1.2 / usual), 1, MAX_LEAPS))
+class _Window:
+    """What a stretch of the warm-up has seen."""
+
+    def __init__(self) -> None:
+        self.coefficients: list[NDArray] = []
+        self.spreads: list[NDArray] = []
+        self.log_steps: list[NDArray] = []
+        self.looks, self._sums = 0, [0.0] * 4
+
+    def note(self, sampler: Sampler) -> None:
+        self.coefficients.append(sampler.state.now.coefficients.copy())
+        self.spreads.append(sampler.spreads.values.copy())
+        self.log_steps.append(np.log(sampler.state.steps))
+
+    def look(self, sampler: Sampler) -> None:
+        """The dearer notes, which are taken less often."""
+        now, shape = sampler.state.now, (sampler.count, *sampler.state.fisher.shape[:2])
+        x = np.c_[now.eta, np.repeat(now.coefficients, sampler.n, axis=0)].reshape(shape).transpose(1, 0, 2)
+        seen = sampler.information(), sampler.state.precision.copy(), x.mean(axis=1), x.mT @ x / sampler.count
+        self.looks, self._sums = self.looks + 1, [total + part for total, part in zip(self._sums, seen, strict=True)]
+
+    def means(self) -> tuple[NDArray, NDArray, NDArray]:
+        """The subjects' information, the population's precision, and the covariance of (eta, coefficients)."""
+        fisher, precision, mean, square = (np.divide(total, self.looks) for total in self._sums)
+        return fisher, np.median(precision, axis=0), square - mean[:, :, None] * mean[:, None]
+
+
+def _widths(fisher: NDArray, precision: NDArray, cov: NDArray, draws: int) -> NDArray:
+    """How much wider than the metric expects each subject's effects are spread, at the most and beyond chance."""
+    q = len(precision)
+    rows = fisher[:, :q].copy()
+    rows[:, :, :q] += precision
+    whitening = np.linalg.solve(np.linalg.cholesky(rows[:, :, :q]), rows)
+    widest = np.linalg.eigvalsh(whitening @ cov @ whitening.mT).max(axis=1, initial=1)
+    return np.clip(np.sqrt(widest) / (1 + math.sqrt(q / draws)), 1, 2)
 
 
 def warm_up(sampler: Sampler, sweeps: int, report: Callable[[], None], vary: Callable[[], None] | None = None) -> None:
-    """From the position that the sampler was told; ``vary`` tells it something else. Nothing is adapted afterwards."""
+    """From the position that the sampler was told; ``vary`` tells it another. Nothing is adapted afterwards."""
     state, target = sampler.state, sampler.target
     if not sampler.refresh().all():
         sampler.seam.refuse_failure("at the starting values")
@@ -138,34 +169,36 @@ def warm_up(sampler: Sampler, sweeps: int, report: Callable[[], None], vary: Cal
     _climb(sampler)
     _set_metric(sampler, sampler.information())
     _scatter(sampler)
-    ends, since = {int(share * sweeps) for share in WINDOWS}, 0
-    fishers, visited, spreads, precision = 0.0, [], [], 0.0
-    looks, log_steps = 0, []
+    ends, window, turn = [int(share * sweeps) for share in WINDOWS], _Window(), np.full(sampler.n + 1, 1.5 * QUARTER)
     for sweep in range(1, sweeps + 1):
-        if vary and sweep > min(ends) and sweep % 25 == 0:
+        if vary and sweep > ends[0] and sweep % 25 == 0:
             vary()
         sampler.sweep(tuning=True)
-        since += 1
-        rate = min(1.0, 1.5 * math.sqrt(sampler.count / 4) / (since + 3) ** 0.6)
-        most = np.repeat([QUARTER if leaps == 1 else 1.5 * QUARTER / leaps for leaps in sampler.leaps], [sampler.n, 1])
-        state.steps[:] = np.clip(state.steps * np.exp(rate * (sampler.accepted - ACCEPTANCE)), 1e-4, most)
+        rate = min(1.0, 1.5 * math.sqrt(sampler.count / 4) / (len(window.spreads) + 4) ** 0.6)
+        steps = state.steps * np.exp(rate * (sampler.accepted - ACCEPTANCE))
+        state.steps[:] = np.clip(steps, 1e-4, np.minimum(QUARTER, turn / state.leaps))
         for move in sampler.stretches:
             move.step = min(move.step * math.exp(rate * (move.accepted - 0.4)), 3.0)
-        log_steps.append(np.log(state.steps))
-        visited.append(state.now.coefficients.copy())
-        spreads.append(sampler.spreads.values.copy())
-        if sweep <= max(ends) and (sweep < min(ends) or sweep % 4 == 0 or sweep in ends):
-            fishers, precision, looks = fishers + sampler.information(), precision + state.precision, looks + 1
-        if sweep < min(ends):
-            _set_metric(sampler, fishers / looks)
-            fishers, precision, looks = 0.0, 0.0, 0
-        elif sweep in ends or sweep == sweeps:
-            state.steps[:] = np.exp(np.mean(log_steps[len(log_steps) // 2 :], axis=0))
+        window.note(sampler)
+        if sweep < ends[0]:
+            _set_metric(sampler, sampler.information())
+        elif sweep <= ends[-1] and (sweep % 3 == 0 or sweep in ends):
+            window.look(sampler)
+        if sweep in ends or sweep == sweeps:
+            state.steps[:] = np.exp(np.mean(window.log_steps[len(window.log_steps) // 2 :], axis=0))
         if sweep in ends:
-            _set_metric(sampler, fishers / looks)
-            if not len(target.effects) and sweep > min(ends):
-                _spread_metric(sampler, np.array(visited))
-            _choose_leaps(sampler)
-            sampler.stretches = _stretches(sampler, np.concatenate(spreads), np.median(precision, axis=0) / looks)
-            fishers, visited, spreads, precision, looks, log_steps, since = 0.0, [], [], 0.0, 0, [], 0
+            fisher, precision, cov = window.means()
+            _set_metric(sampler, fisher)
+            if not len(target.effects) and sweep > ends[0]:
+                _spread_metric(sampler, np.array(window.coefficients))
+            # A subject whose posterior is far from normal needs a longer trajectory, in shorter steps.
+            widths = np.ones(sampler.n + 1)
+            if sweep == ends[-1] and len(target.effects) and np.isfinite(fisher).all() and not vary:
+                widths[:-1] = _widths(fisher, precision, cov, window.looks * sampler.count)
+                turn[:-1] = QUARTER * np.maximum(widths[:-1], 1.2)
+            sampler.set_leaps(np.clip(np.ceil(1.4 * widths**2 / state.steps), 1, MAX_LEAPS).astype(int))
+            sampler.stretches = _stretches(sampler, np.concatenate(window.spreads), precision)
+            window = _Window()
         report()
+    if not vary:  # under a cut, what counts is to forget
+        sampler.spreads.memory = OVER_RELAXATION

@@ -2,6 +2,7 @@
 
 from pynlmeode.studies.sequential.bayes import sample
 from pynlmeode.studies.sequential.likelihood import fit
+from pynlmeode.studies.sequential.pair import joint
 from pynlmeode.studies.sequential.result import SequentialFit, compare
 
-__all__ = ["SequentialFit", "compare", "fit", "sample"]
+__all__ = ["SequentialFit", "compare", "fit", "joint", "sample"]

@@ -22,9 +22,9 @@ from pynlmeode.results.posterior_draws import Draws, Snapshot, effect_sources, p
 
 SUBJECTS = 64  # solved in one call, at least: a small study gets several replicas for each chain
 MEMORY = 0.02  # what may be left of the last PK draw's pull, in SDs
-MAX_STEPS = 2000
+MIN_STEPS, MAX_STEPS = 8, 2000
 ALLOWED = 0.1  # the change after half-way, in SDs for a mean and relative for an SD
-FIRST_CHECK = 200  # draws
+CHECKS = (200, 800, 3200)  # after about so many draws, as well as at the end
 
 
 class Feed:
@@ -88,7 +88,7 @@ def _pilot(sampler: Sampler, feed: Feed) -> int:
         forgotten = np.vstack([remembered < math.exp(-2), np.ones(len(within), bool)])
         constant = (1 + forgotten.argmax(axis=0)) / 2
         if 16 * constant.max() <= len(x) or length >= MAX_STEPS:
-            return int(np.clip(math.ceil(np.max(constant * np.log(jump / MEMORY))), 6, MAX_STEPS))
+            return int(np.clip(math.ceil(np.max(constant * np.log(jump / MEMORY))), MIN_STEPS, MAX_STEPS))
         length = min(max(2 * length, int(28 * constant.max())), MAX_STEPS)
 
 
@@ -118,7 +118,7 @@ def _run(
                 halves.append(_watched(sampler.target, sampler.snapshot()))
         finals.append(sampler.snapshot())
         advance(len(draws))
-        if check and len(finals) == -(-FIRST_CHECK // len(draws)) and moving():
+        if check and len(finals) in [-(-count // len(draws)) for count in CHECKS] and moving():
             return None, False
     return Snapshot.stacked(finals), not moving()
 

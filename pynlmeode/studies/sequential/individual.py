@@ -19,7 +19,7 @@ _INVERSES = {"log": "exp", "logit": "expit"}
 
 
 def _shifts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
-    """For each PK parameter, its random part on each row as [mean, loadings on independent N(0, 1)]; each row's subject.
+    """Each PK parameter's random part by row, as [mean, loadings on independent N(0, 1)]; and each row's subject.
 
     A group without PK data has the population's distribution.
     """
@@ -67,7 +67,7 @@ def individualised(
     """The ``held`` PK model with no random effects of its own, and the data with the columns that stand in for them.
 
     ``CL`` becomes ``exp(log(CL_typical) + CL_eta)``. If ``uncertain``, the effects have their conditional covariance,
-    through N(0, 1) effects ``pk_error1``, ... (Lacroix, Friberg and Karlsson 2012). With ``rng``, they are drawn from it.
+    through N(0, 1) effects ``pk_error1``, ... (Lacroix, Friberg and Karlsson 2012). With ``rng``, they are drawn.
     """
     if not held.levels:
         return held, data
@@ -92,8 +92,8 @@ def individualised(
 
     parameters, values, hold = pk.problem.parameters, dict(held.hold), {}
     for c in parameters.fixed:
-        hold[c.label.replace(c.owner, renamed(c.owner), 1) if c.column.name or c.label == c.name else
-             f"{c.transform.name}({renamed(c.owner)})"] = values[c.label]  # fmt: skip
+        name = renamed(c.owner) + c.name.removeprefix(c.owner)
+        hold[name if c.label == c.name else f"{c.transform.name}({name})"] = values[c.label]
     sides = [split(formula, "~") for formula in formulas(held)]
     fixed = [f"`{renamed(name.strip('`'))}` ~ {right}" for left, right in sides for name in split(left, "+")]
     grouping = pk.problem.observations.grouping

@@ -120,7 +120,6 @@ class Pair:
             )
         if backward := pd_names & set(pk.data_names()):
             raise ModelError(f"The PK model uses {min(backward)!r}, which the PD model defines. Rename one.")
-        self._everything = Observations(self._merged(self.pk, [self.pk, self.pd], None), data, fitting=True)
 
     def model(self, pk: Model | None = None, *, with_pk_rows: bool) -> Model:
         """The PD model driven by ``pk``; ``with_pk_rows``, it is a model of both kinds of row."""
@@ -158,7 +157,7 @@ class Pair:
             "\n".join(dedent(m.equations).strip() for m in both),
             endpoint=self.column,
             fixed=[*formulas(pk), *formulas(self.pd)],
-            random=random or None,
+            random=random[grouping[0]] if random and not (pk.grouping or self.pd.grouping) else random or None,
             groups=None if random else grouping or None,
             transform={name: p.transform.name for m in both for name, p in m.parameters.items()},
             error={e.key: e.error for _, e in endpoints},
@@ -180,7 +179,8 @@ class Pair:
 
         A PD row stays, unobserved, where it starts the subject's clock or carries a covariate that varies.
         """
-        seen, data = self._everything, self.data
+        data = self.data
+        seen = Observations(self._merged(self.pk, [self.pk, self.pd], None), data, fitting=True)
         events, subject = seen.events, seen.groups[0]
         is_pk = (seen.endpoint[events.row] >= 0) & (seen.endpoint[events.row] < len(self.pk.endpoints))
         first = starts_of(events.subject)
@@ -202,6 +202,11 @@ class Pair:
                 found = found.assign(**{column: found[column].astype(object).where(~foreign | doses, 0)})
             found = found[~(foreign & doses)]
         return found
+
+
+def joint(pk: Model, pd: Model, *, endpoint: str | None = None, keys: Sequence[Any] = (1, 2)) -> Model:
+    """The PK and the PD model as one ``Model`` of both endpoints, to simulate from or to fit."""
+    return Pair(pk, pd, None, endpoint, keys).model(with_pk_rows=True)
 
 
 def _agreed(what: str, pk: Mapping[str, Any], pd: Mapping[str, Any]) -> dict[str, Any]:
