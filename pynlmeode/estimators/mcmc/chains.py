@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.estimators.mcmc import moves
+from pynlmeode.estimators.mcmc.noncentred import Regression, Stretch
 from pynlmeode.estimators.mcmc.spreads import TRIES, Spreads, update_spreads
 from pynlmeode.estimators.mcmc.state import Chains, Noise, Position, add_information, place_or_measure
 from pynlmeode.estimators.mcmc.target import Target, replicated
@@ -17,16 +18,6 @@ from pynlmeode.problem.seam import Numerics, Seam
 from pynlmeode.results.posterior_draws import Snapshot
 
 FIELDS = ("coefficients", "eta", "deviance", "gradient")
-
-
-class Stretch:
-    """The non-centred update of one SD: its effects are scaled with it, and the others ``lean`` to make up for that.
-
-    Alternating it with the centred update mixes well however much the data shrinks the effects (Yu and Meng 2011).
-    """
-
-    def __init__(self, values: NDArray, effects: NDArray, lean: NDArray, step: float) -> None:
-        self.values, self.effects, self.lean, self.step, self.accepted = values, effects, lean, step, 0.0
 
 
 class Sampler:
@@ -40,7 +31,7 @@ class Sampler:
         self.n, q, p, subjects = n, len(target.effects), len(target.coefficients), count * n
         self._held = design.offset.copy()
         self.theta, self.eta = np.zeros((count, len(design.owner))), np.zeros((subjects, problem.n_effects))
-        self.stretches: list[Stretch] = []
+        self.noncentred: list[Stretch | Regression] = []
         self._need = subjects * (q + 3) + count * (p + 3 + len(target.spreads) * (4 * TRIES + 1))
         self._noise = Noise(numbers=np.zeros(16 * self._need), used=[16 * self._need])
         now, trial = (
@@ -208,19 +199,17 @@ class Sampler:
         update_spreads(self.spreads, draw)
         moves.prepare(self.state)
 
-    def stretch(self, move: Stretch) -> None:
+    def move_noncentred(self, move: Stretch | Regression) -> None:
         now, trial, spreads, rng = self.state.now, self.state.trial, self.spreads, self.rng
         update_spreads(spreads, 0)
         before = spreads.density - 0.5 * now.deviance.reshape(self.count, -1).sum(axis=1)
-        change = move.step * rng.standard_normal(self.count) * rng.lognormal(0, 0.5, self.count)
-        values, eta = spreads.values.copy(), now.eta.reshape(self.count, self.n, -1)
-        shift = np.einsum("rnk,nqk->rnq", eta[:, :, move.effects], move.lean) * np.expm1(change)[:, None, None]
-        trial.coefficients[:], trial.eta[:] = now.coefficients, (eta + shift).reshape(trial.eta.shape)
-        spreads.values[:, move.values] *= np.exp(change)[:, None]
+        values = spreads.values.copy()
+        _, eta, jacobian = move.propose(spreads.values, now.eta.reshape(self.count, self.n, -1), rng)
+        trial.coefficients[:], trial.eta[:] = now.coefficients, eta.reshape(trial.eta.shape)
         spreads.eta = trial.eta
         update_spreads(spreads, 0)
         spreads.eta = now.eta
-        gain = spreads.density - 0.5 * self._try() - before + change * self.n * len(move.effects)
+        gain = spreads.density - 0.5 * self._try() - before + jacobian
         accepted = gain > -rng.standard_exponential(self.count)
         self._copy(trial, now, accepted)
         spreads.values[~accepted], move.accepted = values[~accepted], accepted.mean()
@@ -230,7 +219,7 @@ class Sampler:
         """Update each node given all the others, as a Gibbs sampler would: leave out the moves that follow ridges."""
         state, q = self.state, len(self.target.effects)
         state.fisher[:, :q, q:] = state.fisher[:, q:, :q] = 0
-        self.stretches = []
+        self.noncentred = []
 
     def sweep(self, tuning: bool = False) -> None:
         self.move_subjects()
@@ -239,8 +228,8 @@ class Sampler:
         self.move_centres()
         if len(self.target.effects):
             self.update_spreads()
-        for move in self.stretches:
-            self.stretch(move)
+        for move in self.noncentred:
+            self.move_noncentred(move)
         self.move_coefficients()
         if tuning:
             self.accepted[-1] = self.state.accepted[: self.count].mean()

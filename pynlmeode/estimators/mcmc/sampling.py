@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, ModelError, warn
 from pynlmeode.estimators.mcmc.beliefs import Beliefs, refuse_unused
 from pynlmeode.estimators.mcmc.chains import Sampler
 from pynlmeode.estimators.mcmc.target import Target, starting_values
@@ -56,10 +55,7 @@ class Plan:
 
 def bind(model: Model, data: pd.DataFrame) -> Problem:
     problem = Problem(model, data.copy() if isinstance(data, pd.DataFrame) else data, sequential=True)
-    if len(missing := problem.observations.missing):
-        place = problem.observations.columns.place(missing)
-        message = f"Left out for having no response: {place}. Set MDV = 1 there to say so."
-        warnings.warn(message, DataWarning, stacklevel=3)
+    problem.observations.warn_of_missing()
     return problem
 
 
@@ -83,7 +79,7 @@ def run(target: Target, plan: Plan, rng: np.random.Generator, title: str = "samp
 
 def warned(posterior: Posterior) -> Posterior:
     for message in posterior.messages:
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        warn(message, ConvergenceWarning)
     return posterior
 
 

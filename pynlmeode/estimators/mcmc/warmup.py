@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.mcmc import moves
-from pynlmeode.estimators.mcmc.chains import Sampler, Stretch
+from pynlmeode.estimators.mcmc.chains import Sampler
+from pynlmeode.estimators.mcmc.noncentred import useful_moves
 from pynlmeode.estimators.mcmc.state import EXPONENT, HIGHEST, LOWEST, POWER, PRECISION, RATE, SCALE, SCALES
 
 QUARTER = 0.5 * math.pi
 CLIMBS = 40
 DISPERSION = 2.0  # of the starts, in posterior SDs
-ACCEPTANCE = 0.85  # that the steps are tuned to
+ACCEPTANCE = 0.85, 0.65  # that the subjects' steps and the coefficients' are tuned to
 MAX_LEAPS = 12
 OVER_RELAXATION = -0.7
 WINDOWS = (0.1, 0.2, 0.4, 0.8)  # the shares of the warm-up after which the metric is renewed
@@ -92,26 +93,6 @@ def _scatter(sampler: Sampler) -> None:
     sampler.update_spreads(draw=False)
 
 
-def _stretches(sampler: Sampler, spreads: NDArray, precision: NDArray) -> list[Stretch]:
-    """A non-centred move for each SD about which the data, at the low end of its range, says less than its effects."""
-    target, found = sampler.target, []
-    q, tables, fisher = len(target.effects), target.tables, sampler.state.fisher
-    for k in np.intersect1d(np.flatnonzero(tables["block"] >= 0), target.sd_of):
-        values = np.flatnonzero(tables["leader"] == k)
-        scaled = np.isin(target.sd_of[target.effects], values)
-        own, rest = np.flatnonzero(scaled), np.flatnonzero(~scaled)
-        lean = np.zeros((sampler.n, q, len(own)))
-        lean[:, own] = np.eye(len(own))
-        lean[:, rest] = -np.linalg.solve(
-            (fisher[:, :q, :q] + precision)[:, rest][:, :, rest], fisher[:, rest][:, :, own]
-        )
-        information = np.sum(fisher[:, :q][:, :, own] * lean)
-        low, usual = np.quantile(spreads[:, k] ** 2, [0.1, 0.5]) * information
-        if low < 0.5 * sampler.n * len(own):
-            found.append(Stretch(values, own, lean, 2.4 / math.sqrt(usual + 2)))
-    return found
-
-
 def _spread_metric(sampler: Sampler, visited: NDArray) -> None:
     """Without random effects, the draws' own covariance serves better than the information, which ignores bends."""
     state, centred = sampler.state, visited - visited.mean(axis=0)
@@ -175,10 +156,10 @@ def warm_up(sampler: Sampler, sweeps: int, report: Callable[[], None], vary: Cal
             vary()
         sampler.sweep(tuning=True)
         rate = min(1.0, 1.5 * math.sqrt(sampler.count / 4) / (len(window.spreads) + 4) ** 0.6)
-        steps = state.steps * np.exp(rate * (sampler.accepted - ACCEPTANCE))
+        steps = state.steps * np.exp(rate * (sampler.accepted - np.repeat(ACCEPTANCE, [sampler.n, 1])))
         state.steps[:] = np.clip(steps, 1e-4, np.minimum(QUARTER, turn / state.leaps))
-        for move in sampler.stretches:
-            move.step = min(move.step * math.exp(rate * (move.accepted - 0.4)), 3.0)
+        for move in sampler.noncentred:
+            move.step = min(move.step * math.exp(rate * (move.accepted - 0.35)), 3.0)
         window.note(sampler)
         if sweep < ends[0]:
             _set_metric(sampler, sampler.information())
@@ -197,7 +178,7 @@ def warm_up(sampler: Sampler, sweeps: int, report: Callable[[], None], vary: Cal
                 widths[:-1] = _widths(fisher, precision, cov, window.looks * sampler.count)
                 turn[:-1] = QUARTER * np.maximum(widths[:-1], 1.2)
             sampler.set_leaps(np.clip(np.ceil(1.4 * widths**2 / state.steps), 1, MAX_LEAPS).astype(int))
-            sampler.stretches = _stretches(sampler, np.concatenate(window.spreads), precision)
+            sampler.noncentred = useful_moves(target, state.fisher, precision, np.concatenate(window.spreads))
             window = _Window()
         report()
     if not vary:  # under a cut, what counts is to forget

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
 from pynlmeode.estimators import fitting
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.model.model import Model
@@ -123,5 +123,5 @@ def _imputed(pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: d
         message = f"{len(failed)} of {count} imputations failed. The first: {failed[0]}"
         if count - len(failed) < 2:
             raise ModelError(message)
-        warnings.warn(f"{message} The rest are pooled.", ConvergenceWarning, stacklevel=3)
+        warn(f"{message} The rest are pooled.", ConvergenceWarning)
     return fits
