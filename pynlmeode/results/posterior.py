@@ -164,7 +164,7 @@ class Posterior:
             raise ModelError("output names one quantity, and draws is a positive whole number.")
         chosen = np.linspace(0, total - 1, min(draws, total)).astype(int)
         rng = np.random.default_rng(seed)
-        rows, values = stage.predict(model, data, output, depth if level is None else level, chosen, rng)
+        rows, values = stage.predict(model, data, output, depth if level is None else int(level), chosen, rng)
         return rows, np.quantile(values, tails, axis=0, method="closest_observation").T
 
     def curves(

@@ -60,7 +60,8 @@ class Beliefs:
     def read(cls, parameters: Parameters, priors: Mapping[str, Any] | None) -> Beliefs:
         if not isinstance(priors := {} if priors is None else priors, Mapping):
             raise ModelError('priors is a dict by parameter name, such as {"log(CL)": pn.Normal(1, 0.5)}.')
-        found, breadth = cls(parameters), {}
+        found = cls(parameters)
+        breadth: dict[str, tuple[int, str]] = {}  # how many parameters the key that set each one names, and the key
         held = dict(zip(parameters.names, parameters.held, strict=True))
         for key, prior in priors.items():
             if not (isinstance(key, str) and isinstance(prior, Prior | InverseWishart)):

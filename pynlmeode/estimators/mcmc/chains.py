@@ -32,7 +32,7 @@ class Sampler:
         self._held = design.offset.copy()
         self.theta, self.eta = np.zeros((count, len(design.owner))), np.zeros((subjects, problem.n_effects))
         self.noncentred: list[Stretch | Regression] = []
-        self._need = subjects * (q + 3) + count * (p + 3 + len(target.spreads) * (4 * TRIES + 1))
+        self._need = subjects * (q + 3) + count * (p + 3 + len(target.spreads) * (9 * TRIES + 1))
         self._noise = Noise(numbers=np.zeros(16 * self._need), used=[16 * self._need])
         now, trial = (
             Position(
@@ -88,7 +88,7 @@ class Sampler:
             density=np.zeros(count),
             noise=self._noise,
             memory=0.0,
-            matrices=np.zeros((5, most, most)),
+            matrices=np.zeros((6, most, most)),
             **tables,
         )
         self.set_leaps(state.leaps)

@@ -86,7 +86,7 @@ def useful_moves(target: Target, fisher: NDArray, precision: NDArray, spreads: N
             found.append(Stretch(values, own, lean, 2.4 / math.sqrt(usual + 2)))
     for b, size in enumerate(tables["size"]):
         entries, slots = tables["entries"][b, :size, :size], tables["slots"][b, : tables["copies"][b], :size]
-        if size < 2 or tables["df"][b] or (entries < 0).any() or (tables["block"][entries] < 0).any():
+        if tables["df"][b] or not tables["whole"][b]:
             continue
         residuals = 1 / np.diagonal(np.linalg.inv(_covariances(spreads, entries)), axis1=1, axis2=2)
         for k in range(size):

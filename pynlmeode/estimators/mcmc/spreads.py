@@ -10,7 +10,7 @@ from pynlmeode.estimators.mcmc.state import SCALE, SCALES, Noise, gauss, log_pri
 from pynlmeode.problem.algebra import cholesky, clear, invert, multiply
 
 TRIES = 5  # random-walk steps for each SD or correlation that has no conjugate prior
-SCATTER, FACTOR, INVERSE, ROOT, BARTLETT = range(5)
+SCATTER, FACTOR, INVERSE, ROOT, BARTLETT, OLD = range(6)
 LOG = SCALES["log"]
 
 
@@ -21,7 +21,8 @@ class Spreads(Struct):
     density: Floats  # by replica: of eta and the values, in log SDs and inverse tanh correlations
     noise: Noise
     memory: float  # of a conjugate update: 0 draws afresh, and a negative number over-relaxes
-    size: Ints  # by block, as are the next five
+    size: Ints  # by block, as are the next six
+    whole: Ints  # whether it is a general covariance with every entry free
     copies: Ints  # how often it occurs in one subject's eta
     slots: Ints3  # by copy and effect
     entries: Ints3  # the value for each SD and correlation, or -1
@@ -88,11 +89,11 @@ def _next_chi(noise: Noise, chi: float, df: float, memory: float) -> float:
 
 
 @helper
-def _conjugate(w: Spreads, replica: int, block: int) -> None:
+def _conjugate(w: Spreads, replica: int, block: int, df: float, memory: float) -> None:
     """The covariance is G G', with G = C inv(A') for scatter C C' and Bartlett's triangle A of independent numbers.
 
-    Each of these is over-relaxed (Adler 1981): sent to the far side of its mean, which lengthens the Gibbs steps where
-    the effects and their covariance hold each other in place.
+    With a negative ``memory`` each is over-relaxed (Adler 1981): sent to the far side of its mean, which lengthens the
+    Gibbs steps where the effects and their covariance hold each other in place.
     """
     size, root, bartlett = w.size[block], w.matrices[ROOT], w.matrices[BARTLETT]
     _density(w, replica, block)
@@ -102,8 +103,6 @@ def _conjugate(w: Spreads, replica: int, block: int) -> None:
             root[a, b] = w.matrices[SCATTER, a, b]
     cholesky(root, size)
     multiply(w.matrices[INVERSE], root, size, size, w.matrices[FACTOR])
-    memory = w.memory * (abs(gauss(w.noise)) < 1.7)  # at times not at all, to come back from far out
-    df = w.df[block] + w.copies[block] * (len(w.eta) // len(w.values))
     for a in range(size):
         for b in range(a + 1):
             bartlett[a, b] = 0.0
@@ -132,6 +131,39 @@ def _conjugate(w: Spreads, replica: int, block: int) -> None:
 
 
 @helper
+def _log_weight(w: Spreads, replica: int, block: int) -> float:
+    """The priors of single values as a density of the covariance, over that of an inverse Wishart on -2 df."""
+    size, entries, value = w.size[block], w.entries[block], 0.0
+    _density(w, replica, block)
+    for a in range(size):
+        value += (size - 1) * math.log(w.matrices[FACTOR, a, a])
+        for b in range(a + 1):
+            k, x = entries[a, b], w.values[replica, entries[a, b]]
+            value += log_prior(w.priors[k], _coordinate(w, replica, k))
+            value -= (size + 1) * math.log(x) if a == b else math.log1p(-x * x)
+    return value
+
+
+@helper
+def _nearly_conjugate(w: Spreads, replica: int, block: int, count: float) -> None:
+    """Propose a whole covariance as the conjugate update would. Unlike a walk, it copes with one nearly singular."""
+    size, entries, values = w.size[block], w.entries[block], w.values[replica]
+    current = _log_weight(w, replica, block)
+    for _ in range(TRIES):
+        for a in range(size):
+            for b in range(a + 1):
+                w.matrices[OLD, a, b] = values[entries[a, b]]
+        _conjugate(w, replica, block, count - 2.0, 0.5)
+        proposed = _log_weight(w, replica, block)
+        if metropolis(w.noise, proposed - current):
+            current = proposed
+            continue
+        for a in range(size):
+            for b in range(a + 1):
+                values[entries[a, b]] = w.matrices[OLD, a, b]
+
+
+@helper
 def _walk(w: Spreads, replica: int, block: int) -> None:
     current = _density(w, replica, block)
     usual = 2.4 / math.sqrt(1.0 + w.copies[block] * (len(w.eta) // len(w.values)))
@@ -154,9 +186,12 @@ def update_spreads(w: Spreads, draw: int) -> int:
         w.density[replica] = 0.0
         for block in range(len(w.size)):
             _scatter(w, replica, block)
-            if draw and w.df[block]:
-                _conjugate(w, replica, block)
+            count = float(w.copies[block] * (len(w.eta) // len(w.values)))
+            if draw and w.df[block]:  # at times not over-relaxed, to come back from far out
+                _conjugate(w, replica, block, w.df[block] + count, w.memory * (abs(gauss(w.noise)) < 1.7))
             elif draw:
+                if w.whole[block] and count > w.size[block] + 2:
+                    _nearly_conjugate(w, replica, block, count)
                 _walk(w, replica, block)
             w.density[replica] += _density(w, replica, block)
             for copy in range(w.copies[block]):

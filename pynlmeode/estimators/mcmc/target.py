@@ -109,6 +109,9 @@ class Target:
         self.effects = np.sort(slots[slots >= 0])
         self.tables = {
             "size": size,
+            "whole": np.array(
+                [n > 1 and (np.r_[owner, -1][e[:n, :n]] >= 0).all() for n, e in zip(size, entries, strict=True)], int
+            ),
             "copies": np.array([layout.levels[block.level].groups for block in blocks], int),
             "slots": np.searchsorted(self.effects, slots),
             "entries": entries,

@@ -17,7 +17,7 @@ from pynlmeode.estimators.mcmc.state import EXPONENT, HIGHEST, LOWEST, POWER, PR
 QUARTER = 0.5 * math.pi
 CLIMBS = 40
 DISPERSION = 2.0  # of the starts, in posterior SDs
-ACCEPTANCE = 0.85, 0.65  # that the subjects' steps and the coefficients' are tuned to
+ACCEPTANCE = 0.85, 0.7  # that steps are tuned to: in the move that must reach the tails, and in one that helps it
 MAX_LEAPS = 12
 OVER_RELAXATION = -0.7
 WINDOWS = (0.1, 0.2, 0.4, 0.8)  # the shares of the warm-up after which the metric is renewed
@@ -151,12 +151,13 @@ def warm_up(sampler: Sampler, sweeps: int, report: Callable[[], None], vary: Cal
     _set_metric(sampler, sampler.information())
     _scatter(sampler)
     ends, window, turn = [int(share * sweeps) for share in WINDOWS], _Window(), np.full(sampler.n + 1, 1.5 * QUARTER)
+    wanted = np.r_[np.full(sampler.n, ACCEPTANCE[0]), ACCEPTANCE[len(target.effects) > 0]]
     for sweep in range(1, sweeps + 1):
         if vary and sweep > ends[0] and sweep % 25 == 0:
             vary()
         sampler.sweep(tuning=True)
         rate = min(1.0, 1.5 * math.sqrt(sampler.count / 4) / (len(window.spreads) + 4) ** 0.6)
-        steps = state.steps * np.exp(rate * (sampler.accepted - np.repeat(ACCEPTANCE, [sampler.n, 1])))
+        steps = state.steps * np.exp(rate * (sampler.accepted - wanted))
         state.steps[:] = np.clip(steps, 1e-4, np.minimum(QUARTER, turn / state.leaps))
         for move in sampler.noncentred:
             move.step = min(move.step * math.exp(rate * (move.accepted - 0.35)), 3.0)

@@ -105,7 +105,8 @@ def _run(
     sampler: Sampler, feed: Feed, order: NDArray, steps: int, check: bool, advance: Callable[[int], None]
 ) -> tuple[Snapshot | None, bool]:
     """The draws for each replica's row of ``order``, unless the first show too few steps; and whether all is well."""
-    halves, finals = [], []
+    halves: list[NDArray] = []
+    finals: list[Snapshot] = []
 
     def moving() -> bool:
         return _still_moving(np.stack(halves, axis=1), _watched(sampler.target, Snapshot.stacked(finals)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -37,7 +39,7 @@ def _shifts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
         for key in dict.fromkeys(keys):
             members.setdefault(key[0], {})[key[: level + 1]] = None
     width = max(sum(len(population[len(key) - 1]) for key in groups) for groups in members.values())
-    parts = {}
+    parts: dict[tuple[str, ...], NDArray] = {}
     for groups in members.values():
         ends = np.cumsum([0, *(len(population[len(key) - 1]) for key in groups)])
         spans = dict(zip(groups, map(slice, ends, ends[1:]), strict=True))
@@ -52,7 +54,8 @@ def _shifts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
             cov[np.ix_(own, own)] = pk.estimate.eta_covariances[subject][np.ix_(source[own], source[own])]
         table = np.c_[mean, cholesky(cov + 1e-10 * np.diag(np.diag(cov)))]
         parts |= {key: table[span] for key, span in spans.items()}
-    columns, shifts = Columns(data, tuple(grouping[:1])), {}
+    columns = Columns(data, tuple(grouping[:1]))
+    shifts: dict[str, NDArray] = {}
     for level in levels:
         by_row = np.array([parts[key[: level + 1]] for key in keys])
         for k, effect in enumerate(parameters.effects(level)):
@@ -98,7 +101,7 @@ def individualised(
     fixed = [f"`{renamed(name.strip('`'))}` ~ {right}" for left, right in sides for name in split(left, "+")]
     grouping = pk.problem.observations.grouping
     inner = {held.interpolation[name] for name in grouping[1:] if name in held.interpolation}
-    changes = {
+    changes: dict[str, Any] = {
         "equations": "\n".join(line.strip() for text in lines for line in text.strip().splitlines()),
         "fixed": fixed,
         "random": PdDiag(" + ".join(errors) + " ~ 1") if errors else None,

@@ -82,8 +82,10 @@ def _stage(
     refuse_recoding(parameters, Problem(free, data).parameters)
     if approach.startswith("IPP") and held.levels:
         if rng is not None:  # the subjects' modes move with the population's parameters
-            settings = {"rtol": pk.settings.rtol, "solver": pk.settings.solver, "covariance": None, "max_iter": 0}
-            pk = fitting.fit(holding(pk.model, own), pk.data, "laplace" if pk.n_censored else "focei", **settings)
+            settings: dict[str, Any] = {"rtol": pk.settings.rtol, "solver": pk.settings.solver, "covariance": None}
+            pk = fitting.fit(
+                holding(pk.model, own), pk.data, "laplace" if pk.n_censored else "focei", max_iter=0, **settings
+            )
         held, data = individualised(held, pk, data, approach == "IPPSE", rng if approach == "IPP" else None)
     return pair.model(held, with_pk_rows=with_pk_rows), data
 

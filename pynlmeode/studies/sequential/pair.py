@@ -35,7 +35,7 @@ def is_residual(name: str) -> bool:
 
 def qualified(values: Mapping[str, Any], model: Model, key: Any) -> dict[str, Any]:
     """The values, with the residual parameters of a one-formula model named for their endpoint."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in values.items():
         if not isinstance(name, str):
             raise ModelError("In a sequential analysis, give start as a dict by parameter name, not as a list.")
@@ -49,14 +49,14 @@ def qualified(values: Mapping[str, Any], model: Model, key: Any) -> dict[str, An
 
 def keyed(model: Model, column: str, key: Any) -> Model:
     """The model, for the rows that have this key in the endpoint column."""
-    given = {what: qualified(getattr(model, what), model, key) for what in ("start", "hold", "bounds")}
-    formula = {} if model.endpoint else {"formula": {key: model.formula}, "endpoint": column}
+    given: dict[str, Any] = {what: qualified(getattr(model, what), model, key) for what in ("start", "hold", "bounds")}
+    formula: dict[str, Any] = {} if model.endpoint else {"formula": {key: model.formula}, "endpoint": column}
     return Model(**(model.arguments() | given | formula))
 
 
 def holding(model: Model, values: Mapping[str, float]) -> Model:
     """The model with all its parameters held at these values."""
-    return Model(**(model.arguments() | {"start": None, "bounds": None, "hold": dict(values)}))
+    return model.update(start=None, bounds=None, hold=dict(values))
 
 
 def labelled(parameters: Parameters, values: Sequence[float] | Any) -> dict[str, float]:
