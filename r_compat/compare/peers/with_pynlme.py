@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+SCREEN = 100  # every route is tried on this many subjects, and the two fastest on them all
 NEAR = 0.05  # a route counts if its objective is this close to that of the first, which is the most accurate
 
 
@@ -55,27 +56,25 @@ def main(job: dict[str, Any]) -> None:
     doses, start = dose[np.unique(subject, return_index=True)[1], None], np.log(list(job["start"].values()))
     options = {"param_transform": [1] * len(start), "re_params_select": np.isin(list(job["start"]), job["random"])}
 
-    def fit(model: Callable[..., Any], compat: str) -> tuple[float, float]:
-        began = time.process_time()
-        stats = pynlme.nlmefit(
-            times[:, None], y, subject, doses, model, start, vectorization="full", compat=compat, **options
-        )[2]
+    def fit(model: Callable[..., Any], compat: str, subjects: int) -> tuple[float, float]:
+        rows, began = subject <= subjects, time.process_time()
+        given = times[rows, None], y[rows], subject[rows], doses[:subjects], model, start
+        stats = pynlme.nlmefit(*given, vectorization="full", compat=compat, **options)[2]
         return time.process_time() - began, -2 * float(stats.logl)
 
     tried = []
     for (name, model), compat in product(routes(job["model"]).items(), ("r", "matlab")):
         try:
-            tried.append((*fit(model, compat), f"{name}, compat={compat}", model, compat))
+            tried.append((*fit(model, compat, SCREEN), f"{name}, compat={compat}", model, compat))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             print(name, compat, error, file=sys.stderr)
-    print(*(entry[:3] for entry in tried), sep="\n", file=sys.stderr)
     good = [entry for entry in tried if abs(entry[1] - tried[0][1]) <= NEAR]
     timings = []
-    for seconds, objective, note, model, compat in sorted(good, key=lambda entry: entry[0])[:3]:
-        repeats = [seconds]
-        while sum(repeats) < job["repeat_for"] and len(repeats) <= 20:
-            repeats.append(fit(model, compat)[0])
-        timings.append((min(repeats), objective, note))
+    for _, _, note, model, compat in sorted(good, key=lambda entry: entry[0])[:2]:
+        repeats: list[tuple[float, float]] = []
+        while sum(seconds for seconds, _ in repeats) < job["repeat_for"] and len(repeats) < 20:
+            repeats.append(fit(model, compat, len(doses)))
+        timings.append((*min(repeats), note))
     print("RESULT", json.dumps(dict(zip(("seconds", "objective", "note"), min(timings), strict=True))))
 
 
