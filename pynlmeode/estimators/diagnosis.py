@@ -61,7 +61,7 @@ def diagnose(
     reach = np.abs(jacobian * slope).max(axis=1, initial=0)  # of each value, over a large step
     jacobian, square = (jacobian * slope)[:, inside], np.ix_(inside, inside)
     curvature, information = ((matrix * np.outer(slope, slope))[square] for matrix in (hessian, information))
-    unknown = (np.abs(jacobian).max(axis=1, initial=0) <= 1e-9 * reach) & ~parameters.held
+    unknown = (np.abs(jacobian).max(axis=1, initial=0) < 1e-9 * reach) & ~parameters.held
     if unknown.any():
         messages.append(f"At a bound: {_listed(list(names[unknown]))}. Other standard errors take that as fixed.")
 
@@ -106,7 +106,7 @@ def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDA
     for block in parameters.blocks:
         zero, cors = edge[at : at + block.size], slice(at + block.size, at + len(block.names))
         edge[cors] = [zero[i] or zero[j] for i, j in block.pairs]
-        if block.least_eigenvalue(values[cors] * ~edge[cors]) < 1e-4:
+        if not block.held[block.size :].all() and block.least_eigenvalue(values[cors] * ~edge[cors]) < 1e-4:
             unit = ~edge[cors] & (np.abs(values[cors]) > 0.9995)
             edge[cors] |= unit
             ones = [name for name, one in zip(names[cors], unit, strict=True) if one]

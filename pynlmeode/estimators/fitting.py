@@ -18,6 +18,7 @@ from pynlmeode.estimators.starts import Start
 from pynlmeode.model.expression import symbol
 from pynlmeode.model.model import Model
 from pynlmeode.problem.flipflop import flip_flop
+from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Numerics, Seam
 from pynlmeode.results.estimate import METHODS, Settings
@@ -92,7 +93,7 @@ def fit(
 
 def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit:
     """Fit again from an earlier fit's estimates, with new data, or changes to arguments of ``Model`` or of ``fit``."""
-    options = asdict(earlier.settings) | {"multistart": 1, "max_iter": earlier.settings.max_iter or 500}
+    options: dict[str, Any] = asdict(earlier.settings) | {"multistart": 1, "max_iter": earlier.settings.max_iter or 500}
     if "method" in changes or data is not None:
         options |= {
             "covariance": options["covariance"] and "default",
@@ -100,11 +101,46 @@ def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit
         }
     options |= {name: changes.pop(name) for name in [*options, "threads", "progress"] if name in changes}
     data, given = earlier.data if data is None else data, changes.pop("start", {})
-    declared = {name: 0.5 for name in earlier.model.parameters if name not in changes.get("hold", earlier.model.hold)}
-    model = earlier.model.update(start=None).update(start=declared).update(**changes).update(start=given)
-    known = Problem(model, data).parameters
-    start = {name: value for name, value in earlier.start_values().items() if known.knows(name)}
-    return fit(model.update(start=start).update(start=given), data, **options)
+    model = (
+        earlier.model.update(start=None)
+        .update(start=dict.fromkeys(earlier.model.parameters), **changes)
+        .update(start=given)
+    )
+    return fit(
+        model.update(start=_carried(earlier, Problem(model, data).parameters)).update(start=given), data, **options
+    )
+
+
+def _carried(earlier: Fit, new: Parameters) -> dict[str, float]:
+    """The earlier estimates that mean the same in the new model, moved within its bounds."""
+    old, start = earlier.problem.parameters, {}
+    values, usable = dict(zip(old.names, old.natural(earlier.estimate.values), strict=True)), earlier.start_values()
+    known = {name for name, label, held in zip(old.names, old.labels, old.held, strict=True) if held or label in usable}
+    rescaled = {
+        name
+        for name, one in new.model.parameters.items()
+        if one.transform is not old.model.parameters.get(name, one).transform
+    }
+    for c in new.free:
+        if (
+            c.name in known
+            and c.transform.low < values[c.name] < c.transform.high
+            and not (c.column.name and c.owner in rescaled)
+        ):
+            margin = 1e-9 * np.abs(np.nan_to_num(c.limits, posinf=0, neginf=0))
+            start[c.name] = c.transform.inverse(
+                np.clip(c.transform.forward(values[c.name]), *(c.limits + margin * [1, -1]))
+            )
+    for block in new.blocks:
+        if rescaled.isdisjoint(effect.parameter for effect in block.effects):
+            # Some correlations from one fit and the rest from elsewhere need not make a correlation matrix.
+            whole = known.issuperset(block.names) and not block.held.any()
+            start |= {
+                name: values[name]
+                for name in block.names[: None if whole else block.size]
+                if name in known and values[name]
+            }
+    return start
 
 
 def _covariance(problem: Problem, method: str, kind: str | None) -> str | None:

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
-from pynlmeode.estimators.fitting import fit as fit_model
+from pynlmeode.estimators.fitting import refit
 from pynlmeode.estimators.progress import Progress
-from pynlmeode.model.transforms import IDENTITY
+from pynlmeode.model.transforms import FOLDED, IDENTITY
 from pynlmeode.problem.importance import Proposal
 from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.problem import Problem
@@ -91,6 +91,9 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
     k, row = known.names.index(name), fit.estimates.loc[name]
     domain = known.scales[k]
     low, high = known.resolve(fit.model.bounds, "bounds").get(name, (-math.inf, math.inf))
+    for c in known.fixed:
+        if c.name == name and c.transform is not FOLDED:
+            low, high = c.transform.inverse(np.array(c.limits))
     edge = max(low, domain.low) if side < 0 else min(high, domain.high)
     inside = row["se"] > 0 and row["se"] < 2 * domain.slope(domain.forward(row["estimate"]))
     scale = domain if inside else IDENTITY
@@ -102,14 +105,12 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
     for attempt in range(40):
         distance = min(distance, furthest)
         value = float(scale.inverse(centre + side * distance))
-        model = fit.model.update(start=fit.start_values(), hold={**fit.model.hold, name: value})
         with (
             warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
             warnings.catch_warnings(action="ignore", category=DataWarning),
         ):
             try:
-                options = {option: getattr(settings, option) for option in ("reml", "rtol", "solver", "points")}
-                held = fit_model(model, fit.data, settings.method, covariance=None, progress=False, **options)
+                held = refit(fit, hold={**fit.model.hold, name: value}, covariance=None, progress=False)
                 rise = held.ofv - fit.ofv
             except ModelError:
                 held, rise = None, math.inf

@@ -65,7 +65,8 @@ class Model:
     groups: the grouping column, by default ``ID``.
     transform: ``"identity"``, ``"log"`` or ``"logit"``, or a dict by parameter with ``"*"`` for the rest.
     error: ``"additive"``, ``"proportional"``, ``"combined"`` or a ``Var*``; or a dict by endpoint.
-    start, hold, bounds: starting values, fixed values and (low, high) limits by parameter name.
+    start, hold, bounds: starting values, fixed values and (low, high) limits by parameter name. A start of None
+        only says that the name is a parameter.
     correlation: a ``Cor*`` for the residuals.
     lloq: responses below this limit (a dict by endpoint if they differ) are censored.
     columns: the column for each event role, such as ``{"TIME": "Time"}``.
@@ -139,7 +140,10 @@ class Model:
                 raise ModelError(f"{name} must be a dict, not {given!r}.")
             self._set(**{name: given})
         self._set(
-            start={name: _number(value, f"start[{name!r}]") for name, value in self.start.items()},
+            start={
+                name: value if value is None else _number(value, f"start[{name!r}]")
+                for name, value in self.start.items()
+            },
             hold={name: _number(value, f"hold[{name!r}]") for name, value in self.hold.items()},
             bounds={name: _limits(value, name) for name, value in self.bounds.items()},
             functions={name: _function(name, function) for name, function in self.functions.items()},

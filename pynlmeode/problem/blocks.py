@@ -26,7 +26,9 @@ class Block:
     """Its ``names`` are the SDs and then the correlations; ``given`` values may be NaN for unknown.
 
     The parameters are the structure's own (L is linear in them) unless some entries are held or bounded. Then they
-    are the free SDs and the inverse tanh of the free correlations.
+    are the free SDs, and angles for the free correlations. If those held or bounded all involve one effect, these are
+    a C-vine's (Lewandowski and others 2009), which reach every correlation matrix and nothing else; otherwise each
+    is the arcsine of its correlation.
     """
 
     def __init__(self, structure: Pd, effects: Sequence[Effect], level: int, suffix: str) -> None:
@@ -54,6 +56,7 @@ class Block:
         self.held = np.zeros(len(self.names), bool)
         self._bounds: dict[int, Limits] = {}
         self._free: NDArray | None = None
+        self._vine: list[int] = []  # the order of the effects in it
 
     def settle(self, start: Mapping[str, float], hold: Mapping[str, float], bounds: Mapping[str, Limits]) -> None:
         for k, name in enumerate(self.names):
@@ -65,8 +68,16 @@ class Block:
                     raise ModelError(f"{name} = {value} must be {'positive' if k < self.size else 'between -1 and 1'}.")
             if name in bounds:
                 self._bounds[self._tied[k]] = bounds[name]
+        for k, pair in enumerate(self.pairs, self.size):
+            if any(self.held[i] and self.given[i] == 0 for i in pair):
+                self.held[k], self.given[k] = True, 0.0
         if self.held.any() or self._bounds:
             self._free = np.unique(self._tied[~self.held])
+            tied_down = [set(pair) for k, pair in enumerate(self.pairs, self.size) if self.held[k] or k in self._bounds]
+            centres = set(range(self.size)).intersection(*tied_down)
+            self._signless = bool(tied_down) or self.structure.shared
+            if centres and self.pairs and not self.structure.shared:
+                self._vine = sorted(range(self.size), key=lambda i: i != min(centres))
 
     @property
     def linear(self) -> bool:
@@ -98,10 +109,13 @@ class Block:
         if self.least_eigenvalue(values[self.size :]) < -1e-12:
             raise ModelError(f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix.")
         if self._free is not None:
+            angles = np.arcsin(correlation)
+            if self._vine:
+                root = cholesky(correlation[np.ix_(self._vine, self._vine)])
+                lower = np.tril(np.arctan2(root, np.sqrt(np.maximum(1 - np.cumsum(root**2, axis=1), 0))), -1)
+                angles[np.ix_(self._vine, self._vine)] = lower + lower.T
             at = np.searchsorted(self._tied, self._free)
-            return np.where(at < self.size, values[at], np.arctanh(values[at] * (at >= self.size))), values[at] * (
-                at < self.size
-            )
+            return np.array([*sd, *(angles[pair] for pair in self.pairs)])[at], values[at] * (at < self.size)
         weights = self._basis / np.sum(self._basis**2, axis=(1, 2), keepdims=True)
         root = self.structure.root(correlation * np.outer(sd, sd))
         rows = np.abs(self._basis).sum(axis=2)
@@ -116,16 +130,21 @@ class Block:
             if np.searchsorted(self._tied, tie) < self.size:
                 found.append((low if low > 0 else -high, high))
             else:
-                found.append((np.arctanh(low) if low > -1 else -np.inf, np.arctanh(high) if high < 1 else np.inf))
+                found.append(tuple(np.arcsin(np.clip((low, high), -1, 1))) if tie in self._bounds else (low, high))
         return found
 
     def _constrained_root(self, theta: NDArray) -> NDArray:
         assert self._free is not None
-        values = self.given.astype(theta.dtype)
+        values = np.r_[self.given[: self.size], np.arcsin(self.given[self.size :])].astype(theta.dtype)
         values[~self.held] = theta[np.searchsorted(self._free, self._tied[~self.held])]
-        values[self.size :] = np.where(self.held, values, np.tanh(values))[self.size :]
-        sd, correlation = self._covariance(values)
-        return (sd if not self.pairs else sd * np.where(sd.real < 0, -1, 1))[:, None] * cholesky(correlation)
+        sd, angles = self._covariance(values)
+        if self._vine:
+            ordered = np.tril(angles[np.ix_(self._vine, self._vine)], -1) + np.pi / 2 * np.eye(self.size)
+            rest = np.cumprod(np.c_[np.ones(self.size), np.cos(ordered[:, :-1])], axis=1)
+            root = (np.sin(ordered) * rest)[np.argsort(self._vine)]
+        else:
+            root = cholesky(np.where(np.eye(self.size), 1, np.sin(angles)))
+        return (sd * np.where(self._signless & (sd.real < 0), -1, 1))[:, None] * root
 
     def root(self, theta: NDArray) -> tuple[NDArray, NDArray]:
         """L, with cov = L L', and its derivative in each parameter."""

@@ -102,9 +102,6 @@ class Parameters:
             known |= {_squeeze(alias): [block.names[k]] for alias, k in block.aliases.items()}
         return known | {_squeeze(name): [name] for name in self.names}
 
-    def knows(self, name: str) -> bool:
-        return _squeeze(name) in self._spellings
-
     def resolve(self, given: Mapping[Any, Any], what: str) -> dict[str, Any]:
         """The same values under the parameters' own names. A narrower name overrides a wider one, such as ``sigma``."""
         if not given:
@@ -125,6 +122,7 @@ class Parameters:
     def _settle(self, defaults: dict[str, float]) -> None:
         model = self.model
         start, hold, bounds = (self.resolve(getattr(model, what), what) for what in ("start", "hold", "bounds"))
+        start = {name: value for name, value in start.items() if value is not None}
         start = defaults | start | {c.name: defaults[c.name] for c in self.residual if c.held}
         varying = {effect.parameter for block in self.blocks for effect in block.effects}
         varying |= {c.owner for c in self.fixed if c.column.name}
@@ -133,6 +131,8 @@ class Parameters:
         scales = noise_scales(model)
 
         def settled(c: Coefficient) -> Coefficient:
+            if c.name in hold and c.name.partition("[")[0] == "sigma":
+                c.transform.checked(hold[c.name], c.name)
             if c.name in hold and not c.column.name and c.owner not in varying:
                 self.transforms[c.owner] = IDENTITY  # so that a held Imax may be 1
                 return replace(c, transform=IDENTITY, label=c.name, value=hold[c.name], held=True)

@@ -173,6 +173,27 @@ def test_parameters_that_cannot_be_told_apart_are_named(method):
     assert fit.estimates["se"].isna().to_dict() == {name: name in ("CL", "V", "F") for name in fit.estimates.index}
 
 
+@pytest.mark.parametrize("method", ["focei", "lb"])
+@pytest.mark.parametrize(
+    "changes", [{"hold": {"sd(CL)": 0.1}}, {"bounds": {"sd(V)": (None, 0.05)}}, {"hold": {"cor(CL, V)": 0.2}}]
+)
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_constrained_block_converges_even_where_it_is_singular(method, changes):
+    fit = pn.fit(THEOPH.update(random="ka + CL + V ~ 1", **changes), theoph(), method)
+    assert fit.converged
+    for name, value in changes.get("hold", {}).items():
+        cov = fit.cov_re["ID"]
+        assert value == pytest.approx(cov.CL.CL**0.5 if "sd" in name else cov.CL.V / (cov.CL.CL * cov.V.V) ** 0.5)
+
+
+def test_refit_carries_the_estimates_across_transforms_and_bounds(base):
+    other = pn.refit(base, transform="identity", bounds={"V": (10, 30)}, max_iter=0)
+    assert other.params.tolist() == pytest.approx([*np.exp(base.params)[:2], 30])
+    assert pn.refit(base, max_iter=0).ofv == pytest.approx(base.ofv, abs=1e-6)
+    bounded = pn.refit(base, bounds={"log(V)": (3.4, 3.5)})
+    assert pn.profile(bounded, "V").loc["V", ["lower", "upper"]].tolist() == pytest.approx(np.exp([3.4, 3.5]))
+
+
 def test_a_saddle_is_left():
     data = lines()
     fit = pn.fit(pn.Model("y ~ a + b^2 * x", random="a ~ 1", start={"a": 5.5, "b": 0}), data)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -20,7 +20,14 @@ from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, mod
 from pynlmeode.backend.native.lanes import LANES, VECTOR, as_lanes, lanes_type
 
 # Field annotations. ``Rows[i]`` is a vector of lanes and ``Rows[i, lane]`` one number; ``Blocks[k]`` is ``Rows``.
-Ints = Ints2 = Ints3 = Floats = Floats2 = Floats3 = Rows = Blocks = Any
+Ints: TypeAlias = Any
+Ints2: TypeAlias = Any
+Ints3: TypeAlias = Any
+Floats: TypeAlias = Any
+Floats2: TypeAlias = Any
+Floats3: TypeAlias = Any
+Rows: TypeAlias = Any
+Blocks: TypeAlias = Any
 
 _WORD = ir.IntType(64)
 _POINTER = _WORD.as_pointer()
