@@ -56,11 +56,14 @@ def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figu
 
     figure, axes = style.panels(len(names), size=(3.0, 2.0))
     for k, (title, posterior) in enumerate(posteriors.items()):
-        look = {"color": style.COLOURS[k % len(style.COLOURS)], "linestyle": ("-", "--", "-.", ":")[k % 4]}
+        look: dict[str, Any] = {
+            "color": style.COLOURS[k % len(style.COLOURS)],
+            "linestyle": ("-", "--", "-.", ":")[k % 4],
+        }
         draws = posterior.draws
         for ax, name in zip(axes, names, strict=True):
             if name in draws and draws[name].std() > 0:
-                x = np.linspace(*draws[name].quantile([0.001, 0.999]), 200)
+                x = np.linspace(draws[name].quantile(0.001), draws[name].quantile(0.999), 200)
                 tables.append(pd.DataFrame({"posterior": title, "name": name, "value": x}))
                 tables[-1]["density"] = gaussian_kde(draws[name])(x)
                 ax.plot(x, tables[-1]["density"], label=style.text(title), **(style.CURVE | look))
@@ -94,7 +97,7 @@ def bands(posterior: Posterior, subjects: Any = None, *, primary: str | None = N
         own &= data[group[0]].map(label).to_numpy() == subject if group else True
         for censored, name in enumerate(("Observed", "Censored, at its limit")):
             if (shown := own & ((problem.censoring != 0) == censored)).any():
-                look = style.POINTS | ({"marker": "v", "color": style.RED} if censored else {})
+                look: dict[str, Any] = style.POINTS | ({"marker": "v", "color": style.RED} if censored else {})
                 ax.plot(data[along][shown], problem.y[shown], label=name, **look)
         formula = problem.model.formula
         response = (list(formula.values())[k] if isinstance(formula, Mapping) else formula).partition("~")[0].strip()

@@ -150,3 +150,9 @@ def test_one_table_across_approaches(linear):
 def test_refusals(linear, pk, effect, options, message):
     with pytest.raises((pn.ModelError, pn.DataError), match=message):
         pn.sequential.fit(pk, effect, linear, **options)
+
+
+def test_a_fit_of_other_subjects_is_refused(linear):
+    others = pn.fit(LEVEL, linear[linear.DVID == 1].assign(ID=linear.ID + 100))
+    with pytest.raises(pn.DataError, match="none of this data's values of ID"):
+        pn.sequential.fit(others, EFFECT, linear, "IPP")

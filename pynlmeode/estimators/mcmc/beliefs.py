@@ -49,12 +49,13 @@ class Belief:
 
 @dataclass
 class Beliefs:
-    """The user's priors for one model's parameters. ``used`` lists the keys that named something in it."""
+    """The user's priors for one model's parameters. ``used`` keys name something free in it, ``idle`` ones held."""
 
     parameters: Parameters
     single: dict[str, Belief] = field(default_factory=dict)
     matrices: dict[Block, InverseWishart] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
+    idle: set[str] = field(default_factory=set)
 
     @classmethod
     def read(cls, parameters: Parameters, priors: Mapping[str, Any] | None) -> Beliefs:
@@ -70,7 +71,8 @@ class Beliefs:
                 )
             named = found._matrix(key, prior) if isinstance(prior, InverseWishart) else found._single(key, prior)
             if named and all(held[name] for name in named):
-                raise ModelError(f"priors names {key!r}, which is held. Leave out the prior, or the hold.")
+                found.idle.add(key)
+                continue
             for name, belief in named.items():
                 found.used.add(key)
                 if breadth.get(name, (0, ""))[0] == len(named):
@@ -151,10 +153,13 @@ class Beliefs:
             return belief.row(name, transform, transform.forward(np.clip(ends, transform.low, transform.high)))
 
 
-def refuse_unused(priors: Mapping[str, Any] | None, used: set[str], names: Sequence[str]) -> None:
+def refuse_unused(priors: Mapping[str, Any] | None, *stages: Beliefs) -> None:
+    names = list(dict.fromkeys(name for stage in stages for name in stage.parameters.names))
     for key in priors or ():
-        if key not in used:
+        if not any(key in stage.used for stage in stages):
+            if any(key in stage.idle for stage in stages):
+                raise ModelError(f"priors names {key!r}, which is held. Leave out the prior, or the hold.")
             raise ModelError(
-                f"priors names {key!r}, which is not a parameter.{suggest(key, names)} They are {list(names)}. An SD "
+                f"priors names {key!r}, which is not a parameter.{suggest(key, names)} They are {names}. An SD "
                 'may also be named as in "precision(sigma)" or "var(CL)", and a block as in "cov(CL, V)".'
             )

@@ -112,6 +112,6 @@ def sample(
     plan = Plan(draws, chains, warmup, thin, Numerics(rtol, solver, threads), progress)
     problem = bind(model, data)
     beliefs = Beliefs.read(problem.parameters, priors)
-    refuse_unused(priors, beliefs.used, problem.parameters.names)
+    refuse_unused(priors, beliefs)
     found = run(Target(problem, beliefs), plan, np.random.default_rng(seed))
     return warned(Posterior([found], seconds=time.perf_counter() - began))

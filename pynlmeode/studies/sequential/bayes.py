@@ -118,15 +118,14 @@ def _beliefs(
 ) -> tuple[Beliefs, Beliefs]:
     """Each stage's priors. The copy of the PK data has those of the PK data, unless it is given its own."""
     both = Beliefs.read(first.parameters, priors), Beliefs.read(second.parameters, priors)
-    used = both[0].used | both[1].used
     for key, prior in (priors or {}).items():
         for name, copy in copies.items() if approach == "PPP&D" else ():
             if re.search(rf"(^|\(){re.escape(copy)}($|\))", key):
                 both[1].single |= Beliefs.read(second.parameters, {key.replace(copy, name): prior}).single
-                used.add(key)
+                both[1].used.add(key)
         if ".copy" in key and approach != "PPP&D":  # so that one set of priors serves every approach
-            used.add(key)
-    refuse_unused(priors, used, list(dict.fromkeys([*first.parameters.names, *second.parameters.names])))
+            both[1].used.add(key)
+    refuse_unused(priors, *both)
     return both
 
 

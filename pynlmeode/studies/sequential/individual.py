@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.covariance import PdDiag, cholesky
 from pynlmeode.model.expression import evaluate, label
 from pynlmeode.model.formula import split
@@ -33,6 +33,8 @@ def _shifts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
         for level in levels
         for key, subject, at in zip(*problem.slots(level), strict=True)
     }
+    if not any(key[:1] in known for key in keys):
+        raise DataError(f"The PK fit has none of this data's values of {grouping[0]}, by which subjects are matched.")
     population = [matrix.to_numpy() for matrix in pk.cov_re.values()]
     members: dict[str, dict[tuple[str, ...], None]] = {}
     for level in levels:

@@ -105,6 +105,7 @@ def _imputed(pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: d
         slopes[k] = scale.slope(centre[k])
     cov = (pk.estimate.covariance / np.outer(slopes, slopes))[np.ix_(known, known)]
     fits: list[Fit | str] = []
+    quiet: dict[str, Any] = options | {"progress": False}
     with Progress("imputations", " fits", count, options.get("progress", True)) as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", DataWarning)
@@ -116,7 +117,7 @@ def _imputed(pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: d
                 drawn[k] = scale.inverse(drawn[k])
             try:
                 model, data = _stage(pair, pk, drawn, approach, rng)
-                again = fitting.fit(model.update(start=pd.start_values()), data, **(options | {"progress": False}))
+                again = fitting.fit(model.update(start=pd.start_values()), data, **quiet)
                 fits.append(again if again.converged else " ".join(again.messages) or "It did not converge.")
             except ModelError as error:
                 fits.append(str(error))
