@@ -85,7 +85,10 @@ class Beliefs:
         return found
 
     def _names(self, key: str) -> list[str]:
-        return list(self.parameters.resolve({key: None}, "priors")) if self.parameters.knows(key) else []
+        try:
+            return list(self.parameters.resolve({key: None}, "priors"))
+        except ModelError:  # it may name a parameter of the other stage
+            return []
 
     def _single(self, key: str, prior: Prior) -> dict[str, Belief]:
         labels = {c.label: c.name for c in self.parameters.fixed if c.label != c.name}

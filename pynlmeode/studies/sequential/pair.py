@@ -61,8 +61,7 @@ def holding(model: Model, values: Mapping[str, float]) -> Model:
 
 def labelled(parameters: Parameters, values: Sequence[float] | Any) -> dict[str, float]:
     """``Parameters.values`` by name, fit to be held: a correlation matrix on its boundary is moved just inside."""
-    labels = [*(c.label for c in parameters.fixed), *parameters.names[len(parameters.fixed) :]]
-    found = dict(zip(labels, map(float, values), strict=True))
+    found = dict(zip(parameters.labels, map(float, values), strict=True))
     for block in parameters.blocks:
         correlation = np.eye(block.size)
         for (i, j), name in zip(block.pairs, block.names[block.size :], strict=True):
