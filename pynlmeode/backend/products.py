@@ -78,7 +78,7 @@ def propagator(
 
     layout = Layout(keys)
     a = {at: {key: row_of(expr) for key, expr in jet.items()} for at, jet in jets.items()}
-    p = {at: layout.jet(at) if at[0] < n else {(): layout.count[2]} for at in depends}
+    p: dict[Entry, RowJet] = {at: layout.jet(at) if at[0] < n else {(): layout.count[2]} for at in depends}
     cross = [[(p[i, k], p[k, i], ()) for k in reached[i] if k != i and (k, i) in p] for i in range(n)]
     return Propagator(
         a_times_x=products([[(a[i, k], columns[k], key) for k in into[i]] for i, key in x.order]),

@@ -12,7 +12,7 @@ from pynlmeode.backend.dynamics import CLOCK, Dynamics, smoothed
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.backend.kalman import with_covariance
 from pynlmeode.backend.kernels.engine import Propagator, Tables
-from pynlmeode.backend.products import Layout, products, propagator
+from pynlmeode.backend.products import Layout, RowJet, products, propagator
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ONE, ZERO, Expr, dependents, leaves, substitute, symbol, walk
 
@@ -136,7 +136,7 @@ class System:
         return propagate(list(roots), self._seeds, self.basis)
 
     def _values(self, roots: Iterable[Expr]) -> list[Expr]:
-        seeds = {expr: {(): jet[()]} for expr, jet in self._seeds.items()}
+        seeds: dict[Expr, Jet] = {expr: {(): jet[()]} for expr, jet in self._seeds.items()}
         return [jet[()] for jet in propagate(list(roots), seeds, Basis())]
 
     def _row(self, expr: Expr) -> int:
@@ -207,7 +207,7 @@ class System:
         n = len(self.dynamics.states)
         entries = {(i, j): entry for i, row in enumerate(self.partials) for j, entry in enumerate(row)}
         entries |= {(i, n): entry for i, entry in enumerate(self.forcing)}
-        columns = [*map(self.layout.jet, range(n)), {(): self.size - 1}]
+        columns: list[RowJet] = [*map(self.layout.jet, range(n)), {(): self.size - 1}]
         for i in self.inflows.keys:
             entries[i, len(columns)] = self.dynamics.gate
             columns.append(self.inflows.jet(i))

@@ -67,7 +67,7 @@ class Alternation:
         root = system.root
         ridge = np.diag(1e-12 * np.sum(root**2, axis=0) + 1e-300)
         u = self.eta @ np.linalg.solve(root.T @ root + ridge, root.T).T
-        value = lme.squares() + np.sum(u**2)
+        value: float = lme.squares() + np.sum(u**2)
         for _ in range(max_iter):
             information, score = lme.eliminate()
             if not np.isfinite(system.reduced).all():

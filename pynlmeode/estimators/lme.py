@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.estimators import least_squares
-from pynlmeode.estimators.information import covariance_information, joined
+from pynlmeode.estimators.information import covariance_information, differenced, joined
 from pynlmeode.estimators.least_squares import (
     DIFFERENTIATE,
     HOLD,
@@ -142,6 +142,8 @@ class LinearMixed:
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         """Enough of it to show whether a variance at zero would grow."""
+        if not all(block.linear for block in self.seam.problem.parameters.blocks):
+            return differenced(self.evaluate, theta, steps)
         if not np.array_equal(self.seam.theta[self.p :], theta):
             self.evaluate(theta)
         return self.information(signed=True)

@@ -68,7 +68,7 @@ class Quadrature(FirstOrder):
             return False
         curvatures, axes = np.linalg.eigh(np.eye(len(root)) + 0.5 * root.T @ modes.lifted(modes.sums.curvature) @ root)
         floored, divided = _floored(curvatures)
-        self._flat = (curvatures < FLATTEST).any(axis=1)
+        self._flat = curvatures.min(axis=1, initial=np.inf) < FLATTEST
         factor = np.linalg.cholesky((axes * floored[:, None]) @ axes.transpose(0, 2, 1))
         self._spread = spread = np.linalg.inv(factor).transpose(0, 2, 1)
         self._away.move(self.seam.theta)

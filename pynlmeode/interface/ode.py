@@ -68,7 +68,8 @@ class OdeFunction(SystemFunction):
 
     def _renamed(self, text: str, prefix: str) -> str:
         """The text with each parameter under the function's own name. ``insulin(t)`` is that column, interpolated."""
-        tokens, parts, at = Parser(text, "The model list").tokens, [], 0
+        tokens, at = Parser(text, "The model list").tokens, 0
+        parts: list[str] = []
         for k, token in enumerate(tokens):
             following = [other.value for other in tokens[k + 1 : k + 4]]
             if token.kind == "name" and token.value in self.parms and following[:1] != ["("]:

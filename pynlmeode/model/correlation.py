@@ -27,7 +27,7 @@ class Cor(Structure):
     distinct = True  # whether positions within a group must differ
     dimensions = 1
 
-    def __init__(self, value: float | Sequence[float] | str | None = None, form: str = "~ 1", fixed: bool = False):
+    def __init__(self, value: Any = None, form: str = "~ 1", fixed: bool = False) -> None:
         if isinstance(value, str):
             value, form = None, value
         self.value = None if value is None else np.ravel(np.array(value, dtype=float)).tolist()

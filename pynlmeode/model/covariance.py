@@ -93,7 +93,7 @@ class PdCompSymm(Pd):
     def root(self, cov: NDArray) -> NDArray:
         basis = self.basis(len(cov))
         with np.errstate(invalid="ignore"):
-            return sum(np.sqrt(np.sum(part * cov) / np.trace(part)) * part for part in basis)
+            return np.sum([np.sqrt(np.sum(part * cov) / np.trace(part)) * part for part in basis], axis=0)
 
 
 class PdBlocked(Pd):

@@ -170,7 +170,7 @@ def _expression(value: Any) -> Expr:
     return value.expr if isinstance(value, Traced) else constant(float(value))
 
 
-def _traced(operation: Callable[..., Expr], *operands: Any) -> Traced:
+def _traced(operation: Any, *operands: Any) -> Traced:
     return Traced(operation(*map(_expression, operands)))
 
 

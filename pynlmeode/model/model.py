@@ -270,16 +270,16 @@ class Model:
             raise ModelError(f"Model has no argument {unknown[0]!r}.{suggest(unknown[0], arguments)}")
         given = changes.get("start", {})
         if not hasattr(given, "keys"):
-            return Model(**(arguments | changes))
+            return _rebuild(arguments | changes)
         # Old starts go if they are restated on either scale, or if their parameter has left the equations.
         restated = {_stem(name) for name in dict(given)}
         old = {name: value for name, value in self.start.items() if _stem(name) not in restated}
         if changes.keys() & {"formula", "equations"}:
-            bare = Model(**(arguments | changes | {"start": None}))
+            bare = _rebuild(arguments | changes | {"start": None})
             used = names([*bare.system.expressions(), *(endpoint.mean for endpoint in bare.endpoints)])
             gone = set(self.parameters) - set(used)
             old = {name: value for name, value in old.items() if _stem(name) not in gone}
-        return Model(**(arguments | changes | {"start": old | dict(given)}))
+        return _rebuild(arguments | changes | {"start": old | dict(given)})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.arguments(),)

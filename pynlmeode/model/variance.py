@@ -38,7 +38,7 @@ class Var(Structure):
     scaled = True  # whether sigma is estimated as well
     parameters: ClassVar[dict[str, tuple[Transform, float | None]]] = {}  # transform and default start
 
-    def __init__(self, value: Value | str = None, form: str = "~ fitted(.)", fixed: Any = None) -> None:
+    def __init__(self, value: Any = None, form: str = "~ fitted(.)", fixed: Any = None) -> None:
         if isinstance(value, str):
             value, form = None, value
         self.value, self.form, self.fixed = value, form, fixed
@@ -178,7 +178,8 @@ class VarComb(Var):
         return {"functions": self.functions}
 
     def expression(self, context: Context) -> Expr:
-        result, taken = ONE, set()
+        result = ONE
+        taken: set[str] = set()
 
         def declare(scalar: Scalar) -> Expr:
             name = f"{scalar.name}.{position}" if scalar.name in taken else scalar.name

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,10 +59,10 @@ class Coding:
             return
         matrix = np.column_stack([self._values(column.expr, column.name) for column in design])
         norms = np.linalg.norm(matrix, axis=0)
-        triangle = np.linalg.qr(np.vstack([matrix / np.where(norms, norms, 1), np.zeros((len(design),) * 2)]), "r")
-        for k in np.flatnonzero(np.abs(np.diag(triangle)) < 1e-9)[:1]:
+        triangle: Any = np.linalg.qr(np.vstack([matrix / np.where(norms, norms, 1), np.zeros((len(design),) * 2)]), "r")
+        for k in np.flatnonzero(np.abs(np.diag(triangle)) < 1e-9)[:1].tolist():
             weights = np.linalg.lstsq(triangle[:k, :k], triangle[:k, k])[0]
-            others = [design[j].name or "the intercept" for j in np.flatnonzero(np.abs(weights) > 1e-6)]
+            others = [design[j].name or "the intercept" for j in np.flatnonzero(np.abs(weights) > 1e-6).tolist()]
             cause = f"is aliased with {', '.join(others)}" if others else "is zero on every row"
             raise DataError(
                 f"{parameter}.{design[k].name} cannot be estimated: it {cause}. Remove it from the formula."

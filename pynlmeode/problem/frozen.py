@@ -58,6 +58,6 @@ class FrozenSeam(Seam):
                 )
         self.jets[outputs, MEAN] = mean
 
-    def refuse_failure(self, when: str, among: NDArray | bool = True) -> None:
+    def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         for seam in filter(None, (self.population, self._individual)):
             seam.refuse_failure(when, among)

@@ -39,7 +39,9 @@ class Grid:
 
     def even(self, points: int) -> tuple[NDArray, NDArray]:
         """Equally spaced values across each stretch, as arguments for ``frame``."""
-        return np.repeat(np.arange(len(self.spans)), points), np.linspace(*self.spans.T, points).T.ravel()
+        return np.repeat(np.arange(len(self.spans)), points), np.linspace(
+            self.spans[:, 0], self.spans[:, 1], points
+        ).T.ravel()
 
     def each(self, values: NDArray) -> tuple[NDArray, NDArray]:
         """The same values in every stretch that has begun by then, as arguments for ``frame``."""

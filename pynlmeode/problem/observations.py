@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import find_column, find_with_aliases, group_codes, numeric
+from pynlmeode.data.columns import ROLES, find_column, find_columns, find_with_aliases, group_codes
 from pynlmeode.data.events import read_events
 from pynlmeode.errors import DataError, DataWarning, warn
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
@@ -20,13 +20,19 @@ from pynlmeode.problem.columns import Columns
 class Observations:
     """The validated ``events``, and the ``wanted`` records: the observations in a fit, or else all that are predicted."""
 
-    def __init__(self, model: Model, data: pd.DataFrame, fitting: bool, any_endpoint: bool = False) -> None:
+    def __init__(
+        self, model: Model, data: pd.DataFrame, fitting: bool, any_endpoint: bool = False, whole: bool = True
+    ) -> None:
+        """Data that is not the ``whole`` of a fit's, such as one patient's, may lack some endpoints."""
         if not isinstance(data, pd.DataFrame):
             raise DataError(f"The data must be a pandas DataFrame, not {type(data).__name__}. pn.read reads a file.")
         if not len(data):
             raise DataError("The data has no rows.")
         if not data.columns.is_unique:
             raise DataError(f"The column {data.columns[data.columns.duplicated()][0]!r} appears twice. Rename one.")
+        for name in {*(endpoint.column for endpoint in model.endpoints), model.endpoint, *model.grouping} & set(ROLES):
+            if (column := find_column(data, str(name), model.columns)) and name not in data.columns:
+                data = data.assign(**{str(name): data[column]})  # NONMEM's names match in any letter case
         self.model, self.data = model, data
         identifier = find_column(data, "ID", model.columns)
         correlated = model.correlation.groups[:1] if model.correlation and not (model.states and identifier) else ()
@@ -60,7 +66,7 @@ class Observations:
         self.other_endpoints = events.row[candidates & ~self.wanted]
         self.missing = events.missing[self.endpoint[events.missing] >= 0]
         if fitting:
-            self._check_endpoints()
+            self._check_endpoints(whole)
 
     @cached_property
     def groups(self) -> list[NDArray]:
@@ -97,12 +103,12 @@ class Observations:
             if endpoint.column in self.data.columns:
                 values = self.columns.leaf(symbol(endpoint.column))
                 raw = values if raw is None else np.where(self.endpoint == k, values, raw)
-            elif fitting:
+            elif fitting and (self.endpoint == k).any():
                 hint = suggest(endpoint.column, self.data.columns)
                 raise DataError(f"The data has no response column {endpoint.column!r}.{hint}")
         return raw
 
-    def _check_endpoints(self) -> None:
+    def _check_endpoints(self, whole: bool) -> None:
         model, events = self.model, self.events
         rows = events.row[events.observed]
         if not len(rows):
@@ -114,7 +120,9 @@ class Observations:
                 raise DataError(
                     f"{model.endpoint} is missing at {self.columns.place(rows[codes[rows] < 0])}. Fill it in."
                 )
-            for k in np.flatnonzero(np.bincount(self.endpoint[rows] + 1, minlength=len(model.endpoints) + 1)[1:] == 0):
+            for k in np.flatnonzero(
+                np.bincount(self.endpoint[rows] + 1, minlength=len(model.endpoints) + 1)[1:] < whole
+            ):
                 seen = [labels[code] for code in np.unique(codes[rows])]
                 raise DataError(
                     f"No observation has {model.endpoint} = {model.endpoints[k].key}. Its values are {seen}."
@@ -150,22 +158,22 @@ class Observations:
         assert self.raw is not None
         model, raw = self.model, self.raw[rows]
         censoring, limit = np.zeros(len(rows), np.int64), np.full(len(rows), np.nan)
-        for column in find_with_aliases(self.data, ["BLQ"], model.columns).values():
-            flagged = np.nan_to_num(numeric(self.data, column)[rows]) != 0
-            if flagged.any() and model.lloq is None and not find_column(self.data, "CENS", model.columns):
-                raise DataError(
-                    f"{column} marks {self.columns.place(rows[flagged])} as below the limit, which would be fitted as "
-                    'measurements. Give lloq=, or columns={"CENS": ...} if the response holds the limit there.'
-                )
-        if column := find_column(self.data, "CENS", model.columns):
-            flags = np.nan_to_num(numeric(self.data, column)[rows])
+        roles = find_columns(self.data, ["CENS", "LIMIT"], model.columns)
+        if "CENS" in roles:
+            flags = np.nan_to_num(self.columns.numbers(roles["CENS"])[rows])
             if (bad := (flags != 0) & (np.abs(flags) != 1)).any():
-                raise DataError(
-                    f"{column} must be 0, 1 (below DV) or -1 (above it) at {self.columns.place(rows[bad])}."
-                )
+                place = self.columns.place(rows[bad])
+                raise DataError(f"{roles['CENS']} must be 0, 1 (below DV) or -1 (above it) at {place}.")
             censoring = flags.astype(np.int64)
+        elif model.lloq is None:
+            for column in find_with_aliases(self.data, ["BLQ"], model.columns).values():
+                if (flagged := np.nan_to_num(self.columns.numbers(column)[rows]) != 0).any():
+                    raise DataError(
+                        f"{column} marks {self.columns.place(rows[flagged])} as below the limit, which would be fitted "
+                        'as measurements. Give lloq=, or columns={"CENS": ...} if the response holds the limit there.'
+                    )
         y = np.empty(len(rows))
-        limits = (column := find_column(self.data, "LIMIT", model.columns)) and numeric(self.data, column)[rows]
+        limits = self.columns.numbers(roles["LIMIT"])[rows] if "LIMIT" in roles else None
         for k, endpoint in enumerate(model.endpoints):
             own = self.endpoint[rows] == k
             if (lloq := by_endpoint(model.lloq, endpoint.key)) is not None:
@@ -173,7 +181,7 @@ class Observations:
                 raw, censoring = np.where(below, lloq, raw), np.where(below, 1, censoring)
             y[own] = self.on_scale(endpoint, raw[own], rows[own])
             if limits is not None:
-                limit[own] = self.on_scale(endpoint, limits[own], rows[own])  # type: ignore[index]
+                limit[own] = self.on_scale(endpoint, limits[own], rows[own])
             if censoring[own].any() and np.any(
                 self.on_scale(endpoint, raw[own] + 1e-6 * np.abs(raw[own]), rows[own]) < y[own]
             ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,6 +47,7 @@ class Parameters:
     def __init__(self, observations: Observations, rows: NDArray, outputs: NDArray) -> None:
         """Factor levels are learnt from ``rows``, and the residual model from the rows that have ``outputs``."""
         self.model = model = observations.model
+        self.dosed = bool(observations.events.dose.any())
         self.coding = coding = Coding(observations.columns, rows)
         self.transforms = {name: parameter.transform for name, parameter in model.parameters.items()}
         self.fixed = [
@@ -94,7 +96,7 @@ class Parameters:
         known: dict[Any, list[str]] = {}
         for k, c in enumerate(self.fixed):
             known[k] = [c.name]
-            in_r = c.name.replace("[T.", "").replace("]", "") if c.column.name else f"{c.name}.(Intercept)"
+            in_r = re.sub(r"\[(T\.)?|\]", "", c.name) if c.column.name else f"{c.name}.(Intercept)"
             known |= {_squeeze(in_r): [c.name], _squeeze(c.label): [c.label], _squeeze(c.name): [c.name]}
         for c in self.residual:
             known.setdefault(c.name.partition("[")[0], []).append(c.name)
@@ -106,7 +108,8 @@ class Parameters:
         """The same values under the parameters' own names. A narrower name overrides a wider one, such as ``sigma``."""
         if not given:
             return {}
-        known, found = self._spellings, {}
+        known = self._spellings
+        found: dict[str, Any] = {}
         listed = sum(isinstance(key, int) for key in given)
         if listed and max(key for key in given if isinstance(key, int)) + 1 != len(self.fixed):
             raise ModelError(f"start has {listed} values, but needs {len(self.fixed)}: {[c.name for c in self.fixed]}.")

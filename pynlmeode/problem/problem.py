@@ -48,8 +48,11 @@ class Problem:
         noise: str | None = None,
         step: float = np.inf,
     ) -> None:
-        self.model, self.data, self.sequential = model, data, sequential and model.correlation is not None
-        self.observations = observations = Observations(model, data, fitting, any_endpoint=bool(outputs))
+        self.model, self.sequential = model, sequential and model.correlation is not None
+        self.observations = observations = Observations(
+            model, data, fitting, any_endpoint=bool(outputs), whole=parameters is None
+        )
+        self.data = observations.data
         self._fitting, self._outputs = fitting, outputs
         noise = noise or ("filter" if fitting else "ignore")
         self.noise = noise if model.system.lines["diffusion"] and noise != "ignore" else None
@@ -63,6 +66,7 @@ class Problem:
             self.y, self.censoring, self.limit = observations.response(self.rows)
 
         dynamics = self._dynamics()
+        self._refuse_missing_doses(dynamics)
         self.used = {name for name in names(dynamics.expressions()) if name in model.parameters}
         self.layout = layout = Layout(self.parameters, schedule, self.used, self.sequential)
         self.design, self.n_subjects = layout.design, layout.n_subjects
@@ -105,6 +109,19 @@ class Problem:
         """The same problem, with the system noise treated in another way."""
         options = {"fitting": self._fitting, "parameters": self.parameters, "outputs": self._outputs}
         return Problem(self.model, self.data, noise=noise, step=step, **options)  # type: ignore[arg-type]
+
+    def _refuse_missing_doses(self, dynamics: Dynamics) -> None:
+        """Doses in a column of another name would be ignored without a sign."""
+        if not dynamics.states or "AMT" in self.observations.events.roles:
+            return
+        at_rest = [*dynamics.initial, *substitute(dynamics.slopes, dict.fromkeys(dynamics.states, ZERO))]
+        if self.parameters.dosed or (
+            all(expr is ZERO for expr in at_rest) and not self.model.system.lines["diffusion"]
+        ):
+            raise DataError(
+                f"The model needs doses, but the data has no AMT column among {list(self.data.columns)[:30]}. Name it with "
+                'columns={"AMT": ...}, or add a column of zeros if there are none.'
+            )
 
     def _refuse_shadows(self) -> None:
         roles = {*self.observations.events.roles.values(), *(endpoint.column for endpoint in self.model.endpoints)}
@@ -156,7 +173,7 @@ class Problem:
                 f"There is a steady-state dose at {place(rows)}, but the equations depend on the time (through t or "
                 "linear interpolation), so no cycle repeats. Give the earlier doses with ADDL instead."
             )
-        if len(rows := self.schedule.steady_rows(2)) and any(b is not ZERO for b in system.forcing or [None]):
+        if len(rows := self.schedule.steady_rows(2)) and set(system.forcing or ()) != {ZERO}:
             raise ModelError(
                 f"SS = 2 at {place(rows)} adds one steady state to another, which holds only for linear equations "
                 "with no input of their own. Give the earlier doses with ADDL instead."
@@ -168,10 +185,9 @@ class Problem:
         variance = self.parameters.variance
         if self.parameters.coding.levels:
             self.parameters.coding.refuse_new_levels(self.observations.columns, self.rows, leaves([variance]))
-        for name in names([variance]):
-            if name in self.model.parameters or name in self.model.states or name in self.model.system.lines["name"]:
-                if name not in self.data.columns:
-                    raise ModelError(f"A variance function takes fitted(.) and data columns, and {name!r} is neither.")
+        own = {*self.model.parameters, *self.model.states, *self.model.system.lines["name"]}
+        for name in own.intersection(names([variance])).difference(self.data.columns):
+            raise ModelError(f"A variance function takes fitted(.) and data columns, and {name!r} is neither.")
         meanings = {key: value for key, value in self.layout.meanings.items() if isinstance(key.value, tuple)}
         return substitute([variance], meanings)[0]
 

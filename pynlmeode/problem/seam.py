@@ -74,9 +74,9 @@ class Seam:
 
     def __init__(self, problem: Problem, order: int, numerics: Numerics, variance: bool = True) -> None:
         if numerics.solver not in ("auto", "explicit", "implicit"):
-            raise ValueError(f'solver must be "auto", "explicit" or "implicit", not {numerics.solver!r}.')
+            raise ModelError(f'solver must be "auto", "explicit" or "implicit", not {numerics.solver!r}.')
         if not 1e-13 <= numerics.rtol <= 1e-2:
-            raise ValueError(f"rtol must lie between 1e-13 and 1e-2, not {numerics.rtol!r}.")
+            raise ModelError(f"rtol must lie between 1e-13 and 1e-2, not {numerics.rtol!r}.")
         self.problem, self.design, self.numerics = problem, problem.design, numerics
         self.basis, self._variance = problem.basis(order), variance
         self.system, self.records = problem.compile(order, numerics.solver)
@@ -111,7 +111,7 @@ class Seam:
                 design=design, theta=self.theta, eta=self.eta, directions=self.directions, subjects=subjects, runs=runs
             )
             arrays = {"runs": runs, "directions": self.directions, "predictions": self.predictions, "jets": self.jets}
-            self._workers[index] = _Worker(point, solver, self._moments and self._moments.workspace(**arrays))
+            self._workers[index] = _Worker(point, solver, self._moments.workspace(**arrays) if self._moments else None)
         return self._workers[index]
 
     def _sizes(self) -> NDArray:
@@ -151,7 +151,7 @@ class Seam:
         design, run, jets = self.design, self.problem.run, self.predictions[:, MEAN]
         return jets[:, 1 + design.owner] * design.x[run], jets[:, 1 + design.carrier] * design.z[run]
 
-    def refuse_failure(self, when: str, among: NDArray | bool = True) -> None:
+    def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         """Raise an error that says where and why, if the last evaluation gave an output that cannot be used."""
         problem, columns = self.problem, self.problem.observations.columns
         values = self.predictions[:, MEAN] if self._variance else self.jets[:, :, 0]

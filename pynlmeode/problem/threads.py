@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.native.lanes import LANES
+from pynlmeode.errors import ModelError
 
 CHUNK = 32 * LANES  # subjects whose working arrays stay in the cache
 WORTHWHILE = 1e-3  # seconds of work for each thread; handing over costs a good part of that
@@ -33,7 +34,7 @@ class Team:
 
     def __init__(self, sizes: NDArray, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-            raise ValueError(f"threads must be a positive whole number or None, not {threads!r}.")
+            raise ModelError(f"threads must be a positive whole number or None, not {threads!r}.")
         self._subjects = np.argsort(-sizes, kind="stable")  # neighbouring lanes then finish together
         self._threads, self._seconds = threads, 0.0
         self._chunks: dict[int, list[NDArray]] = {}

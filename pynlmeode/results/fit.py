@@ -243,7 +243,8 @@ class Fit:
     @property
     def shrinkage(self) -> pd.Series:
         """1 - sd(modes) / SD for each random effect, by the name of its SD; and 1 - sd(IWRES), as ``"residual"``."""
-        found, observed = {}, np.diff(self.problem.first_output) > 0
+        found: dict[str, float] = {}
+        observed = np.diff(self.problem.first_output) > 0
         sds = (name for name in self._parameters.names if name.startswith("sd("))
         for level, (table, cov) in enumerate(zip(self.predictor.effects.values(), self.cov_re.values(), strict=True)):
             spread = table[observed[self.problem.slots(level)[1]]].std()
@@ -276,7 +277,7 @@ class Fit:
         seen has a population value only. ``output`` names other quantities, as in ``pn.predict``.
         """
         problem = self.predictor.bind(self.data if data is None else data, output)
-        if isinstance(level, Sequence):
+        if isinstance(level, Sequence) and not isinstance(level, str):
             return pd.concat(
                 [on_rows(problem, self.predictor.values(problem, k), output) for k in level], axis=1, keys=level
             )

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.data.columns import find_column
+from pynlmeode.data.events import DOSE_ROLES
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.problem.grid import Grid
 from pynlmeode.problem.importance import Proposal
@@ -29,10 +30,18 @@ class Individual:
 
     def __init__(self, predictor: Predictor, data: pd.DataFrame, grouping: tuple[str, ...]) -> None:
         model, self._predictor = predictor.parameters.model, predictor
-        self.data = data = data.assign(**{name: 1 for name in grouping[:1] if name not in data.columns})
-        observations = Observations(model, data, fitting=False)
+        if not isinstance(data, pd.DataFrame):
+            raise DataError(f"A patient's records must be a pandas DataFrame, not {type(data).__name__}.")
+        unnamed = [name for name in grouping[:1] if not find_column(data, name, {}) and name not in data.columns]
+        observations = Observations(model, data.assign(**dict.fromkeys(unnamed, 1)), fitting=False)
+        self.data = data = observations.data
         if observations.groups[0].max() > 0:
             raise DataError(f"individualize takes one patient, but the data has several values of {grouping[0]}.")
+        for k in np.unique(observations.endpoint[observations.events.row[observations.wanted]]):
+            if (column := model.endpoints[k].column) not in data.columns:
+                raise DataError(
+                    f"The patient's records have no column {column!r}. Add it, blank if nothing was measured."
+                )
         self._modes = None
         if (observations.events.observed & observations.wanted).any() and grouping:
             self._problem = Problem(model, data, parameters=predictor.parameters, sequential=True)
@@ -99,10 +108,13 @@ class Individual:
             return table
         seam = Seam(problem, 0, self._predictor.numerics, variance=False)
         draws, weights = self._draws(problem, np.random.default_rng(seed))
-        samples = np.array([seam.evaluate(self._predictor.theta, draw)[wanted, :, 0] for draw in draws])
-        seam.refuse_failure("in prediction", np.isnan(seam.jets).any(axis=(1, 2)))
-        limits = np.nanquantile(
-            samples, [0.5 - interval / 2, 0.5 + interval / 2], axis=0, weights=weights, method="inverted_cdf"
+        samples = []
+        for draw in draws:
+            samples.append(seam.evaluate(self._predictor.theta, draw)[wanted, :, 0])
+            if np.isnan(samples[-1]).any():
+                seam.refuse_failure("within the patient's interval")
+        limits = np.quantile(
+            samples, [0.5 - interval / 2, 0.5 + interval / 2], 0, weights=weights, method="inverted_cdf"
         )
         for k, name in enumerate(names):
             table[f"{name}_lower"], table[f"{name}_upper"] = limits[:, :, k]
@@ -110,18 +122,30 @@ class Individual:
 
     def _with_doses(self, doses: pd.DataFrame) -> pd.DataFrame:
         model, data = self._problem.model, self.data
+        if not isinstance(doses, pd.DataFrame):
+            raise DataError(f"doses must be a pandas DataFrame, not {type(doses).__name__}.")
         grid = Grid(model, data, self._along)
-        roles = grid.observations.events.roles
+        events = grid.observations.events
+        roles = {role: events.roles.get(role, role) for role in ("TIME", "EVID", "MDV", *DOSE_ROLES)}
         doses = doses.rename(columns=lambda name: roles.get(str(name).upper(), name))
-        doses = doses.assign(**{name: data[name].iloc[-1] for name in grid.observations.grouping[:1]})
-        if "EVID" not in roles:
-            doses = doses.drop(columns="EVID", errors="ignore")
-        elif roles["EVID"] not in doses.columns:
+        # What the patient's own doses say of their route, further ones must say too.
+        routes = {"CMT": events.cmt > 0, "TINF" if "TINF" in events.roles else "RATE": events.rate != 0}
+        needed = ["TIME", "AMT", *(role for role, used in routes.items() if used.any())]
+        if lacking := [roles[role] for role in needed if roles[role] not in doses.columns]:
+            raise DataError(f"doses needs the column {lacking[0]!r}, as the patient's records have.")
+        if unknown := [name for name in doses.columns if name not in (*data.columns, *roles.values())]:
+            raise DataError(f"doses has the column {unknown[0]!r}, which the patient's records do not.")
+        if "EVID" in events.roles and roles["EVID"] not in doses.columns:
             doses = doses.assign(**{roles["EVID"]: 1})
-        events = {*roles.values(), *(endpoint.column for endpoint in model.endpoints), "CENS"} - {self._along}
-        start = grid.observations.events.row[grid.first[-1]]
+        elif "EVID" not in events.roles and "EVID" in doses.columns:
+            if len(events.row) > len(data):
+                raise DataError("With EVID in doses, the patient's doses and measurements need rows of their own.")
+            data = data.assign(EVID=1 * events.dose)
+        doses = doses.assign(**{name: data[name].iloc[-1] for name in grid.observations.grouping[:1]})
+        recorded = {*roles.values(), *(endpoint.column for endpoint in model.endpoints), "CENS"}
+        start = events.row[grid.first[-1]]
         last = pd.concat([data.iloc[start:], doses], ignore_index=True).sort_values(self._along, kind="stable")
-        for name in data.columns.difference([*doses.columns, *events]):
+        for name in data.columns.difference([*doses.columns, *recorded]):
             last[name] = last[name].where(last.index < len(data) - start, last[name].ffill().bfill())
         return pd.concat([data.iloc[:start], last], ignore_index=True)
 
@@ -135,4 +159,5 @@ class Individual:
         positions = effect_tables(self._problem, 1.0 + np.arange(self._problem.n_effects)[None])
         source = matched_effects(problem, positions, len(positions))[0][0].astype(int) - 1
         draws[:, source >= 0] = (u[:, 0] @ self._modes.root.T)[:, source[source >= 0]]
-        return draws, np.exp(log_weights[:, 0] - log_weights.max())
+        weights = np.exp(log_weights[:, 0] - log_weights.max())
+        return draws[weights > 1e-12], weights[weights > 1e-12]

@@ -8,6 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.errors import ModelError
 from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
@@ -16,7 +17,7 @@ from pynlmeode.problem.problem import Problem
 def quantile(level: float, df: NDArray | float = np.inf) -> NDArray:
     """The multiple of a standard error that gives an interval this coverage."""
     if not 0 < level < 1:
-        raise ValueError(f"The level must lie between 0 and 1, not {level!r}.")
+        raise ModelError(f"The level must lie between 0 and 1, not {level!r}.")
     if np.isinf(df).all():
         return np.full(np.shape(df), NormalDist().inv_cdf(0.5 + level / 2))
     from scipy.special import stdtrit

@@ -131,7 +131,7 @@ def _rebuild(content: dict[str, Any]) -> tuple[Problem, Settings, Estimate]:
         "subject_ofv": (subjects,),
     }
     kinds: dict[str, Any] = {"float": float, "int": int, "bool": bool, "tuple[str, ...]": lambda x: tuple(map(str, x))}
-    found = {}
+    found: dict[str, Any] = {}
     for field in fields(Estimate):
         value = content["estimate"][field.name]
         found[field.name] = (

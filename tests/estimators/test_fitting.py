@@ -290,6 +290,7 @@ def test_refusals(changes, options, message):
         (lambda d: d.assign(CENS=2), "CENS must be"),
         (lambda d: d.assign(SIM=d.index % 2), "SIM"),
         (lambda d: d.drop(columns="ID"), "grouping column|goes back"),
+        (lambda d: d[d.EVID == 0].drop(columns="AMT"), "no AMT column"),
         (lambda d: d.iloc[:0], "no rows"),
         (lambda d: d[d.EVID == 1], "no observations"),
     ],

@@ -84,11 +84,34 @@ def test_individualize_finds_a_known_subject_again(fit):
     assert again[34] == pytest.approx(patient.predict([4, 34], "cp")["cp"].sum())
 
 
+def test_a_forecast_ignores_nothing_silently():
+    fit, own = pn.fit(THEOPH, theoph()), pd.DataFrame({"TIME": [0, 2], "AMT": [300, 0], "DV": [None, 7.0]})
+    patient = fit.individualize(own)
+    pd.testing.assert_frame_equal(
+        fit.individualize(own.rename(columns=str.lower)).random_effects["ID"], patient.random_effects["ID"]
+    )
+    restarted = patient.predict([14], doses=pd.DataFrame({"TIME": [12], "AMT": [100], "EVID": [4]}))
+    assert restarted.iloc[0, 0] == pytest.approx(patient.predict([2]).iloc[0, 0] / 3)
+    for renamed in ({"DV": "conc"}, {"AMT": "DOSE"}):
+        with pytest.raises(pn.DataError, match=next(iter(renamed))):
+            fit.individualize(own.rename(columns=renamed))
+    for doses, lacking in (
+        ({"TIME": [12], "DOSE": [9]}, "AMT"),
+        ({"AMT": [9]}, "TIME"),
+        ({"TIME": [12], "AMT": [9]}, "CMT"),
+    ):
+        with pytest.raises(pn.DataError, match=lacking):
+            fit.individualize(own.assign(CMT=2)).predict([14], doses=pd.DataFrame(doses))
+
+
 def test_forecast_intervals_against_the_conjugate_normal():
     model = pn.Model("DV ~ x", "d/dt(x) = r", random="r ~ 1", start={"r": 2, "sd(r)": 1, "sigma": 1})
     fit = pn.fit(model, records(times=[0, 1], DV=1.0), max_iter=0)
-    for data, (mean, sd) in ((records(times=[0, 2], DV=[0, 6.0]), (2.8, 0.2**0.5)), (records(times=[0]), (2, 1))):
-        row = fit.individualize(data).predict([10], output=["x"], interval=0.9).loc[10]
+    for data, (mean, sd) in (
+        (records(times=[0, 2], DV=[0, 6.0]), (2.8, 0.2**0.5)),
+        (records(times=[0], DV=np.nan), (2, 1)),
+    ):
+        row = fit.individualize(data).predict([10], output=["x", "r"], interval=0.9).loc[10]
         assert row["x"] == pytest.approx(10 * mean)
         assert row[["x_lower", "x_upper"]].tolist() == pytest.approx(
             stats.norm.interval(0.9, 10 * mean, 10 * sd), abs=1.5 * sd
