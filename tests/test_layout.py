@@ -43,5 +43,6 @@ def test_public_names_have_docstrings():
 
 
 def test_heavy_libraries_are_imported_on_first_use():
-    code = "import sys, pynlmeode; print(*{'formulaic', 'joblib', 'matplotlib', 'rpy2', 'statsmodels', 'scipy.stats'} & set(sys.modules))"
+    heavy = {"arviz_stats", "formulaic", "joblib", "matplotlib", "rpy2", "scipy.stats", "statsmodels", "xarray"}
+    code = f"import sys, pynlmeode; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split() == []

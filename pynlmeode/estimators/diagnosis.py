@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -99,9 +100,7 @@ def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDA
     sds = [name.startswith("sd(") or name in folded for name in names]
     edge = np.array(sds) & ~parameters.held & ((values < 0.05 * se) | (values < 1e-4 * reach))
     if edge.any():
-        messages.append(
-            f"At zero: {_listed([name for name, zero in zip(names, edge, strict=True) if zero])}. The data does not support it."
-        )
+        messages.append(f"At zero: {_listed(list(compress(names, edge)))}. The data shows no such variation.")
     at = len(parameters.fixed)
     for block in parameters.blocks:
         zero, cors = edge[at : at + block.size], slice(at + block.size, at + len(block.names))
@@ -109,12 +108,12 @@ def _boundaries(parameters: Parameters, values: NDArray, se: NDArray, reach: NDA
         if not block.held[block.size :].all() and block.least_eigenvalue(values[cors] * ~edge[cors]) < 1e-4:
             unit = ~edge[cors] & (np.abs(values[cors]) > 0.9995)
             edge[cors] |= unit
-            ones = [name for name, one in zip(names[cors], unit, strict=True) if one]
+            ones = list(compress(names[cors], unit))
             effects = _listed([effect.name for effect in block.effects])
             messages.append(
-                f"At the boundary of 1 or -1: {_listed(ones)}. Fewer random effects would fit as well."
+                f"At the boundary of 1 or -1: {_listed(ones)}. Fewer random effects would do."
                 if ones
-                else f"The covariance of {effects} is singular, on the boundary. Fewer random effects would fit as well."
+                else f"The covariance of {effects} is singular, on the boundary. Fewer random effects would do."
             )
         at += len(block.names)
     return edge, messages

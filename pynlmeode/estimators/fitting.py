@@ -47,7 +47,7 @@ def fit(
         (adaptive quadrature, with ``points`` nodes for each random effect) or ``"lb"`` (Lindstrom-Bates, as R's nlme).
     max_iter: 0 gives the objective and the random effects at the starting values.
     reml: restricted maximum likelihood, for ``"lb"``.
-    covariance: ``"sandwich"`` (the default but for ``"lb"``), ``"hessian"``, ``"score"``, or None for no standard errors.
+    covariance: ``"sandwich"`` (the default but for ``"lb"``), ``"hessian"``, ``"score"``, or None.
     rtol: the integrators' relative tolerance. ``solver="explicit"`` or ``"implicit"`` overrides the automatic choice.
     multistart: fit from this many starts, scattered by ``seed`` round the model's own, and keep the best.
     threads: by default, as many as pay. The result does not depend on it.
@@ -185,7 +185,7 @@ def _rank(outcome: Outcome) -> float:
 
 
 def _attempts(seam: Seam, settings: Settings, report: Report) -> Iterator[Outcome]:
-    """Fit from the model's start or, if that is poor, from a pooled fit; and from others while the result is in doubt."""
+    """Fit from the model's start or, if that is poor, from a pooled fit; and from others while in doubt."""
     method = lindstrom_bates if settings.method == "lb" else conditional
     plain = Seam(seam.problem.twin("ignore"), 1, seam.numerics) if seam.problem.noise else seam
     start, rng = Start(plain), np.random.default_rng(settings.seed)

@@ -59,7 +59,7 @@ def first_order_scores(w: Scores, count: int) -> int:
 
 @Kernel
 def exact_hessian_scores(w: Scores, count: int) -> int:
-    """For H = l_uu / 2, given ``tilt``, ``inverse`` and ``drift``: the part of the gradient that acts through u and H."""
+    """For H = l_uu / 2, given ``tilt``, ``inverse`` and ``drift``: the gradient's part that acts through u and H."""
     for i in range(count):
         subject = w.search.subjects[i]
         lift(w.search, w.search.sums, subject)

@@ -75,7 +75,7 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
     if not np.isfinite(first[0]):
         objective.seam.refuse_failure("in the search for the subjects' modes at the starting values")
         raise ModelError(
-            f'The objective of method="{settings.method}" is not finite at the starting values: a subject has no smooth '
+            f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
             'mode there. Start from other values, such as those of a fit by "focei".'
         )
     best = Optimum(theta, *first, None, False, 0)

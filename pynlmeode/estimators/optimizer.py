@@ -34,7 +34,7 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Coordinates:
-    """theta = scale x, so that 1 is a large step in each x; or scale sinh(x), which is a logarithm that can pass zero."""
+    """theta = scale x, so that 1 is a large step in each x; or scale sinh(x), a logarithm that can pass zero."""
 
     scale: NDArray
     folded: NDArray

@@ -107,7 +107,7 @@ class Start:
         return best.theta
 
     def mended(self, beta: NDArray, scatter: bool = False) -> NDArray:
-        """A pooled fit from these coefficients or from the data's guesses, which keep a self-starting curve's phases in order."""
+        """A pooled fit from these coefficients or from the guesses, which keep a self-starting curve's phases apart."""
         starts = [beta, guesses(self.problem)]
         return self.pooled(starts[::-1] if self.problem.model.curves else starts, scatter=scatter)
 
@@ -169,7 +169,7 @@ class Start:
         return np.array([y[endpoint == k].std() or 1.0 for k in range(endpoint.max() + 1)])[endpoint]
 
     def _sizes(self, slopes: NDArray, columns: NDArray, owners: list[str]) -> NDArray:
-        """For each coefficient or effect, a large change: 1 on a log scale, or else one that moves the curve by its spread."""
+        """A large change in each coefficient or effect: 1 on a log scale, or one that moves the curve by its spread."""
         parameters = self.parameters
         typical = {
             c.owner: abs(value) for c, value in zip(parameters.free, self.theta, strict=False) if not c.column.name

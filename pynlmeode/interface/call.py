@@ -22,8 +22,10 @@ from pynlmeode.problem.columns import Columns
 from pynlmeode.problem.observations import Observations
 
 # R's tuning knobs, for failures that the alternation here recovers from by itself.
-_IDLE_CONTROLS = re.compile(r"(pnls|nls|ms)(maxiter|tol|verbose)|tolerance|minscale|niterem|returnobject|gradhess|apvar|"
-                            r"\.relstep|minabsparapvar|opt|optimmethod|natural|eval\.max|verbose|mswarnnoconv")  # fmt: skip
+_IDLE_CONTROLS = re.compile(
+    r"(pnls|nls|ms)(maxiter|tol|verbose)|tolerance|minscale|niterem|returnobject|gradhess|apvar|"
+    r"\.relstep|minabsparapvar|opt|optimmethod|natural|eval\.max|verbose|mswarnnoconv"
+)
 _FIT_OPTIONS = ("max_iter", "covariance", "rtol", "solver", "multistart", "seed", "threads", "progress")
 
 
@@ -80,7 +82,9 @@ class Call:
             self.data, self.subject = found.data, found.subject
             self.arguments |= {
                 "formula": f"{text[: name.start]}`{name.value}.value`{text[closing.stop :]}",
-                "equations": f"{self.arguments.get('equations', '')}\n{found.equations}\n`{name.value}.value` = {found.value}",
+                "equations": "\n".join(
+                    [self.arguments.get("equations", ""), found.equations, f"`{name.value}.value` = {found.value}"]
+                ),
                 "columns": found.columns | (self.arguments.get("columns") or {}),
                 "interpolation": found.interpolation | (self.arguments.get("interpolation") or {}),
             }

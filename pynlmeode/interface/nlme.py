@@ -101,7 +101,7 @@ def gnls(
     control: Mapping[str, Any] | None = None,
     **more: Any,
 ) -> Fit:
-    """R's ``gnls()``: generalised nonlinear least squares, with no random effects. ``params`` is as ``fixed`` in ``nlme``."""
+    """R's ``gnls()``: generalised least squares, with no random effects. ``params`` is ``nlme``'s ``fixed``."""
     call = Call(
         model, data, (), more | {"start": start, "weights": weights, "correlation": correlation, "control": control}
     )

@@ -27,7 +27,7 @@ def states(
     interval: float = 0.95,
     log: bool | str = False,
 ) -> Figure:
-    """A row of panels for each state or ``output``, and a column for each of the ``subjects``, by default the first four."""
+    """A row for each state or ``output``, and a column for each of the ``subjects``, by default the first four."""
     observed, names = marks.observed_in(fit), output_names(output) or list(fit.model.states)
     outer, time = observed.observations.grouping[:1], observed.primary
     labels = fit.data[outer[0]].map(label) if outer else fit.data[time].map(lambda _: "")

@@ -31,7 +31,7 @@ def normal(y: float, mean: float, variance: float) -> Partials:
 
 @helper
 def censored(y: float, mean: float, variance: float, side: int, limit: float) -> Partials:
-    """Beal's (2001) M3, for a value below (side 1) or above (side -1) y. With a ``limit`` that no value can pass, M4."""
+    """Beal's (2001) M3, for a value below (side 1) or above (side -1) y. With a ``limit`` that none can pass, M4."""
     low, high = -math.inf, math.inf
     if limit == limit:
         low, high = (limit, math.inf) if limit <= y else (-math.inf, limit)
@@ -57,7 +57,7 @@ def _log_cdf(z: float) -> float:
 
 @helper
 def _between(low: float, high: float, mean: float, variance: float) -> Partials:
-    """For the probability P of an interval. With a_k = [z^k phi(z)] / P over its ends, P_m / P = -a_0 / sd, and so on."""
+    """For an interval's probability P. With a_k = [z^k phi(z)] / P over its ends, P_m / P = -a_0 / sd, and so on."""
     sd = math.sqrt(variance)
     ends = (low - mean) / sd, (high - mean) / sd
     far, near = (-ends[1], -ends[0]) if ends[0] > -ends[1] else ends  # work in the lower tail

@@ -43,8 +43,8 @@ def flip_flop(problem: Problem, theta: NDArray) -> list[str]:
             absorption, elimination = (problem.value(rate, directions, 0) for rate in (ka, ke))
             if 0 < absorption < elimination:
                 return [
-                    f"Flip-flop: absorption ({absorption:.3g}) is slower than elimination ({elimination:.3g}). The twin "
-                    "solution, with these rates swapped and the volume rescaled, has the same typical curve; start "
-                    "with faster absorption to reach it."
+                    f"Flip-flop: absorption ({absorption:.3g}) is slower than elimination ({elimination:.3g}). The "
+                    "twin solution, with these rates swapped and the volume rescaled, has the same typical curve; "
+                    "start with faster absorption to reach it."
                 ]
     return []

@@ -14,7 +14,7 @@ from pynlmeode.problem.schedule import starts_of
 
 
 class Grid:
-    """The data's records, in ``stretches`` of rising ``column``: one for each subject, and again after time restarts."""
+    """The data's records, in stretches of rising ``column``: one for each subject, and again after time restarts."""
 
     def __init__(self, model: Model, data: pd.DataFrame, column: str | None = None) -> None:
         self.model = model

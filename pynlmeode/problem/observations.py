@@ -18,7 +18,7 @@ from pynlmeode.problem.columns import Columns
 
 
 class Observations:
-    """The validated ``events``, and the ``wanted`` records: the observations in a fit, or else all that are predicted."""
+    """The validated ``events``, and the ``wanted`` records: in a fit the observations, or else all predicted."""
 
     def __init__(
         self, model: Model, data: pd.DataFrame, fitting: bool, any_endpoint: bool = False, whole: bool = True
@@ -142,7 +142,7 @@ class Observations:
             if differ.any() and not self._chooses_by_row(column):
                 found = [labels[code] for code in np.unique(kinds)]
                 raise DataError(
-                    f"The observations have different values of {column} ({', '.join(found[:6])}), but the model has one "
+                    f"The observations differ in {column} ({', '.join(found[:6])}), but the model has one "
                     f'formula. Give one for each, as in Model({{{found[0]}: "DV ~ cp", ...}}, endpoint="{column}"), or '
                     "drop the column if they all measure the same thing."
                 )
@@ -190,7 +190,7 @@ class Observations:
                 )
         if not np.isfinite(y).all():
             raise DataError(
-                f"The left side of the formula is not finite at {self.columns.place(rows[~np.isfinite(y)])}; a logarithm "
+                f"The formula's left side is not finite at {self.columns.place(rows[~np.isfinite(y)])}; a logarithm "
                 "needs a positive response. Set MDV = 1 on those rows, censor them with lloq=, or use a combined error."
             )
         if limits is not None and (bad := np.where(censoring < 0, limit <= y, limit >= y) & (censoring != 0)).any():

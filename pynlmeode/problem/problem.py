@@ -119,8 +119,8 @@ class Problem:
             all(expr is ZERO for expr in at_rest) and not self.model.system.lines["diffusion"]
         ):
             raise DataError(
-                f"The model needs doses, but the data has no AMT column among {list(self.data.columns)[:30]}. Name it with "
-                'columns={"AMT": ...}, or add a column of zeros if there are none.'
+                f"The model needs doses, but the data has no AMT column among {list(self.data.columns)[:30]}. "
+                'Name it with columns={"AMT": ...}, or add a column of zeros if there are none.'
             )
 
     def _refuse_shadows(self) -> None:

@@ -82,7 +82,7 @@ class Schedule:
         return left
 
     def _gather(self) -> None:
-        """In each stretch, once its opening doses are in, gather noise over the gap between its first two measurements."""
+        """In each stretch, after its opening doses, gather noise for as long as its first two samples are apart."""
         observations, stretch, first = self.observations, np.cumsum(self.fresh) - 1, np.flatnonzero(self.fresh)
 
         def earliest(values: NDArray, among: NDArray) -> NDArray:

@@ -30,7 +30,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 class Team:
-    """Runs ``job(worker, subjects)`` over all subjects. With ``threads=None``, as many as the last run's time repays."""
+    """Runs ``job(worker, subjects)`` over all subjects. With ``threads=None``, on as many as repay it."""
 
     def __init__(self, sizes: NDArray, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):

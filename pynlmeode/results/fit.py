@@ -254,7 +254,7 @@ class Fit:
         return pd.Series(found | {"residual": 1 - self.residuals(kind="pearson").std()})
 
     def coef(self, level: int | None = None) -> pd.DataFrame:
-        """Each group's coefficients, fixed plus random, on the transformed scale; by default for the innermost level."""
+        """Each group's coefficients, fixed plus random, on the transformed scale; by default at the last level."""
         tables = list(self.predictor.effects.values())[:level]
         fixed = {c.name: value for c, value in zip(self._parameters.fixed, self._labelled[0], strict=False)}
         total = pd.DataFrame(fixed, tables[-1].index if tables else [0])

@@ -102,7 +102,7 @@ def load(path: str | PathLike[str]) -> tuple[Problem, Settings, Estimate]:
             content = json.loads(gzip.GzipFile(fileobj=raw).read(MAX_BYTES))
             if content["format"] <= FORMAT:
                 return _rebuild(content)
-            newer = f"{path} was saved by pynlmeode {content['pynlmeode']}, in a newer format. Upgrade pynlmeode to read it."
+            newer = f"{path} was saved by pynlmeode {content['pynlmeode']}, in a newer format. Upgrade to read it."
         except (
             OSError,
             EOFError,

@@ -66,7 +66,8 @@ def test_switches_that_depend_on_parameters(slope, solver):
 @pytest.mark.parametrize(
     "mean",
     ["a^b", "x^b * a", "(x * a)^b", "lgamma(a + x) * b", "expit(a * x - b)", "pnorm(a * x - b)", "tanh(a * x) / b",
-     "log1p(a * x) + expm1(b * x)", "cos(a * x) * tan(b / 9)", "sqrt(a * x + b)", "a^-2 * b^3", "SSfol(3, x, a, a + b - 1.3, b)"],
+     "log1p(a * x) + expm1(b * x)", "cos(a * x) * tan(b / 9)", "sqrt(a * x + b)",
+     "a^-2 * b^3", "SSfol(3, x, a, a + b - 1.3, b)"],
 )  # fmt: skip
 def test_derivatives_of_functions(mean):
     model = pn.Model(f"DV ~ {mean}", random="a + b ~ 1", start={"a": 0.7, "b": 1.3}, error=pn.VarExp(0.1))
@@ -83,7 +84,7 @@ def test_a_subject_does_not_depend_on_its_neighbours_or_on_threads():
     jets = together.evaluate(theta)
     assert np.array_equal(seam_for(model, data, rtol=1e-6, threads=3).evaluate(theta), jets)
     for subject in (0, 9, 20):
-        alone = data.assign(MDV=(data.EVID != 0) | (data.ID != subject))
+        alone = data.assign(MDV=(data.EVID != 0) | (subject != data.ID))
         own = seam_for(model, alone, rtol=1e-6)
         if own.system is together.system:
             assert np.array_equal(own.evaluate(theta), jets[together.problem.subject == subject])

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -106,8 +107,5 @@ def by_shape():
     for name, (model, data) in _shapes():
         yield [
             name,
-            *(
-                1e3 * seconds(lambda method=method: pn.fit(model, data, method, threads=1), 0.3)
-                for method in ("focei", "lb")
-            ),
-        ]  # noqa: B023
+            *(1e3 * seconds(partial(pn.fit, model, data, method, threads=1), 0.3) for method in ("focei", "lb")),
+        ]

@@ -66,7 +66,8 @@ def memory():
 
 def instruction_sets():
     yield ["FOCEI, 120 subjects", "Objective", "Milliseconds"]
-    code = "model, data = study(); print(1e3 * seconds(lambda: pn.fit(model, data, threads=1), 5), f'{pn.fit(model, data).ofv:.9f}')"
+    code = "model, data = study(); print(1e3 * seconds(lambda: pn.fit(model, data, threads=1), 5))\n"
+    code += "print(f'{pn.fit(model, data).ofv:.9f}')"
     for name, cpu in (("This CPU", ""), ("AVX2", "haswell"), ("SSE2", "x86-64")):
         milliseconds, objective = _run(code, **({"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""} if cpu else {}))
         yield [name, objective, float(milliseconds)]

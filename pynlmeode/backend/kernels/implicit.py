@@ -98,7 +98,7 @@ def _extrapolate(w: Engine, ratio: Lanes) -> None:
 
 @helper
 def _collocate(w: Engine, active: Mask, h: Lanes) -> Mask:
-    """Solve for the stages by simplified Newton iteration. A lane stops when it has converged, whatever the others do."""
+    """Simplified Newton iteration for the stages. A lane stops when it has converged, whatever the others do."""
     model, x, work, matrices = w.model, w.x, w.work, w.matrices
     n, y, b1, b2 = model.states, work[Y], matrices[B1], matrices[B2]
     going, converged, before, inverse = active, active & ~active, spread(HUGE), 1.0 / h
