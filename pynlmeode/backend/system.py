@@ -113,6 +113,10 @@ class System:
             for state, inputs in zip(dynamics.states, sources, strict=True):
                 depends[state] = reach([state, *inputs, *timing])
         self.moving = bool(reach(timing))
+        # An output has a kink where an event, or a test of the time or a covariate, moves past its record.
+        tests = [leaves([node]) for node in walk(dynamics.outputs) if node.op in ("lt", "le")]
+        by_record = [test for test in tests if not set(test) <= set(dynamics.directions)]
+        self.kinked = reach(timing).union(*map(reach, by_record))
         self.layout = Layout({i: basis.within(depends[state]) for i, state in enumerate(dynamics.states)})
         flows = {
             i: basis.within(reach(leaves([dose.rate, _ratio(dose.fraction, dose.duration)])))

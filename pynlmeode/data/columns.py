@@ -141,6 +141,9 @@ def group_codes(data: pd.DataFrame, columns: Sequence[str]) -> NDArray[np.int64]
         if labels.dtype.kind == "O":
             blank = [isinstance(label, str) and label.strip() in ("", ".") for label in labels]
             absent = np.array([*blank, True])[codes]
+            texts = {label for label in labels if isinstance(label, str)}
+            for twin in (label for label in labels if not isinstance(label, str) and show(label) in texts):
+                raise DataError(f"Column {column!r} holds {show(twin)} both as a number and as text. Make it one type.")
         if absent.any():
             where = place(data, columns[:k], np.flatnonzero(absent))
             raise DataError(f"The label in column {column!r} is missing on {where}. Fill it in, or drop the row.")

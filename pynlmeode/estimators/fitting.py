@@ -67,6 +67,8 @@ def fit(
         or multistart < 1
     ):
         raise ModelError("max_iter must be a whole number from 0, and multistart one from 1.")
+    if points is not None and not (isinstance(points, int | np.integer) and points > 0):
+        raise ModelError(f"points must be a whole number from 1, not {points!r}.")
     problem = Problem(model, data.copy() if isinstance(data, pd.DataFrame) else data, sequential=method != "lb")
     method = method or ("laplace" if problem.censored else "focei")
     covariance = _covariance(problem, method, covariance)
@@ -94,11 +96,12 @@ def fit(
 def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit:
     """Fit again from an earlier fit's estimates, with new data, or changes to arguments of ``Model`` or of ``fit``."""
     options: dict[str, Any] = asdict(earlier.settings) | {"multistart": 1, "max_iter": earlier.settings.max_iter or 500}
-    if "method" in changes or data is not None:
-        options |= {
-            "covariance": options["covariance"] and "default",
-            "reml": options["reml"] and "method" not in changes,
-        }
+    if changes.get("method", options["method"]) != options["method"]:
+        options |= {"covariance": options["covariance"] and "default", "reml": False}
+    elif options["method"] == "focei":  # the default, which gives way to another if the data is now censored
+        options["method"] = None
+    if options["covariance"] == "sandwich":
+        options["covariance"] = "default"
     options |= {name: changes.pop(name) for name in [*options, "threads", "progress"] if name in changes}
     data, given = earlier.data if data is None else data, changes.pop("start", {})
     model = (

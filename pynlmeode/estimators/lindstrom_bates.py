@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from pynlmeode.estimators.information import differenced
 from pynlmeode.estimators.lme import LinearMixed
 from pynlmeode.estimators.optimizer import Coordinates, minimize, trust_step
+from pynlmeode.problem.modes import scan
 from pynlmeode.problem.seam import Seam
 
 # Distances are squared, and in standard errors.
@@ -59,14 +60,37 @@ class Alternation:
         self.lme.linearise()
         return usable
 
+    def _spherical(self) -> NDArray:
+        """u, with eta = L u as nearly as L allows."""
+        root = self.lme.system.root
+        ridge = np.diag(1e-12 * np.sum(root**2, axis=0) + 1e-300)
+        return self.eta @ np.linalg.solve(root.T @ root + ridge, root.T).T
+
+    def _cross_kinks(self) -> bool:
+        """Move each subject to the best of a grid of values for its kinked effects; say whether any gained much."""
+        seam, root, u = self.seam, self.lme.system.root, self._spherical()
+
+        def values(u: NDArray) -> NDArray:
+            mean, variance = seam.jets[:, :, 0].T
+            terms = np.log(variance) + (seam.problem.y - mean) ** 2 / variance
+            return np.bincount(seam.problem.subject, terms, len(u)) + np.sum(u**2, axis=1)
+
+        eta, lowest = self.eta.copy(), values(u) - 4
+        for trial in scan(seam, root, u, np.arange(-3.5, 3.6, 0.5)):
+            self._visit(self.beta, trial @ root.T)
+            better = (found := values(trial)) < lowest
+            eta[better], lowest[better] = seam.eta[better], found[better]
+        moved = not np.array_equal(eta, self.eta)
+        self.eta = eta
+        self.begin()
+        return moved
+
     def pnls(self, tolerance: float, max_iter: int = 25) -> None:
         """Minimise the penalised sum of squares, with the weights held at the present fitted values."""
         lme, system = self.lme, self.lme.system
         if not np.isfinite(lme.weigh(self.variation)):
             return
-        root = system.root
-        ridge = np.diag(1e-12 * np.sum(root**2, axis=0) + 1e-300)
-        u = self.eta @ np.linalg.solve(root.T @ root + ridge, root.T).T
+        u = self._spherical()
         value: float = lme.squares() + np.sum(u**2)
         for _ in range(max_iter):
             information, score = lme.eliminate()
@@ -155,6 +179,8 @@ class Alternation:
         lowest, stale = np.inf, 0
         while self.iterations < max_iter:
             self.pnls(min(0.1, 0.03 * distance) if self.iterations else 1.0)
+            if self.seam.kinked and self.iterations < 10 and self._cross_kinks():
+                self.pnls(0.1)
             distance = self.lme_step(min(1e-2, 1e-3 * distance), damping)
             report(self.value)
             if not np.isfinite(distance):
@@ -172,7 +198,8 @@ class Alternation:
                     distance, near, lowest, stale = np.inf, NEAR, np.inf, 0
                 damping = max(0.5 * damping, 0.1)
             if stale > PATIENCE:
-                return "the PNLS and LME steps do not settle on a common point"
+                remedy = '. A random effect moves an event past observations; use method="focei"'
+                return "the PNLS and LME steps do not settle on a common point" + remedy * bool(self.seam.kinked)
         return f"it reached max_iter = {max_iter}"
 
     def _leave_boundary(self) -> bool:

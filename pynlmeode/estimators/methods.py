@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Seam
 from pynlmeode.results.estimate import Estimate, Settings
 
+ROUNDS = 12  # of searching, and then looking for better modes
 Report = Callable[[float], None]
 
 
@@ -78,35 +79,34 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
             f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
             'mode there. Start from other values, such as those of a fit by "focei".'
         )
-    best = Optimum(theta, *first, None, False, 0)
-    switched: set[int] = set()
-    for attempt in range(6):
-        if settings.max_iter:
-            left = settings.max_iter - iterations
+    best, switched, kinked = (
+        Optimum(theta, *first, None, False, 0),
+        False,
+        bool(seam.kinked) and settings.method != "fo",
+    )
+    # Where a mode passes a kink, log|H| jumps. The search then follows the gradient through jumps of a few units.
+    precision: dict[str, Any] = {"tolerance": 2e-5, "enough": 2e-3}
+    precision |= {"tolerance": 0.01, "enough": None, "noise": 5.0, "far": 0.0} if kinked else {}
+    for attempt in range(ROUNDS):
+        left = settings.max_iter - iterations
+        allowed = min(left, 2 * attempt) if kinked and attempt < 4 else left  # modes are easily lost in the first steps
+        if allowed:
             best = minimize(
-                objective,
-                best.theta,
-                coordinates,
-                tolerance=2e-5,
-                enough=2e-3,
-                max_iter=left,
-                first=first,
-                report=report,
+                objective, best.theta, coordinates, max_iter=allowed, first=first, report=report, **precision
             )
             iterations += best.iterations
             first = objective.evaluate(best.theta)
             if not np.isfinite(first[0]):
-                raise ModelError(
-                    "The model fails close to the estimates. Try other starting values, or a smaller rtol."
-                )
+                raise ModelError("The model fails close to the estimates. Try other starts, or a smaller rtol.")
         state = objective.snapshot()
-        if settings.method == "fo":
+        if settings.method == "fo" or attempt == ROUNDS - 1:
             break
-        better, changed = modes.recheck(thorough=bool(switched) or settings.multistart > 1)
-        if not len(changed) or attempt == 5:
+        better, changed = modes.recheck(thorough=(switched and not kinked) or settings.multistart > 1)
+        if not len(changed) and (best.converged or allowed == left):
             break
-        switched.update(changed)
-        first = objective.evaluate(best.theta, better)
+        switched, first = True, objective.evaluate(best.theta, better)
+    if kinked and settings.max_iter:
+        best = best._replace(hessian=state.information)
     scores = state.scores if settings.covariance != "hessian" else None
     found = diagnose(
         seam.problem.parameters, best.theta, coordinates, best.hessian, state.information, scores, settings.covariance

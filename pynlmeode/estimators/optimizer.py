@@ -122,6 +122,7 @@ def minimize(
     enough: float | None,
     max_iter: int,
     far: float = 3.0,
+    noise: float = NOISE,
     first: tuple[float, NDArray] | None = None,
     report: Callable[[float], None] | None = None,
 ) -> Optimum:
@@ -169,7 +170,7 @@ def minimize(
         new_value, new_gradient = objective.evaluate(trial)
         new_slope, gained = coordinates.slope(trial), value - new_value
         usable = math.isfinite(new_value + new_gradient @ new_slope)
-        if usable and max(abs(gained), gain) < NOISE:
+        if usable and max(abs(gained), gain) < noise:
             gained = -0.5 * step @ (g + new_gradient * new_slope)
         length, ratio = math.sqrt(step @ step), gained / gain if usable else -np.inf
         if ratio > 1e-4:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.estimators.optimizer import Coordinates, Optimum, minimize
 from pynlmeode.model.transforms import FOLDED, IDENTITY
-from pynlmeode.problem.guesses import guesses
+from pynlmeode.problem.guesses import fast_peripheral_first, guesses
 from pynlmeode.problem.moments import MEAN, VARIANCE
 from pynlmeode.problem.seam import Seam
 
@@ -81,7 +81,8 @@ class Start:
         seam.evaluate(self.theta)
         unknown = missing & np.array([not c.column.name for c in parameters.free[:p]], bool)
         if unknown.any():
-            self.theta[:p] = self.pooled([self.theta[:p]], missing, scatter=not self.problem.model.curves)
+            pooled = self.pooled([self.theta[:p]], missing, scatter=not self.problem.model.curves)
+            self.theta[:p] = fast_peripheral_first(self.problem, pooled, unknown)
         self.settle(self.theta[:p], evaluated=not unknown.any())
 
     def is_poor(self) -> bool:

@@ -26,6 +26,8 @@ def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
     scaling = leaves([*dynamics.outputs, dynamics.dosing[dosed[0]].fraction])
     if set(dynamics.directions[: problem.design.directions]).isdisjoint(scaling):
         return  # with the volume known, there is no twin
+    if dynamics.states[dosed[0]] in scaling:
+        return  # what is observed is no depot
     rates, depot = jacobian(dynamics.slopes, dynamics.states), dosed[0]
     for central, row in enumerate(rates):
         if central != depot and [j for j, rate in enumerate(row) if rate is not ZERO] == sorted((depot, central)):

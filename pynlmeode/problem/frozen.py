@@ -26,6 +26,7 @@ class FrozenSeam(Seam):
         self.design = problem.design.replace(
             owner=problem.design.owner + random, directions=inner.basis.directions + random
         )
+        self.system = inner.system
         self.basis = Basis(self.design.directions, random)
         self.jets = np.zeros((len(problem.rows), 2, len(self.basis.keys)))
         keys = self.basis.keys

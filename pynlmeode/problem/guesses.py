@@ -126,3 +126,17 @@ def guesses(problem: Problem) -> NDArray:
         stands_in = c.owner not in intercepts and c.column.expr.op == "level"  # as in "~ 0 + SEX"
         found.append(np.clip(typical if not c.column.name or stands_in else 0.0, *c.limits))
     return np.array(found)
+
+
+def fast_peripheral_first(problem: Problem, beta: NDArray, unknown: NDArray) -> NDArray:
+    """A pooled fit cannot tell two peripheral compartments apart. By convention Q and VP are the faster one's."""
+    free = problem.parameters.free
+    at = {free[k].owner: k for k in np.flatnonzero(unknown)}
+    if not at.keys() >= {"Q", "VP", "Q2", "VP2"}:
+        return beta
+    places = [at[name] for name in ("Q", "VP", "Q2", "VP2")]
+    q, vp, q2, vp2 = (free[k].transform.inverse(beta[k]) for k in places)
+    if q * vp2 < q2 * vp:
+        beta = beta.copy()
+        beta[places] = [free[k].transform.forward(value) for k, value in zip(places, (q2, vp2, q, vp), strict=True)]
+    return beta

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.problem.newton import FAILED, FIRST, KNOWN, PHASE, VALUE, Search, Sums, extrapolate, measure, newton
+from pynlmeode.problem.newton import (
+    FAILED,
+    FIRST,
+    KINK,
+    KNOWN,
+    PHASE,
+    VALUE,
+    Search,
+    Sums,
+    extrapolate,
+    measure,
+    newton,
+)
 from pynlmeode.problem.seam import Seam
 
 Job = Callable[[int, NDArray], None]
+
+
+def scan(seam: Seam, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
+    """u with each kinked effect moved to each of these places, in SDs. Past a kink, no gradient may lead back."""
+    for r, place in product(seam.kinked, places):
+        direction = root[r] / (np.linalg.norm(root[r]) + 1e-300)
+        yield u + np.outer(place - u @ direction, direction)
 
 
 class Modes:
@@ -23,14 +43,13 @@ class Modes:
     def __init__(self, seam: Seam, tolerance: float = 1e-8, interaction: bool = True) -> None:
         self.seam, self._tolerance, self._interaction = seam, tolerance, interaction
         subjects, q = seam.eta.shape
-        self.u, self.trial, self.step = np.zeros((3, subjects, q))
-        self.state = np.zeros((subjects, 5))
+        self.u, self.trial, self.step, self._beyond = np.zeros((4, subjects, q))
+        self.state = np.zeros((subjects, 6))
         self.root, self._transposed = np.zeros((2, q, q))
         self.sums, self._anchor = self._sums(seam.eta), self._sums(np.zeros((subjects, q)))
         self._anchor_theta: NDArray | None = None
         self._change = np.zeros(len(seam.theta))
         self._workers: dict[int, Search] = {}
-        self.evaluations = 0  # of one subject
 
     def _sums(self, eta: NDArray) -> Sums:
         design = self.seam.design
@@ -63,6 +82,7 @@ class Modes:
                 u=self.u,
                 trial=self.trial,
                 step=self.step,
+                beyond=self._beyond,
                 state=self.state,
                 matrices=np.zeros((6, q, q)),
                 vectors=np.zeros((5, max(q, seam.design.directions))),
@@ -86,7 +106,8 @@ class Modes:
         Says whether every subject's likelihood could be computed.
         """
         warm = start is None and self._anchor_theta is not None
-        self.state[:, PHASE:], self.step[:] = FIRST, 0.0
+        self.state[:], self.step[:] = 0.0, 0.0
+        self.state[:, PHASE], self.state[:, KINK] = FIRST, np.inf
         if warm:
             self._change[:] = self.seam.theta - self._anchor_theta
         else:
@@ -108,7 +129,6 @@ class Modes:
                 then(index, subjects)
 
         self.seam.team.run(job)
-        self.evaluations += int(self.state[:, -1].sum())
         return bool((self.state[:, PHASE] != FAILED).all())
 
     @property
@@ -155,7 +175,8 @@ class Modes:
         first, q = lowest.copy(), len(self.root)
         # The population's values, and the far side of them; then, if thorough, both ends of each effect's range.
         starts = [np.zeros(q), -1.5 * best / np.maximum(np.abs(best).max(axis=1, initial=0, keepdims=True), 1e-9)]
-        for start in starts + ([*2 * np.eye(q)[:20], *-2 * np.eye(q)[:20]] if thorough else []):
+        starts += [*2 * np.eye(q)[:20], *-2 * np.eye(q)[:20]] if thorough else []
+        for start in chain(starts, scan(self.seam, self.root, best, (-3, -2, -1, 0, 1, 2))):
             self.find(start, rivals=best)
             better = (self.state[:, PHASE] != KNOWN) & (self.values < lowest - 1e-3)
             best[better], lowest[better] = self.u[better], self.values[better]

@@ -10,7 +10,7 @@ import math
 
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
-from pynlmeode.problem.algebra import cholesky, clear, dot, sandwich, solve, transform
+from pynlmeode.problem.algebra import cholesky, clear, dot, multiply, sandwich, solve, transform
 from pynlmeode.problem.density import censored, normal
 from pynlmeode.problem.design import Design
 
@@ -18,7 +18,7 @@ MAX_EVALUATIONS = 200
 MAX_STEP = 3.0  # in SDs of a random effect
 
 # Columns of Search.state, and the phases of a subject's search.
-PHASE, VALUE, SLOPE, LENGTH, EVALUATIONS = range(5)
+PHASE, VALUE, SLOPE, LENGTH, KINK, EVALUATIONS = range(6)  # KINK: the value when it last met one
 FIRST, SEARCHING, LAST, FOUND, STALLED, FAILED, KNOWN = range(7)
 
 # Scratch: Search.matrices and Search.vectors.
@@ -53,6 +53,7 @@ class Search(Struct):
     u: Floats2  # the best point
     trial: Floats2
     step: Floats2
+    beyond: Floats2  # the gradient at the last point rejected
     state: Floats2
     matrices: Floats3
     vectors: Floats2
@@ -182,7 +183,8 @@ def newton(w: Search, count: int) -> int:
         elif state[PHASE] == SEARCHING:
             shrink = -0.5 * predicted / (value - state[VALUE] - predicted)  # to the minimum of a parabola
             state[LENGTH] *= min(max(shrink, 0.1), 0.5) if math.isfinite(shrink) else 0.2
-            if state[LENGTH] * state[SLOPE] > -1e-9 or state[EVALUATIONS] >= MAX_EVALUATIONS:
+            if state[LENGTH] * state[SLOPE] > -1e-6 or state[EVALUATIONS] >= MAX_EVALUATIONS:
+                _gradient(w, subject, w.beyond[subject])
                 state[PHASE], state[LENGTH] = LAST, 0.0  # at a kink: go back, so that the jets are the best point's
         elif state[PHASE] == FIRST and dot(trial, trial, q) > 0.0:
             for r in range(q):
@@ -199,20 +201,56 @@ def newton(w: Search, count: int) -> int:
 
 
 @helper
+def _gradient(w: Search, subject: int, out: Floats) -> None:
+    lift(w, w.sums, subject)
+    transform(w.transposed, w.vectors[PULL], len(w.root), out)
+    for r in range(len(w.root)):
+        out[r] += 2.0 * w.trial[subject, r]
+
+
+@helper
 def _propose(w: Search, subject: int) -> bool:
     """Move to the trial point and find Newton's step from it, unless its derivatives are not finite."""
-    q, trial, gradient, step = len(w.root), w.trial[subject], w.vectors[GRADIENT], w.step[subject]
-    lift(w, w.sums, subject)
-    transform(w.transposed, w.vectors[PULL], q, gradient)
-    creeping = w.state[subject, PHASE] == SEARCHING and w.state[subject, SLOPE] > -1.0
+    q, state, gradient, step = len(w.root), w.state[subject], w.vectors[GRADIENT], w.step[subject]
+    _gradient(w, subject, gradient)
+    creeping = state[PHASE] == SEARCHING and state[SLOPE] > -1.0
     if not (factor_hessian(w, 1 / 256 if creeping else 1.0) and math.isfinite(dot(gradient, gradient, q))):
         return False
+    if state[PHASE] == LAST:
+        _balance(w, subject)
     for r in range(q):
-        gradient[r] += 2.0 * trial[r]
-        w.u[subject, r], step[r] = trial[r], -gradient[r]
+        w.u[subject, r], step[r] = w.trial[subject, r], -gradient[r]
     solve(w.matrices[HESSIAN], q, step)
-    w.state[subject, SLOPE] = dot(gradient, step, q)
+    state[SLOPE] = dot(gradient, step, q)
     return True
+
+
+@helper
+def _balance(w: Search, subject: int) -> None:
+    """On a kink, take the shortest mixture of the gradients on its two sides, which leads along it.
+
+    The sums get the same mixture, so that the derivatives in theta allow for a mode that is held there.
+    """
+    q, design, gradient, jump, solved = len(w.root), w.design, w.vectors[GRADIENT], w.vectors[ALONG], w.vectors[OTHER]
+    for r in range(q):
+        solved[r] = jump[r] = w.beyond[subject, r] - gradient[r]
+    solve(w.matrices[HESSIAN], q, solved)
+    share = -dot(gradient, solved, q) / dot(jump, solved, q)
+    if not 0.0 < share < 1.0:
+        return
+    gram = w.matrices[INVERSE]  # L L', for carrying the jump from u over to eta
+    multiply(w.root, w.transposed, q, q, gram)
+    for r in range(q):
+        gradient[r] += share * jump[r]
+        gram[r, r] += 1e-10 * gram[r, r] + 1e-300
+    transform(w.root, jump, q, solved)
+    cholesky(gram, q)
+    solve(gram, q, solved)
+    for r in range(q):
+        for run in range(design.first_run[subject], design.first_run[subject + 1]):
+            if design.z[run, r] != 0.0:
+                w.sums.gradient[run, design.carrier[r]] += share * solved[r] / design.z[run, r]
+                break
 
 
 @helper
@@ -221,13 +259,17 @@ def _settle(w: Search, subject: int) -> None:
     longest = MAX_STEP
     for r in range(q):
         longest = max(longest, abs(step[r]))
-    if -state[SLOPE] < w.tolerance and longest == MAX_STEP:
+    if -state[SLOPE] < w.tolerance and longest == MAX_STEP and state[PHASE] != LAST:
         state[PHASE] = FOUND
-    elif state[PHASE] == LAST or state[EVALUATIONS] >= MAX_EVALUATIONS:
+    elif state[EVALUATIONS] >= MAX_EVALUATIONS or (
+        state[PHASE] == LAST and (state[SLOPE] > -1e-3 or state[VALUE] > state[KINK] - 1e-4)
+    ):
         state[PHASE] = STALLED
         for r in range(q):
             step[r] = 0.0
     else:
+        if state[PHASE] == LAST:
+            state[KINK] = state[VALUE]
         state[PHASE], state[LENGTH] = SEARCHING, MAX_STEP / longest
         if len(w.rivals):
             distance = 0.0  # from where the step leads, squared, in the Hessian's metric

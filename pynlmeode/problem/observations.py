@@ -67,6 +67,7 @@ class Observations:
         self.missing = events.missing[self.endpoint[events.missing] >= 0]
         if fitting:
             self._check_endpoints(whole)
+            self._refuse_blank_censored()
 
     @cached_property
     def groups(self) -> list[NDArray]:
@@ -81,6 +82,18 @@ class Observations:
                 f"Left out for having no response: {self.columns.place(self.missing)}. Set MDV = 1 there to say so."
             )
             warn(message, DataWarning)
+
+    def _refuse_blank_censored(self) -> None:
+        """To leave such rows out, as other blanks are, would bias the fit."""
+        if not len(self.missing):
+            return
+        flags = find_columns(self.data, ["CENS"], self.model.columns)
+        for column in (flags or find_with_aliases(self.data, ["BLQ"], self.model.columns)).values():
+            if len(rows := self.missing[np.nan_to_num(self.columns.numbers(column)[self.missing]) != 0]):
+                raise DataError(
+                    f"{column} marks {self.columns.place(rows)} as censored, but the response is blank. Put the "
+                    "limit of quantification in the response there, with CENS = 1."
+                )
 
     def _endpoints(self, optional: bool) -> NDArray:
         """Each row's position among the model's endpoints, or -1."""

@@ -66,7 +66,7 @@ class Problem:
             self.y, self.censoring, self.limit = observations.response(self.rows)
 
         dynamics = self._dynamics()
-        self._refuse_missing_doses(dynamics)
+        self._refuse_missing_doses(dynamics, estimating=fitting and parameters is None)
         self.used = {name for name in names(dynamics.expressions()) if name in model.parameters}
         self.layout = layout = Layout(self.parameters, schedule, self.used, self.sequential)
         self.design, self.n_subjects = layout.design, layout.n_subjects
@@ -82,9 +82,9 @@ class Problem:
         if parameters is not None:
             design = [c.column.expr for c in parameters.fixed if c.owner in self.used]
             design += [e.column.expr for block in parameters.blocks for e in block.effects if e.parameter in self.used]
-            parameters.coding.refuse_new_levels(observations.columns, schedule.row, leaves(design))
+            parameters.coding.refuse_new_levels(observations.columns, schedule.row, leaves([*design, *self._tests]))
         elif fitting:
-            self._refuse_unmatched_text()
+            self._learn_tested_levels()
         self._records: Records | None = None
 
     def _dynamics(self) -> Dynamics:
@@ -110,18 +110,19 @@ class Problem:
         options = {"fitting": self._fitting, "parameters": self.parameters, "outputs": self._outputs}
         return Problem(self.model, self.data, noise=noise, step=step, **options)  # type: ignore[arg-type]
 
-    def _refuse_missing_doses(self, dynamics: Dynamics) -> None:
-        """Doses in a column of another name would be ignored without a sign."""
-        if not dynamics.states or "AMT" in self.observations.events.roles:
+    def _refuse_missing_doses(self, dynamics: Dynamics, estimating: bool) -> None:
+        """Doses in a column of another name, or in rows that were left out, would be ignored without a sign."""
+        if not dynamics.states or self.schedule.dose.any():
             return
-        at_rest = [*dynamics.initial, *substitute(dynamics.slopes, dict.fromkeys(dynamics.states, ZERO))]
-        if self.parameters.dosed or (
-            all(expr is ZERO for expr in at_rest) and not self.model.system.lines["diffusion"]
-        ):
+        still = [*dynamics.initial, *substitute(dynamics.slopes, dict.fromkeys(dynamics.states, ZERO))]
+        at_rest = all(expr is ZERO for expr in still) and not self.model.system.lines["diffusion"]
+        if "AMT" not in self.observations.events.roles and (self.parameters.dosed or at_rest):
             raise DataError(
                 f"The model needs doses, but the data has no AMT column among {list(self.data.columns)[:30]}. "
                 'Name it with columns={"AMT": ...}, or add a column of zeros if there are none.'
             )
+        if estimating and at_rest:
+            raise DataError("The data has no doses, so every state stays at zero. Keep the dose rows in any subset.")
 
     def _refuse_shadows(self) -> None:
         roles = {*self.observations.events.roles.values(), *(endpoint.column for endpoint in self.model.endpoints)}
@@ -131,11 +132,19 @@ class Problem:
                     f"{name!r} is both a parameter and a column of the data. Rename one, or drop the column."
                 )
 
-    def _refuse_unmatched_text(self) -> None:
-        """A misspelt level would otherwise just be false on every row."""
+    @property
+    def _tests(self) -> list[Expr]:
+        """The equations' tests of text, such as ``SEX == "F"``."""
+        tests = [leaf for leaf in self.dynamics.covariates if leaf.op == "level"]
+        return [leaf for leaf in tests if leaf.args[0].value != self.model.endpoint]
+
+    def _learn_tested_levels(self) -> None:
+        """A misspelt level, in the equations or later in new data, would otherwise just make a test false."""
         for leaf in self.dynamics.covariates:
             if leaf.op == "level" and leaf.value not in (labels := self.observations.columns.codes(leaf.args[0])[1]):
                 raise DataError(f"No row has {names([leaf])[0]} == {leaf.value!r}. Its values are {labels[:20]}.")
+        for leaf in self._tests:
+            self.parameters.coding.levels.setdefault(leaf.args[0], self.observations.columns.codes(leaf.args[0])[1])
 
     def _needed_states(self, outputs: list[Expr], dosed: list[str]) -> list[str]:
         """The states that are dosed, or that can affect an output."""

@@ -146,6 +146,11 @@ class Seam:
         self.theta[:] = theta
         self.evaluate_some(0, np.arange(len(self.eta)), solve=False)
 
+    @property
+    def kinked(self) -> list[int]:
+        """The random effects in which some prediction has a kink, as it has in a lag time."""
+        return [r for r, direction in enumerate(self.design.carrier) if direction in self.system.kinked]
+
     def slopes(self) -> tuple[NDArray, NDArray]:
         """Each prediction's derivatives in the free coefficients and residual parameters, and in its subject's eta."""
         design, run, jets = self.design, self.problem.run, self.predictions[:, MEAN]

@@ -76,12 +76,12 @@ def _refuse_incomparable(a: Fit, b: Fit, test: bool) -> None:
 
     if a.nobs != b.nobs or not np.allclose(observed(a), observed(b), rtol=1e-12, atol=0):
         raise ModelError(
-            f"The fits are of different observations ({a.nobs} and {b.nobs} rows), or of the response on different "
-            "scales, so their likelihoods cannot be compared. Fit both to the same rows."
+            f"The fits are of different observations ({a.nobs} and {b.nobs} rows), or differ in the response's "
+            "scale or censoring, so their likelihoods cannot be compared. Fit both to the same rows."
         )
     if (
         a.settings.reml != b.settings.reml
-        or (a.method != b.method and a.model.levels and b.model.levels)
+        or ((a.method, a.settings.points) != (b.method, b.settings.points) and a.model.levels and b.model.levels)
         or (a.method == "lb") != (b.method == "lb")
     ):
         raise ModelError("The fits are by different methods, whose likelihoods cannot be compared. Use one for both.")

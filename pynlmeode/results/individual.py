@@ -84,8 +84,8 @@ class Individual:
         """The ``output`` quantities (by default each endpoint's prediction) at these times, as a table by time.
 
         ``interval=0.9`` adds ``<name>_lower`` and ``<name>_upper``, from the uncertainty in the patient's random
-        effects and without measurement error. ``doses`` are further records, merged into the patient's by time; what
-        they leave out of the covariates is carried forward.
+        effects and without measurement error. ``doses`` are further records, merged into the patient's by time; the
+        covariates that they leave out keep the course that the patient's records give them.
         """
         model, times = self._problem.model, np.atleast_1d(np.asarray(times, dtype=float))
         if not np.isfinite(times).all() or not (interval is None or 0 < interval < 1):
@@ -124,6 +124,8 @@ class Individual:
         model, data = self._problem.model, self.data
         if not isinstance(doses, pd.DataFrame):
             raise DataError(f"doses must be a pandas DataFrame, not {type(doses).__name__}.")
+        if not model.states:
+            raise ModelError("A model without states takes its dose from a covariate, so it cannot take doses=.")
         grid = Grid(model, data, self._along)
         events = grid.observations.events
         roles = {role: events.roles.get(role, role) for role in ("TIME", "EVID", "MDV", *DOSE_ROLES)}
@@ -144,9 +146,10 @@ class Individual:
         doses = doses.assign(**{name: data[name].iloc[-1] for name in grid.observations.grouping[:1]})
         recorded = {*roles.values(), *(endpoint.column for endpoint in model.endpoints), "CENS"}
         start = events.row[grid.first[-1]]
+        times = np.fmax(pd.to_numeric(doses[self._along], errors="coerce").to_numpy(float), grid.spans[-1, 0])
+        _, frame, new = grid.frame(np.full(len(doses), len(grid.spans) - 1), times)
+        doses = doses.assign(**{n: frame[n].iloc[new].array for n in data.columns.difference([*doses, *recorded])})
         last = pd.concat([data.iloc[start:], doses], ignore_index=True).sort_values(self._along, kind="stable")
-        for name in data.columns.difference([*doses.columns, *recorded]):
-            last[name] = last[name].where(last.index < len(data) - start, last[name].ffill().bfill())
         return pd.concat([data.iloc[:start], last], ignore_index=True)
 
     def _draws(self, problem: Problem, rng: np.random.Generator) -> tuple[NDArray, NDArray]:

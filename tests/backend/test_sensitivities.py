@@ -66,7 +66,7 @@ def test_switches_that_depend_on_parameters(slope, solver):
 @pytest.mark.parametrize(
     "mean",
     ["a^b", "x^b * a", "(x * a)^b", "lgamma(a + x) * b", "expit(a * x - b)", "pnorm(a * x - b)", "tanh(a * x) / b",
-     "log1p(a * x) + expm1(b * x)", "cos(a * x) * tan(b / 9)", "sqrt(a * x + b)",
+     "log1p(a * x) + expm1(b * x / 3)", "cos(a * x) * tan(b / 9)", "sqrt(a * x + b)",
      "a^-2 * b^3", "SSfol(3, x, a, a + b - 1.3, b)"],
 )  # fmt: skip
 def test_derivatives_of_functions(mean):

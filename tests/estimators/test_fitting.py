@@ -320,7 +320,9 @@ def test_likelihood_ratio_tests_are_refused_where_invalid(base):
         pn.fit(THEOPH, theoph(), "fo"),
         pn.fit(THEOPH.update(formula="2 * DV ~ cp"), theoph()),
     )
-    for other, message in zip(others, ("different observations", "different methods", "different scales"), strict=True):
+    for other, message in zip(
+        others, ("different observations", "different methods", "scale or censoring"), strict=True
+    ):
         with pytest.raises(pn.ModelError, match=message):
             pn.anova(base, other)
     reml = theoph_nlme(method="REML")
@@ -340,3 +342,63 @@ def test_a_damaged_engine_cache_does_no_harm(tmp_path):
     for file in tmp_path.rglob("*.nb[ci]"):
         file.write_bytes(file.read_bytes()[:100])
     assert run().stdout == "8.0\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "start", "rate"),
+    [
+        (pn.library.oral(lag=True), {"ka": 1.2, "tlag": 0.7, "CL": 4, "V": 50}, 0),
+        (pn.library.infusion("duration"), {"D0": 1.7, "CL": 10, "V": 30}, -2),
+    ],
+    ids=["lag", "duration"],
+)
+def test_random_effects_that_move_an_event_past_the_samples(source, start, rate):
+    model = pn.Model(
+        "DV ~ cp",
+        source + pn.library.compartments(1) + pn.library.linear_elimination(),
+        random=pn.PdDiag("+".join(start) + " ~ 1"),
+        transform="log",
+        error="combined",
+        start=start | {f"sd({name})": 0.3 for name in start} | {"sigma.add": 0.02, "sigma.prop": 0.1},
+    )
+    design = pn.regimen(100, [0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 24, 48], subjects=30)
+    data = pn.simulate(model, design.assign(RATE=rate * design.EVID), seed=3)
+    fit = pn.fit(model.update(start=None), data)
+    assert fit.converged
+    assert fit.ofv < pn.fit(model, data, max_iter=0).ofv
+    found = fit.estimates
+    for name, value in (start | {"sigma.add": 0.02, "sigma.prop": 0.1}).items():
+        assert abs(found.at[name, "estimate"] - value) < 3.5 * found.at[name, "se"]
+
+
+def test_three_compartments_start_with_the_fast_peripheral_first():
+    truth = {"CL": 5, "V": 10, "Q": 30, "VP": 20, "Q2": 5, "VP2": 100}
+    model = pn.Model(
+        "DV ~ cp",
+        pn.library.infusion() + pn.library.compartments(3) + pn.library.linear_elimination(),
+        random=pn.PdDiag("CL + V + Q ~ 1"),
+        transform="log",
+        error="proportional",
+        start=truth | {"sd(CL)": 0.3, "sd(V)": 0.3, "sd(Q)": 0.3, "sigma": 0.1},
+    )
+    for seed in range(4):
+        data = pn.simulate(model, pn.regimen(100, np.geomspace(0.05, 96, 14), subjects=30), seed=seed)
+        unstarted = model.update(start=dict.fromkeys(model.start))
+        assert pn.fit(unstarted, data).ofv == pytest.approx(pn.fit(model, data).ofv, abs=0.01)
+
+
+def test_data_that_would_be_misread_is_refused():
+    data = theoph()
+    low = (data.EVID == 0) & (data.DV < 1)
+    with pytest.raises(pn.DataError, match="censored, but the response is blank"):
+        pn.fit(THEOPH.update(lloq=1), data.assign(DV=data.DV.mask(low), CENS=1 * low))
+    with pytest.raises(pn.DataError, match="no doses"):
+        pn.fit(THEOPH, data[data.EVID == 0])
+    with pytest.raises(pn.DataError, match="both as a number and as text"):
+        pn.fit(THEOPH, data.assign(ID=data.ID.astype(object).where(data.ID != 3, "2")))
+
+
+def test_refit_keeps_the_choices_and_leaves_the_defaults_free(base):
+    assert pn.refit(pn.fit(THEOPH, theoph(), "lb", reml=True), method="lb").settings.reml
+    assert pn.refit(pn.fit(THEOPH, theoph(), covariance="hessian"), theoph()).settings.covariance == "hessian"
+    assert pn.refit(base, lloq=1).method == "laplace"

@@ -209,3 +209,26 @@ def test_a_damaged_file_gives_a_fit_or_a_data_error(fit, tmp_path):
     path.write_bytes(gzip.compress(json.dumps(content | {"format": 99}).encode()))
     with pytest.raises(pn.DataError, match="Upgrade"):
         pn.load(path)
+
+
+def test_a_test_of_text_refuses_levels_that_the_fit_has_not_seen():
+    equations = """
+        d/dt(depot) = -ka * depot
+        d/dt(central) = ka * depot - CL * ifelse(SEX == "F", ratio, 1) / V * central
+    """
+    model = pn.Model("DV ~ central / V", equations, random="CL ~ 1", start={"ka": 1.5, "CL": 3, "V": 30, "ratio": 1})
+    data = theoph()
+    fit = pn.fit(model.update(transform="log"), data.assign(SEX=np.where(data.ID % 2, "F", "M")))
+    assert fit.predict(data.assign(SEX="M")).notna().any()
+    with pytest.raises(pn.DataError, match=r"'Female'.*has not seen"):
+        fit.predict(data.assign(SEX="Female"))
+
+
+def test_further_doses_keep_the_course_of_a_covariate_and_need_states():
+    fit = pn.fit(THEOPH.update(fixed="CL ~ offset(log(Wt / 70))"), theoph())
+    history = {"TIME": [0, 2, 24], "AMT": [300, 0, 0], "DV": [np.nan, 7, np.nan], "Wt": [50, 70, 110]}
+    patient, trace = fit.individualize(pd.DataFrame(history)), pd.DataFrame({"TIME": [20], "AMT": [1e-9]})
+    np.testing.assert_allclose(patient.predict([24], doses=trace), patient.predict([24]), rtol=1e-8)
+    closed = theoph_nlme()
+    with pytest.raises(pn.ModelError, match="without states"):
+        closed.individualize(closed.data[closed.data.Subject == 1]).predict([31], doses=trace)
