@@ -36,7 +36,7 @@ def compilation():
             )
             yield [name, time.perf_counter() - began]
     model, data = study(subjects=12)
-    refit, numbers = seconds(lambda: pn.fit(model, data)), iter(range(100))
+    refit, numbers = seconds(lambda: pn.fit(model, data)), iter(range(1, 100))
     new = seconds(lambda: pn.fit(model.update(formula=f"DV ~ cp + {next(numbers)}e-9"), data))
     yield ["A new model, beyond a refit", new - refit]
 
