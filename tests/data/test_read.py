@@ -211,3 +211,20 @@ def test_names_never_cost_a_row_silently(read_text):
     assert read_text("A,x,.\nA,x,1\n", names=["ID", "ARM", "DV"])["ID"].tolist() == ["A", "A"]
     with pytest.warns(DataWarning, match=r"header replaced by names= \(line 1\)"):
         assert read_text("rat,level\n1,2\n", names=["ID", "DV"])["DV"].tolist() == [2]
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.DataWarning")
+def test_a_damaged_file_gives_a_table_or_a_data_error(tmp_path):
+    rng, path, outcomes = np.random.default_rng(0), tmp_path / "damaged.csv", set()
+    clean = "ID,DATE,TIME,AMT,DV\n1,2020-01-02,8:00,100,.\n1,2020-01-02,9:30,.,4.2\n1,2020-01-03,8:00,.,<0.1\n"
+    pieces = [*',;\t \n".:-/<>#@0e9\r\0é', "1e999", "nan", "BLQ", ""]
+    for _ in range(300):
+        text = list(clean)
+        for place in rng.integers(len(text), size=rng.integers(1, 4)):
+            text[place] = pieces[rng.integers(len(pieces))]
+        path.write_text("".join(text), encoding="utf-8")
+        try:
+            outcomes.add(type(read(path)))
+        except DataError:
+            outcomes.add(DataError)
+    assert outcomes == {pd.DataFrame, DataError}
