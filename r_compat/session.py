@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from functools import cache
 from importlib.resources import files
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ INSTALL = (
     'and then rpy2: pip install "pynlmeode[r]".'
 )
 LOCK = threading.RLock()  # R has one thread
+LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_FALLBACK_LIBRARY_PATH")
 _GUARD = "function(f, ...) tryCatch(list(f(...)), error = conditionMessage)"
 
 
@@ -27,10 +28,24 @@ def interface() -> Any:
             import rpy2.rinterface as rinterface
 
             if not rinterface.embedded.isready():
-                rinterface.initr()
+                _start(rinterface)
         except Exception as error:  # without R, rpy2 fails in several ways
             raise RUnavailableError(f"R cannot be started through rpy2 ({error}). {INSTALL}") from error
     return rinterface
+
+
+def _start(rinterface: Any) -> None:
+    """Start R, and take its library path back out of the environment.
+
+    This process has read the path already. A worker started later would load the system's libpython through it.
+    """
+    before = {name: os.environ[name] for name in LIBRARY_PATHS if name in os.environ}
+    try:
+        rinterface.initr()
+    finally:
+        for name in LIBRARY_PATHS:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def source(name: str) -> str:
@@ -65,7 +80,7 @@ def load(given: Any) -> Any:
     r = interface()
     if isinstance(given, r.Sexp):
         return given
-    if not isinstance(given, str | PathLike):
+    if not isinstance(given, str | os.PathLike):
         raise DataError(f"Give an R object from rpy2, or the path of an .rds file; not {type(given).__name__}.")
     try:
         return call("function(path) suppressWarnings(readRDS(path))", str(Path(given).expanduser().resolve()))

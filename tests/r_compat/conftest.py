@@ -1,5 +1,6 @@
 import pytest
 
+from r_compat import session
 from tests.conftest import has_r, require
 
 
@@ -7,6 +8,7 @@ from tests.conftest import has_r, require
 def r():
     """Evaluates R code, with nlme attached."""
     require(has_r(), "R and rpy2")
+    session.interface()
     from rpy2 import robjects
 
     robjects.r("library(nlme)")

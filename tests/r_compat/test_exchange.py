@@ -125,3 +125,12 @@ def test_the_manuals_call_from_r(r, tmp_path):
     assert done.returncode == 0, done.stderr
     fit = theoph_nlme()
     assert list(map(float, done.stdout.split()[-3:])) == pytest.approx([fit.llf, fit.params["lKe"], 132], abs=1e-3)
+
+
+def test_starting_r_leaves_workers_their_own_libraries(r):
+    code = (
+        "import os, subprocess, sys; from r_compat import session; session.require('nlme');"
+        "subprocess.run([sys.executable, '-c', 'import os, ssl; print(os.environ.get(\"LD_LIBRARY_PATH\"))'])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.strip() == str(os.environ.get("LD_LIBRARY_PATH")), done.stderr
