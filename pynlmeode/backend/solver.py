@@ -62,7 +62,7 @@ class Solver:
             rtol=rtol,
             constants=rows(system.constant_rows),
             observed=rows(system.observed_rows),
-            levels=[0, 0],
+            levels=[0, 0, 0],
             **self._timeline(),
         )
         self._room, self._engines = Cycles(main=main), [main]

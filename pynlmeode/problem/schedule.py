@@ -195,7 +195,7 @@ class Schedule:
     ) -> Records:
         """The engine's records, for runs that begin at ``first``. A filter acts on those that are ``updated``."""
         events, event, dose = self.observations.events, self.event, self.dose
-        refresh = self.fresh.copy() if states else np.zeros(len(event), bool)
+        refresh = np.zeros(len(event), bool)
         refresh[first[:-1]] = True
         if steering:
             refresh |= starts_of(*covariates.T[list(steering)])

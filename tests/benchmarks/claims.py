@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 import pynlmeode as pn
-from tests.benchmarks.designs import ORAL, seconds, study
+from pynlmeode import library
+from tests.benchmarks.designs import seconds, study
 
 PRELUDE = "import resource, time, pynlmeode as pn; from tests.benchmarks.designs import *\n"
 PEAK = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024"
@@ -76,19 +77,22 @@ def instruction_sets():
 def dosing():
     from tests.models import seam_for, start_of
 
-    def cost(count, steady, order):
+    def cost(model, steady, order, intervals):
         rows = pd.DataFrame(
-            {"TIME": 11.3 * np.repeat(np.arange(count), 2) + [0, 1.7] * count, "EVID": [1, 0] * count, "DV": 1.0}
+            {"TIME": 11.3 * np.repeat(np.arange(40), 2) + [0, 1.7] * 40, "EVID": [1, 0] * 40, "DV": 1.0}
         )
-        rows = rows.assign(AMT=100 * rows.EVID, SS=steady * rows.EVID, II=11.3 * steady * rows.EVID)
+        rows = rows.assign(AMT=100 * rows.EVID, SS=steady * rows.EVID, II=steady * np.resize(intervals, 80))
         seam = seam_for(model, pd.concat([rows.assign(ID=k) for k in range(200)]), order, threads=1)
         theta = start_of(seam_for(model, rows.assign(ID=1)))
-        return seconds(lambda: seam.evaluate(theta))
+        return seconds(lambda: [seam.evaluate(theta) for _ in range(20)])
 
-    model = study(ORAL, "ka + V + CL", 12)[0]
-    yield ["A steady-state dose and a sample, in plain ones", ""]
-    for name, order in (("Prediction", 0), ("Lindstrom-Bates", 1), ("FOCEI", 2)):
-        yield [name, cost(40, 1, order) / cost(40, 0, order)]
+    yield ["A steady-state dose and a sample, in plain ones", "Prediction", "Lindstrom-Bates", "FOCEI"]
+    for size in (1, 3):
+        equations = library.oral() + library.compartments(size) + library.linear_elimination()
+        model = study(equations, "ka + V + CL", 12)[0]
+        for name, intervals in (("one interval", [11.3, 0]), ("a new interval each time", [11.3, 0, 7.9, 0])):
+            ratios = [cost(model, 1, order, intervals) / cost(model, 0, order, intervals) for order in range(3)]
+            yield [f"Oral, {size} compartment{'s' * (size > 1)}, {name}", *ratios]
 
 
 def system_noise():

@@ -18,7 +18,8 @@ STIFFNESS = 7  # evidence so far, or STIFF
 EFFORT = 8  # steps since the last stop
 CHOSEN = 9  # a mask, for passing between lane loops and vector code
 PERIOD = 10
-LANE_ROWS = 11
+FACTORED = 11  # the period for which Cycles.matrix holds
+LANE_ROWS = 12
 STIFF = -1.0
 
 # The first rows of Engine.constants; the directions, covariates and flags follow.
@@ -131,7 +132,7 @@ class Engine(Struct):
     work: Blocks  # each the size of x
     matrices: Blocks
     powers: Blocks
-    levels: Ints  # whether the base step is up to date, and how many of the powers are
+    levels: Ints  # whether the base step is up to date, how many of the powers are, and whether Cycles.matrix is
 
 
 class Cycles(Struct):

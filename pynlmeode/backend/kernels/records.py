@@ -87,7 +87,7 @@ def _load(w: Engine, block: int, count: int) -> int:
 def _act(room: Cycles, needs: int) -> None:
     w = room.main
     model, records = w.model, w.records
-    if needs & REFRESH or model.timed:
+    if needs & REFRESH or model.timed or (needs & JUMP and len(model.thresholds)):
         refresh(w)
         for k in range(len(model.thresholds)):
             for lane in range(LANES):

@@ -12,12 +12,14 @@ from pynlmeode.backend.kernels.control import HUGE, set_scale, worse
 from pynlmeode.backend.kernels.dense import factor, solve
 from pynlmeode.backend.kernels.engine import (
     CEILING,
+    FACTORED,
     FAILURE,
     LAG,
     NO_STEADY_STATE,
     PERIOD,
     STEP,
     STIFFNESS,
+    STOP,
     TARGET,
     TIME,
     Cycles,
@@ -105,32 +107,36 @@ def _cycle(room: Cycles, active: Mask, order: int, column: int, nudge: Lanes) ->
 
 
 @helper
-def _linearise(room: Cycles, active: Mask, order: int) -> Mask:
-    """Factor I - M in the active lanes, by differences. Give the lanes where its pivots show that cycles converge."""
-    w, image, matrix, fresh = (
-        room.engine,
-        room.work[IMAGE],
-        room.matrix,
-        room.engine.matrices[len(room.engine.matrices) - 1],
-    )
-    model, n = w.model, w.model.states
-    top = spread(1e-100)
+def _linearise(room: Cycles, active: Mask) -> None:
+    """Factor I - M in the active lanes: by differences or, in a linear system, from each state's decay without input."""
+    w, image, model = room.engine, room.work[IMAGE], room.engine.model
+    n, fresh, top = model.states, w.matrices[len(w.matrices) - 1], spread(1e-100)
     for i in range(n):
         top = larger(top, abs(image[i]))
     for j in range(n):
-        # A linear system's differences are exact, so there the nudge is large.
-        nudge = top + 1.0 if model.linear else 1e-5 * (abs(image[j]) + abs(room.work[GUESS, j])) + 1e-9 * top
-        if model.settles[j]:
-            _cycle(room, active, order, j, nudge)
+        nudge = 1e-5 * (abs(image[j]) + abs(room.work[GUESS, j])) + 1e-9 * top
+        if model.settles[j] and model.linear:
+            for i in range(len(w.x)):
+                w.x[i] = i == j
+            w.lane[TIME], w.lane[STOP] = 0.0, where(active, w.lane[PERIOD], 0.0)
+            invoke(w.advance, w, 0)
+        elif model.settles[j]:
+            _cycle(room, active, 2, j, nudge)
         for i in range(n):
             fresh[i * n + j] = i == j
             if model.settles[i] and model.settles[j]:
-                fresh[i * n + j] -= (w.x[i] - image[i]) / nudge
+                fresh[i * n + j] -= w.x[i] if model.linear else (w.x[i] - image[i]) / nudge
     factor(fresh, n)
     for k in range(n * n):
-        matrix[k] = where(active, fresh[k], matrix[k])
+        room.matrix[k] = where(active, fresh[k], room.matrix[k])
+
+
+@helper
+def _converging(room: Cycles, active: Mask) -> Mask:
+    """The lanes where the pivots of I - M show that cycles converge."""
+    n = room.engine.model.states
     for i in range(n):
-        active = active & (matrix[i * n + i] > 0.0) & (matrix[i * n + i] < 1e12)
+        active = active & (room.matrix[i * n + i] > 0.0) & (room.matrix[i * n + i] < 1e12)
     return active
 
 
@@ -152,15 +158,20 @@ def _newton(room: Cycles, first: int, last: int) -> None:
 
 @helper
 def _solve_linear(room: Cycles, active: Mask) -> Mask:
-    model, guess, image = room.engine.model, room.work[GUESS], room.work[IMAGE]
-    first = 0
+    w, guess, image = room.engine, room.work[GUESS], room.work[IMAGE]
+    model, first = w.model, 0
+    # M serves until the rates or the interval change.
+    stale = active & ~(w.lane[PERIOD] == w.lane[FACTORED] * w.levels[2])
+    if some(stale):
+        w.lane[FACTORED] = where(stale, w.lane[PERIOD], w.lane[FACTORED] * w.levels[2])
+        w.levels[2] = 1
+        _linearise(room, stale)
+    active = _converging(room, active)
     for order in range(3):
         last = (1, 1 + model.directions, len(model.slot))[order]
         if last > first:
             _cycle(room, active, order, 0, spread(0.0))
-            copy(room.engine.x, image)
-            if order == 0:
-                active = _linearise(room, active, 0)
+            copy(w.x, image)
             _newton(room, first, last)
             for i in range(model.count[order - 1] if order else 0, model.count[order]):
                 guess[i] = image[i]
@@ -179,7 +190,8 @@ def _solve_nonlinear(room: Cycles, active: Mask) -> Mask:
         copy(w.x, image)
         stale = active & (~stable | (moved * w.rtol > 0.01))
         if iteration > 0 and some(stale):
-            stable = (stable & ~stale) | _linearise(room, stale, 2)
+            _linearise(room, stale)
+            stable = (stable & ~stale) | _converging(room, stale)
         copy(image, w.x)
         _newton(room, 0, len(model.slot))
         # Where Newton's step is unsafe, or would carry a state through zero, the cycle itself is the step.

@@ -107,7 +107,7 @@ def _carry_out(w: Engine) -> None:
 def refresh(w: Engine) -> None:
     """Recompute what depends only on the directions, covariates and thresholds."""
     generated(w.model.setup, w.x, w.x, w.constants, w.constants)
-    w.levels[0] = 0
+    w.levels[0] = w.levels[2] = 0
 
 
 @helper
