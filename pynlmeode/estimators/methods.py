@@ -23,6 +23,7 @@ from pynlmeode.problem.seam import Seam
 from pynlmeode.results.estimate import Estimate, Settings
 
 ROUNDS = 12  # of searching, and then looking for better modes
+RARE = 1e-3  # if a greater share of the subjects has a better mode, all are searched from more starts
 Report = Callable[[float], None]
 
 
@@ -69,24 +70,50 @@ def conditional_objective(seam: Seam, settings: Settings) -> FirstOrder:
     return FirstOrder(seam)
 
 
+class _Review:
+    """Searches again for each subject's mode, from other starts. Gives the objective if any has a better one."""
+
+    def __init__(self, objective: FirstOrder, settings: Settings, kinked: bool) -> None:
+        self._objective, self._kinked, self._thorough = objective, kinked, settings.multistart > 1
+        self._left, self._cleared = ROUNDS * (settings.method != "fo"), np.nan
+        self.modes = objective.modes.u
+
+    def __call__(self, theta: NDArray) -> tuple[float, NDArray] | None:
+        objective, subjects = self._objective, len(self.modes)
+        if self._left and not np.array_equal(objective.seam.theta, theta):
+            objective.evaluate(theta)
+        value = objective.values.sum()
+        unmoved = abs(value - self._cleared) < max(0.01, 1e-4 * subjects) and not self._kinked
+        if unmoved or not (self._left and np.isfinite(value)):
+            return None
+        self.modes, changed = objective.modes.recheck(self._thorough)
+        if not len(changed):
+            self._cleared = value
+            return None
+        self._left -= 1
+        lower = objective.evaluate(theta, self.modes)
+        if len(changed) > RARE * subjects:
+            self._thorough |= not self._kinked
+        else:
+            self._cleared = lower[0]
+        return lower if np.isfinite(lower[0]) else None
+
+
 def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: Settings, report: Report) -> Outcome:
     """Minimise the objective; then search again for each subject's mode, and go on if any has a better one."""
     objective, iterations = conditional_objective(seam, settings), 0
-    modes, first = objective.modes, objective.evaluate(theta)
+    first = objective.evaluate(theta)
     if not np.isfinite(first[0]):
         objective.seam.refuse_failure("in the search for the subjects' modes at the starting values")
         raise ModelError(
             f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
             'mode there. Start from other values, such as those of a fit by "focei".'
         )
-    best, switched, kinked = (
-        Optimum(theta, *first, None, False, 0),
-        False,
-        bool(seam.kinked) and settings.method != "fo",
-    )
+    best, kinked = Optimum(theta, *first, None, False, 0), bool(seam.kinked) and settings.method != "fo"
+    review = _Review(objective, settings, kinked)
     # Where a mode passes a kink, log|H| jumps. The search then follows the gradient through jumps of a few units.
-    precision: dict[str, Any] = {"tolerance": 2e-5, "enough": 2e-3}
-    precision |= {"tolerance": 0.01, "enough": None, "noise": 5.0, "far": 0.0} if kinked else {}
+    precision: dict[str, Any] = {"tolerance": 2e-5, "enough": 2e-3, "review": review}
+    precision |= {"tolerance": 0.01, "enough": None, "noise": 5.0, "far": 0.0, "review": None} if kinked else {}
     for attempt in range(ROUNDS):
         left = settings.max_iter - iterations
         allowed = min(left, 2 * attempt) if kinked and attempt < 4 else left  # modes are easily lost in the first steps
@@ -99,12 +126,10 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
             if not np.isfinite(first[0]):
                 raise ModelError("The model fails close to the estimates. Try other starts, or a smaller rtol.")
         state = objective.snapshot()
-        if settings.method == "fo" or attempt == ROUNDS - 1:
+        lower = None if attempt == ROUNDS - 1 else review(best.theta)
+        if not lower and (best.converged or allowed == left or attempt == ROUNDS - 1):
             break
-        better, changed = modes.recheck(thorough=(switched and not kinked) or settings.multistart > 1)
-        if not len(changed) and (best.converged or allowed == left):
-            break
-        switched, first = True, objective.evaluate(best.theta, better)
+        first = lower or objective.evaluate(best.theta, review.modes)
     if kinked and settings.max_iter:
         best = best._replace(hessian=state.information)
     scores = state.scores if settings.covariance != "hessian" else None

@@ -125,11 +125,12 @@ def minimize(
     noise: float = NOISE,
     first: tuple[float, NDArray] | None = None,
     report: Callable[[float], None] | None = None,
+    review: Callable[[NDArray], tuple[float, NDArray] | None] | None = None,
 ) -> Optimum:
     """Go on until a step would gain less than ``tolerance``, and by the Hessian less than ``enough`` if that is given.
 
     The information is renewed after each step that gains more than ``far``. ``first`` is the objective at ``theta``,
-    if it was the last point evaluated.
+    if it was the last point evaluated. ``review`` may find a lower value at a point before its Hessian is paid for.
     """
     value, gradient = first or objective.evaluate(theta)
     if not (np.isfinite(value) and np.isfinite(gradient).all()):
@@ -161,6 +162,10 @@ def minimize(
                     else "no step lowers the objective, which may have a kink"
                 )
                 return Optimum(theta, value, gradient, hessian, settled, iterations, "" if settled else cause)
+            if review and (lower := review(theta)):
+                objective.accept()
+                value, gradient = lower
+                continue
             steps = np.minimum(0.05 / np.sqrt(np.abs(np.diag(matrix)) + 1e-300), 0.01) * slope
             hessian, radius, checks = objective.hessian(theta, steps), 0.3, checks + 1
             matrix = hessian * np.outer(slope, slope) + np.diag(gradient * theta * coordinates.folded)
