@@ -14,7 +14,7 @@ from pynlmeode.problem.algebra import cholesky, clear, dot, invert, multiply, sa
 from pynlmeode.problem.design import Design
 
 LOGDET, SQUARES = 0, 1  # of System.totals
-SOLVE, DIFFERENTIATE, RESTRICT, HOLD = 1, 2, 4, 8
+ELIMINATE, SOLVE, SUBSTITUTE, DIFFERENTIATE, RESTRICT, HOLD = 1, 2, 4, 8, 16, 32
 HESSIAN, SCRATCH, INVERSE = range(3)  # of System.matrices
 
 
@@ -27,6 +27,10 @@ class Linearisation(Struct):
 
 
 class System(Struct):
+    """``reduced``, ``totals`` and ``pull`` are sums over the subjects from ``begin`` to before ``end``."""
+
+    begin: int
+    end: int
     first: Ints  # each subject's first row
     matrix: Floats2
     weights: Floats  # by which each row is multiplied
@@ -69,20 +73,16 @@ def linearise(w: Linearisation, unused: int) -> int:
 
 @Kernel
 def solve(w: System, tasks: int) -> int:
-    """Eliminate the random effects; with SOLVE, go on to the best step (with HOLD, none) and its sum of squares."""
-    _eliminate(w)
+    """ELIMINATE the random effects, SOLVE for the best step (with HOLD, none), and SUBSTITUTE it, as asked."""
+    if tasks & ELIMINATE:
+        _eliminate(w)
     if tasks & SOLVE:
         logdet = _best_step(w)
         w.totals[LOGDET] += logdet if tasks & RESTRICT else 0.0
-        for c in range(len(w.step) if tasks & HOLD else 0):
-            w.step[c] = 0.0
+    for c in range(len(w.step) if tasks & HOLD else 0):
+        w.step[c] = 0.0
+    if tasks & SUBSTITUTE:
         _substitute(w, tasks)
-    return 0
-
-
-@Kernel
-def substitute(w: System, unused: int) -> int:
-    _substitute(w, 0)
     return 0
 
 
@@ -108,7 +108,7 @@ def _eliminate(w: System) -> None:
     q, size, matrices, reduced = len(w.root), len(w.reduced), w.matrices, w.reduced
     clear(reduced)
     w.totals[LOGDET] = 0.0
-    for subject in range(len(w.eta)):
+    for subject in range(w.begin, w.end):
         cross, solved = w.cross[subject], w.solved[subject]
         clear(cross)
         for j in range(w.first[subject], w.first[subject + 1]):
@@ -137,7 +137,7 @@ def _substitute(w: System, tasks: int) -> None:
     q, p, pulled = len(w.root), len(w.step), w.vectors[0]
     w.totals[SQUARES] = 0.0
     clear(w.pull)
-    for subject in range(len(w.eta)):
+    for subject in range(w.begin, w.end):
         eta, solved = w.eta[subject], w.solved[subject]
         for r in range(q):
             eta[r], pulled[r] = solved[r, q + p], 0.0

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from pynlmeode.estimators.information import differenced
 from pynlmeode.estimators.lme import LinearMixed
 from pynlmeode.estimators.optimizer import Coordinates, minimize, trust_step
+from pynlmeode.model.expression import leaves
+from pynlmeode.model.variance import FITTED
 from pynlmeode.problem.modes import scan
 from pynlmeode.problem.seam import Seam
 
@@ -25,6 +27,8 @@ from pynlmeode.problem.seam import Seam
 CONVERGED = 1e-7
 NEAR = 1.0
 MEMORY = 6
+PNLS_STEPS = 25
+TEMPERED = 2  # rounds in which weights that follow the fitted values are not to be trusted
 PATIENCE = 12  # rounds without progress
 
 
@@ -85,14 +89,16 @@ class Alternation:
         self.begin()
         return moved
 
-    def pnls(self, tolerance: float, max_iter: int = 25) -> None:
+    def pnls(self, tolerance: float, tempered: bool = False) -> None:
         """Minimise the penalised sum of squares, with the weights held at the present fitted values."""
         lme, system = self.lme, self.lme.system
         if not np.isfinite(lme.weigh(self.variation)):
             return
+        if tempered:
+            lme.temper()
         u = self._spherical()
         value: float = lme.squares() + np.sum(u**2)
-        for _ in range(max_iter):
+        for _ in range(PNLS_STEPS):
             information, score = lme.eliminate()
             if not np.isfinite(system.reduced).all():
                 return
@@ -177,8 +183,11 @@ class Alternation:
         """Find the fixed point; give the cause if that fails."""
         distance, damping, near = np.inf, 1.0, NEAR
         lowest, stale = np.inf, 0
+        follows = FITTED in leaves([self.seam.problem.variance])
+        slack = max(len(self.eta) / 100, 1)  # PNLS's tolerance is for a sum over the subjects
         while self.iterations < max_iter:
-            self.pnls(min(0.1, 0.03 * distance) if self.iterations else 1.0)
+            tolerance = min(0.1 * slack, 0.03 * distance) if self.iterations else slack
+            self.pnls(tolerance, tempered=follows and self.iterations < TEMPERED)
             if self.seam.kinked and self.iterations < 10 and self._cross_kinks():
                 self.pnls(0.1)
             distance = self.lme_step(min(1e-2, 1e-3 * distance), damping)

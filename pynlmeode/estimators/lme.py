@@ -11,18 +11,22 @@ from pynlmeode.estimators import least_squares
 from pynlmeode.estimators.information import covariance_information, differenced, joined
 from pynlmeode.estimators.least_squares import (
     DIFFERENTIATE,
+    ELIMINATE,
     HOLD,
     LOGDET,
     RESTRICT,
     SOLVE,
     SQUARES,
+    SUBSTITUTE,
     Linearisation,
     System,
 )
+from pynlmeode.estimators.shares import Shares
 from pynlmeode.problem.moments import MEAN, VARIANCE
 from pynlmeode.problem.seam import Seam
 from pynlmeode.problem.whitening import Whitening
 
+OUTLYING = 4.0  # in upper quartiles
 DIFFERENCE = 1e-6  # for the derivatives of a correlation in its parameters
 
 
@@ -32,7 +36,7 @@ class LinearMixed:
     """
 
     def __init__(self, seam: Seam, reml: bool) -> None:
-        self.seam, self._tasks = seam, SOLVE | DIFFERENTIATE | RESTRICT * reml
+        self.seam, self._tasks = seam, SOLVE | SUBSTITUTE | DIFFERENTIATE | RESTRICT * reml
         self.held = False  # whether the coefficients stay where they are, and are not profiled out
         problem, parameters = seam.problem, seam.problem.parameters
         (subjects, q), n, p = seam.eta.shape, len(problem.rows), parameters.n_fixed
@@ -44,6 +48,8 @@ class LinearMixed:
             design=seam.design, jets=seam.jets, y=problem.y, eta=seam.eta, matrix=self.matrix
         )
         self.system = System(
+            begin=0,
+            end=subjects,
             first=problem.first_output,
             matrix=np.zeros_like(self.matrix) if self._whitening else self.matrix,
             covariance=np.zeros((p, p)),
@@ -60,6 +66,7 @@ class LinearMixed:
             matrices=np.zeros((3, q, q + p)),
             vectors=np.zeros((3, q + p)),
         )
+        self._shares = Shares(self.system, seam.numerics.threads)
         self._variance = seam.jets[:, VARIANCE, 0]
 
     def linearise(self) -> None:
@@ -78,6 +85,15 @@ class LinearMixed:
         system.weights[:] = self._weights
         return logdet
 
+    def temper(self) -> None:
+        """Lower the weights of the few residuals that dwarf the rest, as where a fitted value is near zero."""
+        sizes = np.abs(self.seam.problem.y - self.seam.jets[:, MEAN, 0]) * self._weights
+        middle = len(sizes) * 3 // 4
+        if (limit := OUTLYING * np.partition(sizes, middle)[middle]) > 0:
+            self._weights *= limit / np.maximum(sizes, limit)
+        if not self._whitening:
+            self.system.weights[:] = self._weights
+
     def squares(self) -> float:
         """The weighted sum of squares at the seam's current predictions."""
         residuals = (self.seam.problem.y - self.seam.jets[:, MEAN, 0]) * self._weights
@@ -89,13 +105,13 @@ class LinearMixed:
         if self._whitening:
             self._weighted = self.matrix * self._weights[:, None]
             self.system.matrix[:] = self._whitening.whiten(self._weighted)
-        least_squares.solve(self.system, tasks)
+        self._shares.solve(ELIMINATE | tasks)
         return self.system.reduced[:-1, :-1], self.system.reduced[:-1, -1]
 
     def substitute(self, step: NDArray) -> float:
         """The penalised sum of squares after this step in the coefficients, with the best random effects for it."""
         self.system.step[:] = step
-        least_squares.substitute(self.system)
+        self._shares.solve(SUBSTITUTE)
         return self.system.totals[SQUARES]
 
     def predict(self) -> None:

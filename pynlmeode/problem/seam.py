@@ -5,6 +5,8 @@ Closed forms, linear systems and ODEs all sit behind it, so an estimator is writ
 
 from __future__ import annotations
 
+from copy import copy
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +92,7 @@ class Seam:
         )
         self.predictions = np.zeros_like(self.jets) if problem.sequential and variance else self.jets
         self.team = Team(np.diff(problem.layout.first_record[self.design.first_run]), numerics.threads)
+        self._revisers = copy(self.team)  # their work is lighter, so they keep their own time
         self._workers: dict[int, _Worker] = {}
 
     def _worker(self, index: int) -> _Worker:
@@ -144,7 +147,7 @@ class Seam:
     def revise(self, theta: NDArray) -> None:
         """Bring the variances up to date after a change in the residual parameters alone."""
         self.theta[:] = theta
-        self.evaluate_some(0, np.arange(len(self.eta)), solve=False)
+        self._revisers.run(partial(self.evaluate_some, solve=False))
 
     @property
     def kinked(self) -> list[int]:

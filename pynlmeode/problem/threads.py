@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,8 @@ from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 
 CHUNK = 32 * LANES  # subjects whose working arrays stay in the cache
-WORTHWHILE = 1e-3  # seconds of work for each thread; handing over costs a good part of that
+WORTHWHILE = 4e-4  # seconds of work for each thread; handing over costs a good part of that
+Piece = TypeVar("Piece")
 
 
 def available() -> int:
@@ -29,47 +32,56 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(available(), 4), "pynlmeode")
 
 
-class Team:
-    """Runs ``job(worker, subjects)`` over all subjects. With ``threads=None``, on as many as repay it."""
+class Crew:
+    """Runs ``job(worker, piece)`` over pieces of work. With ``threads=None``, on as many as repaid the last run."""
 
-    def __init__(self, sizes: NDArray, threads: int | None) -> None:
+    def __init__(self, threads: int | None) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise ModelError(f"threads must be a positive whole number or None, not {threads!r}.")
-        self._subjects = np.argsort(-sizes, kind="stable")  # neighbouring lanes then finish together
         self._threads, self._seconds = threads, 0.0
+
+    def size(self, most: int) -> int:
+        worthwhile = int(self._seconds / WORTHWHILE)
+        return max(min(self._threads or (min(available(), worthwhile) if worthwhile > 1 else 1), most), 1)
+
+    def share(self, job: Callable[[int, Piece], object], pieces: Sequence[Piece]) -> None:
+        count, left, began = self.size(len(pieces)), deque(pieces), time.perf_counter()
+
+        def work(worker: int) -> None:
+            try:
+                while True:
+                    try:
+                        piece = left.popleft()
+                    except IndexError:
+                        return
+                    job(worker, piece)
+            finally:
+                left.clear()  # so that the others stop too, as on Ctrl-C
+
+        others = [_pool(os.getpid()).submit(copy_context().run, work, worker) for worker in range(1, count)]
+        try:
+            work(0)
+        finally:
+            if started := [other for other in others if not other.cancel()]:
+                wait(started)
+        for other in started:
+            other.result()
+        self._seconds = (time.perf_counter() - began) * (1 + len(started))
+
+
+class Team(Crew):
+    """Runs ``job(worker, subjects)`` over all subjects."""
+
+    def __init__(self, sizes: NDArray, threads: int | None) -> None:
+        super().__init__(threads)
+        self._subjects = np.argsort(-sizes, kind="stable")  # neighbouring lanes then finish together
         self._chunks: dict[int, list[NDArray]] = {}
 
     def run(self, job: Callable[[int, NDArray], None]) -> None:
         blocks = -(-len(self._subjects) // LANES)
-        count = self._threads or (
-            min(available(), int(self._seconds / WORTHWHILE)) if self._seconds > WORTHWHILE else 1
-        )
-        count = max(min(count, blocks), 1)
+        count = self.size(blocks)
         if count not in self._chunks:
             pieces = count * -(-len(self._subjects) // (CHUNK * count))
             size = LANES * -(-blocks // max(pieces, 1))
             self._chunks[count] = [self._subjects[at : at + size] for at in range(0, len(self._subjects), size)]
-        chunks, lock, began = iter(self._chunks[count]), threading.Lock(), time.perf_counter()
-
-        def work(worker: int) -> None:
-            nonlocal chunks
-            try:
-                while True:
-                    with lock:
-                        chunk = next(chunks, None)
-                    if chunk is None:
-                        return
-                    job(worker, chunk)
-            except BaseException:
-                chunks = iter(())  # so that the others stop too, as on Ctrl-C
-                raise
-
-        others = [_pool(os.getpid()).submit(work, worker) for worker in range(1, count)]
-        try:
-            work(0)
-        finally:
-            if others:
-                wait(others)
-        for other in others:
-            other.result()
-        self._seconds = (time.perf_counter() - began) * count
+        self.share(job, self._chunks[count])

@@ -47,7 +47,11 @@ def _calls(subjects, folder):
         "save": lambda: fit.save(saved),
         "load": lambda: pn.load(saved),
         **({"bootstrap, 4": lambda: pn.bootstrap(fit, 4, seed=1, n_jobs=1)} if subjects < 10_000 else {}),
-        **({"sample, 200": lambda: pn.sample(model, data, draws=200, chains=2, seed=1, threads=1)} if subjects < 10_000 else {}),
+        **(
+            {"sample, 200": lambda: pn.sample(model, data, draws=200, chains=2, seed=1, threads=1)}
+            if subjects < 10_000
+            else {}
+        ),
     }
 
 

@@ -108,7 +108,7 @@ def _cycle(room: Cycles, active: Mask, order: int, column: int, nudge: Lanes) ->
 
 @helper
 def _linearise(room: Cycles, active: Mask) -> None:
-    """Factor I - M in the active lanes: by differences or, in a linear system, from each state's decay without input."""
+    """Factor I - M in the active lanes: by differences or, in a linear system, from each state's free decay."""
     w, image, model = room.engine, room.work[IMAGE], room.engine.model
     n, fresh, top = model.states, w.matrices[len(w.matrices) - 1], spread(1e-100)
     for i in range(n):
