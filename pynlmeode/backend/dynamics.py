@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.errors import ModelError
 from pynlmeode.model.equations import TIME
-from pynlmeode.model.expression import ONE, ZERO, Expr, dependents, rebuild, substitute, symbol, walk
-from pynlmeode.model.functions import ifelse, less
+from pynlmeode.model.expression import ONE, ZERO, Expr, apply, dependents, rebuild, substitute, symbol, walk
+from pynlmeode.model.functions import absolute, ifelse, less, maximum
 
 CLOCK = symbol(("clock",))
 
@@ -109,7 +109,9 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
             continue
         fractional = node.op == "pow" and not (args[1].op == "const" and args[1].value.is_integer())
         if (fractional or node.op == "sqrt") and node.args[0] in monomials and node.args[0] in by_state:
-            args[0] = ifelse(less(args[0], 0), ZERO, args[0])  # a trial step may take an empty state below zero
+            whole = apply("eq", args[1], apply("floor", args[1])) if node.op == "pow" else ZERO
+            # A trial step may take an empty state below zero.
+            args[0] = ifelse(whole, args[0], ifelse(less(args[0], 0), ZERO, args[0]))
         done[node] = rebuild(node, args)
     clocked = dict(zip(roots, substitute([done[root] for root in roots], {TIME: CLOCK}), strict=True))
     slopes = tuple(clocked[slope] for slope in dynamics.slopes)
@@ -125,6 +127,22 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
             dosing=(*dynamics.dosing, Dosing()),
         )
     return dynamics, Switches(switches.thresholds, guards)
+
+
+def paces(dynamics: Dynamics, switches: Switches) -> list[Expr]:
+    """Least numbers of steps in a unit of time, so that no pulse or wave in ``t`` falls between two of them.
+
+    Error control cannot see a pulse from afar. These shorten the steps in proportion as one comes near.
+    """
+    roots = [*dynamics.slopes, *switches.guards.values()]
+    timed, found = dependents(roots, [CLOCK]), []
+    for node in walk(roots):
+        if node.op in ("sin", "cos", "exp", "expit", "erfc", "div") and (inner := node.args[-1]) in timed:
+            reach = 0.25 if node.op in ("sin", "cos") else 2 * absolute(inner)
+            if node.op in ("exp", "expit", "erfc"):
+                reach = maximum(ONE, 0.5 * absolute(inner))
+            found.append(absolute(jacobian([inner], [CLOCK])[0][0]) / reach)
+    return found
 
 
 def _flag(test: Expr, by_state: bool, switches: Switches) -> Expr:

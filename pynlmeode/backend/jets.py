@@ -101,10 +101,18 @@ def _jet(node: Expr, args: list[Jet], basis: Basis, final: bool) -> Jet:
             for key in keys:  # differentiate out * b = a
                 known = _product(out, b, (pair for pair in splits(key) if pair[1]))
                 out[key] = (a.get(key, ZERO) - known) * reciprocal
+            if _may_overflow(node.args[1]):
+                out |= {key: ifelse(apply("eq", values[1], math.inf), ZERO, out[key]) for key in keys}
         else:
             x, n = values[0], values[1].value
             out = _chain(value, [n * x ** (n - 1)], [[n * (n - 1) * x ** (n - 2)]], args[:1], keys)
     return {key: expr for key, expr in out.items() if expr is not ZERO or not key}
+
+
+def _may_overflow(denominator: Expr) -> bool:
+    """Whether it is like 1 + (C50 / c)^g. At c = 0 that is infinite, and the quotient is 0 with no sensitivity."""
+    kinds = {arg.op for arg in denominator.args}
+    return denominator.op == "add" and "const" in kinds and not kinds.isdisjoint(("pow", "div", "exp"))
 
 
 def _product(a: Jet, b: Jet, pairs: Iterable[tuple[Key, Key]]) -> Expr:

@@ -28,7 +28,10 @@ FAILURES = {
     codes.NOT_FINITE: "the equations give a value that is not finite",
     codes.TOO_MANY_STEPS: "the solver needs too many steps (the solution may explode, or switch back and forth)",
     codes.BAD_DOSE: "a dose's bioavailability, lag, rate or duration is negative or not finite",
-    codes.NO_STEADY_STATE: "there is no steady state (the input may exceed what can be eliminated)",
+    codes.NO_STEADY_STATE: (
+        "there is no steady state to find (the input may exceed what can be eliminated; or some states have a "
+        "constant total, and one of them must be written as that total less the others)"
+    ),
 }
 
 
@@ -73,6 +76,7 @@ class Solver:
         main.weights = [math.prod(inverse[d] for d in key) * SLACK[len(key)] for _, key in system.layout.order]
         main.scale, main.delay = rows(system.size), rows(len(model.slot))
         main.guard = rows(model.guard_count * (2 + len(model.slot)))
+        main.pace = rows(system.pace_rows)
         main.work, main.matrices = rows(10, system.size), rows(6, 4 * model.states**2)
         if model.linear:
             main.powers = rows(LEVELS, model.propagator.count + 1)
@@ -97,8 +101,9 @@ class Solver:
         }
 
     def _allow_implicit(self) -> None:
+        self._jacobian = self.system.jacobian  # kept alive here: another thread may compile and cache its own
         for engine in self._engines:
-            engine.implicit, engine.jacobian = radau.address, self.system.jacobian.addresses["jacobian"]
+            engine.implicit, engine.jacobian = radau.address, self._jacobian.addresses["jacobian"]
 
     def solve(self, count: int) -> None:
         """Solve the first ``count`` entries of ``runs``."""

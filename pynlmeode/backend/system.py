@@ -8,11 +8,12 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from pynlmeode.backend.codegen import CONSTANTS, INPUTS, Module, Place, X
-from pynlmeode.backend.dynamics import CLOCK, Dynamics, smoothed
+from pynlmeode.backend.dynamics import CLOCK, Dynamics, paces, smoothed
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.backend.kalman import with_covariance
-from pynlmeode.backend.kernels.engine import Propagator, Tables
+from pynlmeode.backend.kernels.engine import LAG, Propagator, Tables
 from pynlmeode.backend.products import Layout, RowJet, products, propagator
+from pynlmeode.errors import ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ONE, ZERO, Expr, dependents, leaves, substitute, symbol, walk
 
@@ -39,7 +40,7 @@ class System:
         }
         self._given = dict(self._rows)
         self.partials = jacobian(dynamics.slopes, states)
-        self._lay_out()
+        self._lay_out([*given.outputs, *([given.noise.mean] if given.noise else [])])
 
         # What depends only on directions and on the dynamics' covariates is computed once, by ``setup``.
         properties = [
@@ -57,7 +58,9 @@ class System:
             functions["slopes"] = self._slopes()
         if switches.guards:
             functions["guards"] = self._guards()
-        dosed = [self._jets(group) for group in properties]
+        if pace := paces(dynamics, switches):
+            functions["pace"] = self._values(pace)
+        dosed = [self._dose_jets(group) for group in properties]
         dose_keys = basis.keys if any(len(jet) > 1 for group in dosed for jet in group) else [()]
         dosing = [[self._table(jet, dose_keys) for jet in group] for group in dosed]
         thresholds = [self._table(jet, basis.keys) for jet in self._jets(switches.thresholds.values())]
@@ -91,8 +94,9 @@ class System:
             propagator=linear or Propagator(),
         )
         self.constant_rows, self.observed_rows = len(self._rows), len(functions["observe"])
+        self.pace_rows = len(pace)
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, means: Sequence[Expr]) -> None:
         """Find the directions on which each state can depend, and give each of those derivatives a row."""
         dynamics, basis = self.dynamics, self.basis
         direction = {expr: {d} for d, expr in enumerate(dynamics.directions[: basis.directions])}
@@ -114,15 +118,15 @@ class System:
                 depends[state] = reach([state, *inputs, *timing])
         self.moving = bool(reach(timing))
         # An output has a kink where an event, or a test of the time or a covariate, moves past its record.
-        tests = [leaves([node]) for node in walk(dynamics.outputs) if node.op in ("lt", "le")]
+        tests = [leaves([node]) for node in walk(means) if node.op in ("lt", "le")]
         by_record = [test for test in tests if not set(test) <= set(dynamics.directions)]
         self.kinked = reach(timing).union(*map(reach, by_record))
         self.layout = Layout({i: basis.within(depends[state]) for i, state in enumerate(dynamics.states)})
-        flows = {
-            i: basis.within(reach(leaves([dose.rate, _ratio(dose.fraction, dose.duration)])))
-            for i, dose in enumerate(dynamics.dosing)
-            if dose.infused
-        }
+        flows = {}
+        for i, dose in enumerate(dynamics.dosing):
+            if dose.infused:
+                inputs = leaves([dose.rate, _ratio(dose.fraction, dose.duration)])
+                flows[i] = basis.within(reach(inputs + leaves([dose.lag] * (TIME in inputs))))
         self.inflows = Layout(flows, first=self.layout.count[2])
         self.size = self.inflows.count[2] + 1  # the last row holds 1
 
@@ -138,6 +142,14 @@ class System:
 
     def _jets(self, roots: Iterable[Expr]) -> list[Jet]:
         return propagate(list(roots), self._seeds, self.basis)
+
+    def _dose_jets(self, properties: Sequence[Expr]) -> list[Jet]:
+        """All but the lag are read as the dose enters, at a time that moves with the lag."""
+        (lag,) = self._jets([properties[LAG]])
+        if len(lag) > 1 and TIME in leaves([lag[()]]) and TIME in leaves([*properties[:LAG], *properties[LAG + 1 :]]):
+            raise ModelError("An estimated alag() cannot depend on t if f(), rate() or dur() does. Use a data column.")
+        jets = propagate(properties, self._seeds | {TIME: lag | {(): TIME}}, self.basis)
+        return [*jets[:LAG], lag, *jets[LAG + 1 :]]
 
     def _values(self, roots: Iterable[Expr]) -> list[Expr]:
         seeds: dict[Expr, Jet] = {expr: {(): jet[()]} for expr, jet in self._seeds.items()}

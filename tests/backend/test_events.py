@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 from scipy.linalg import expm
+from scipy.special import expit
 
 import pynlmeode as pn
 from r_compat import population
@@ -185,3 +186,34 @@ def test_degarelix_typical_predictions(reference):
 def test_failures_and_refusals_are_named(text, dose, message):
     with pytest.raises(pn.ModelError, match=message):
         amounts(text, records({"TIME": 0, "AMT": 10, **dose}, times=[5]))
+
+
+@pytest.mark.parametrize("solver", ["auto", "implicit"])
+@pytest.mark.parametrize(
+    ("text", "pulse"),
+    [
+        ("exp(-((t - 130) / 0.2)^2)", lambda t: math.exp(-(((t - 130) / 0.2) ** 2))),
+        ("1 / (1 + ((t - 130) / 0.1)^8)", lambda t: 1 / (1 + ((t - 130) / 0.1) ** 8)),
+        ("expit(30 * (t - 130)) * expit(30 * (131 - t))", lambda t: expit(30 * (t - 130)) * expit(30 * (131 - t))),
+        ("(sin(2 * pi * t / 24) > 0.9)", lambda t: math.sin(2 * math.pi * t / 24) > 0.9),
+    ],
+)
+def test_a_state_at_rest_feels_a_pulse_in_time(solver, text, pulse):
+    edges = np.arange(6)[:, None] * 24 + 6 + np.array([-12, 12]) / math.pi * math.acos(0.9)
+    points = [*edges.ravel(), *np.arange(128, 133, 0.25)]
+    gathered = quad(lambda t: 10 * pulse(t) * math.exp(-0.1 * (144 - t)), 0, 144, points=points, limit=500)[0]
+    found = amounts(f"d/dt(x) = k * (10 + 100 * {text} - x)\nx(0) = 10", records(times=[0, 144]), solver)
+    assert found == pytest.approx([10, 10 + gathered], rel=1e-6)
+
+
+def test_a_negative_state_keeps_a_whole_power_that_is_not_a_literal():
+    found = amounts(DECAY + "x(0) = -1\nd/dt(y) = x^n", records(times=[0, 5], n=3), formula="DV ~ y")
+    assert found[1] == pytest.approx(math.expm1(-1.5) / 0.3)
+
+
+def test_steady_states_follow_a_change_of_interval_or_of_rate():
+    intervals, rates = np.array([12, 12, 8, 8, 12]), np.array([1, 1, 1, 2, 2])
+    doses = [{"TIME": 50 * k, "AMT": 1, "SS": 1, "II": interval} for k, interval in enumerate(intervals)]
+    data = records(*doses, times=50 * np.arange(5) + 1).assign(W=np.repeat(rates, 2))
+    expected = np.exp(-0.1 * rates) / -np.expm1(-0.1 * rates * intervals)
+    assert amounts("d/dt(x) = -k * W * x", data) == pytest.approx(expected, rel=1e-12)

@@ -1,5 +1,7 @@
 """The solvers against each other, and their derivatives against finite differences, on random models and regimens."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -92,3 +94,30 @@ def test_a_subject_does_not_depend_on_its_neighbours_or_on_threads():
             np.testing.assert_allclose(
                 own.evaluate(theta), jets[together.problem.subject == subject], rtol=1e-3, atol=1e-4
             )
+
+
+@pytest.mark.parametrize(("line", "rate"), [("f(x) = exp(-t / 5)", 0), ("dur(x) = 1 + t / 3", -2), ("rate(x) = t", -1)])
+def test_a_dose_property_in_time_moves_with_the_lag(line, rate):
+    text = f"d/dt(x) = -k * x\nalag(x) = L\nx(0) = 1\n{line}"
+    model = pn.Model("DV ~ x", text, random="k + L ~ 1", transform="log", start={"k": 0.4, "L": 0.7})
+    assert_derivatives(model, records({"TIME": 0, "AMT": 3, "RATE": rate}, times=[1, 4, 6], DV=1.0))
+
+
+@pytest.mark.parametrize("driver", ["x", "c"])
+def test_an_inverted_hill_function_has_derivatives_at_zero(driver):
+    text = "d/dt(d) = -d\nd/dt(c) = d - c\nd/dt(e) = {} - e\ne(0) = 1"
+    data, jets = records({"TIME": 0, "AMT": 3}, times=[0, 1, 4], DV=1.0, x=[0, 0, 0, 2]), []
+    for hill in (f"1 / (1 + (a / {driver})^g)", f"{driver}^g / (a^g + {driver}^g)"):
+        seam = seam_for(pn.Model("DV ~ e", text.format(hill), random="a + g ~ 1", start={"a": 0.7, "g": 1.3}), data)
+        jets.append(seam.evaluate(start_of(seam))[:, 0])
+    np.testing.assert_allclose(*jets, rtol=1e-6, atol=1e-9, equal_nan=False)
+
+
+def test_a_solver_outlives_the_systems_stiff_code():
+    """As when two threads compile it at once, and the later one's is cached."""
+    model = pn.Model("DV ~ x", "d/dt(x) = -k * x^2 / 17", start={"k": 1.0, "sigma": 1})
+    seam = seam_for(model, records({"TIME": 0, "AMT": 17}, times=[1], DV=1.0), solver="implicit")
+    theta = start_of(seam)
+    code = weakref.ref(vars(seam.system).pop("jacobian"))
+    assert code() is not None
+    assert seam.evaluate(theta)[0, 0, 0] == pytest.approx(8.5)

@@ -26,6 +26,10 @@ HUGE = 1e300
 def step_size(w: Engine, active: Mask) -> Lanes:
     """Equal steps that end on the stop; 0 in idle lanes."""
     left, h = w.lane[STOP] - w.lane[TIME], smaller(w.lane[STEP], w.lane[CEILING])
+    if w.model.pace:
+        generated(w.model.pace, w.x, w.x, w.constants, w.pace)
+        for k in range(len(w.pace)):
+            h = smaller(larger(1e-4 * left, 1.0 / w.pace[k]), h)
     return where(active, where(left <= 1.05 * h, left, where(left < 2.0 * h, 0.5 * left, h)), 0.0)
 
 

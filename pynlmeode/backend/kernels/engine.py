@@ -68,6 +68,7 @@ class Tables(Struct):
     slopes: int
     observe: int
     guards: int
+    pace: int
     states: int
     directions: int
     count: Ints  # rows of x up to each order
@@ -129,6 +130,7 @@ class Engine(Struct):
     delay: Rows  # the jet of an event's time, less its value
     observed: Rows
     guard: Rows
+    pace: Rows
     work: Blocks  # each the size of x
     matrices: Blocks
     powers: Blocks
