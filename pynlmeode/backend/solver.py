@@ -15,6 +15,7 @@ from pynlmeode.backend.kernels.implicit import radau
 from pynlmeode.backend.kernels.linear import LEVELS, propagate
 from pynlmeode.backend.kernels.queue import TIMING
 from pynlmeode.backend.kernels.records import solve_runs
+from pynlmeode.backend.kernels.repeats import skip_cycles
 from pynlmeode.backend.kernels.steady import steady_state
 from pynlmeode.backend.kernels.timeline import travel
 from pynlmeode.backend.native.lanes import LANES
@@ -86,6 +87,8 @@ class Solver:
             self._room = Cycles(
                 main=main, engine=self._engines[1], work=rows(3, system.size), matrix=rows(model.states**2)
             )
+        if system.autonomous and records.repeats.any():
+            main.skip, main.marked = skip_cycles.address, rows(system.size)
         if implicit:
             self._allow_implicit()
 

@@ -188,6 +188,11 @@ class System:
             out += [jet.get(key, ZERO) for key in self.basis.keys]
         return out
 
+    @property
+    def autonomous(self) -> bool:
+        """Whether nothing depends on the time, so that one dosing cycle is like the next."""
+        return not (self.tables.clock >= 0 or self.switches.thresholds or self.tables.timed)
+
     @cached_property
     def _varying_partials(self) -> set[Expr]:
         return dependents([entry for row in self.partials for entry in row], self.dynamics.states)

@@ -207,8 +207,8 @@ class Alternation:
                     distance, near, lowest, stale = np.inf, NEAR, np.inf, 0
                 damping = max(0.5 * damping, 0.1)
             if stale > PATIENCE:
-                remedy = '. A random effect moves an event past observations; use method="focei"'
-                return "the PNLS and LME steps do not settle on a common point" + remedy * bool(self.seam.kinked)
+                why = ", as a random effect moves an event past observations" * bool(self.seam.kinked)
+                return f'the PNLS and LME steps do not settle on a common point{why}. Try method="focei"'
         return f"it reached max_iter = {max_iter}"
 
     def _leave_boundary(self) -> bool:

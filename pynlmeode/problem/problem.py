@@ -14,6 +14,7 @@ from pynlmeode.backend.dynamics import Dosing, Dynamics
 from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.kernels.engine import Records
 from pynlmeode.backend.system import System, compiled
+from pynlmeode.backend.trains import as_trains
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ZERO, Expr, evaluate, leaves, names, substitute, symbol
@@ -170,14 +171,15 @@ class Problem:
                 needed = None if k in system.steering or self.noise == "draw" else schedule.output
                 table[:, k] = schedule.values(leaf, f"Column {names([leaf])[0]!r}", needed)
             updated = np.full(len(table), True) if self.noise == "draw" else schedule.output & bool(self.noise)
-            self._records = schedule.records(self.layout.first_record, table, system.steering, self.states, updated)
+            records = schedule.records(self.layout.first_record, table, system.steering, self.states, updated)
+            self._records = as_trains(records) if system.autonomous and self.states else records
         return system, self._records
 
     def _refuse_steady_state(self, system: System) -> None:
         if not len(rows := self.schedule.steady_rows()):
             return
         place = self.observations.columns.place
-        if system.tables.clock >= 0 or system.switches.thresholds or system.tables.timed:
+        if not system.autonomous:
             raise ModelError(
                 f"There is a steady-state dose at {place(rows)}, but the equations depend on the time (through t or "
                 "linear interpolation), so no cycle repeats. Give the earlier doses with ADDL instead."

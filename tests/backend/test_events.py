@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import pynlmeode as pn
 from r_compat import population
-from tests.models import ORAL, records, seam_for
+from tests.models import ORAL, records, seam_for, start_of
 
 SOLVERS = pytest.mark.parametrize("solver", ["auto", "explicit", "implicit"])
 DECAY = "d/dt(x) = -k * x\n"
@@ -217,3 +217,36 @@ def test_steady_states_follow_a_change_of_interval_or_of_rate():
     data = records(*doses, times=50 * np.arange(5) + 1).assign(W=np.repeat(rates, 2))
     expected = np.exp(-0.1 * rates) / -np.expm1(-0.1 * rates * intervals)
     assert amounts("d/dt(x) = -k * W * x", data) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("rate", [0, 20, 100 / 30])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "d/dt(x) = -k * x",
+        "d/dt(x) = -k * x - 9 * x / (50 + x)\nalag(x) = 15 * k",
+        "d/dt(x) = -k * x - 9 * x / (50 + x) - 1e-6 * (x - y)\nd/dt(y) = 1e-6 * (x - y)",  # fills slowly
+        "d/dt(x) = -k * x * (1 + y)\nd/dt(y) = 0.01 * y * (1 - y)\ny(0) = 1e-12",  # grows from next to nothing
+    ],
+)
+def test_a_long_train_is_its_doses_one_by_one(text, rate):
+    model = pn.Model("DV ~ x", text, random="k ~ 1", transform="log", start={"k": 0.1, "sigma": 1})
+    dose, times = {"AMT": 100, "RATE": rate}, [5, 11.3 * 150, 11.3 * 150 + 4, 3000, 3385, 3420]
+    train = records(dose | {"TIME": 0, "II": 11.3, "ADDL": 299}, times=times, DV=1.0)
+    rows = records(*(dose | {"TIME": 11.3 * k} for k in range(300)), times=times, DV=1.0)
+    parted = pd.concat([rows, records(times=11.3 * np.arange(300) + 1).assign(EVID=2)]).fillna(0)
+    seams = [seam_for(model, data, rtol=1e-9) for data in (train, rows, parted.sort_values(["TIME", "DV"]))]
+    assert [seam.records.repeats.any() for seam in seams] == [True, True, False]
+    *found, expected = (seam.evaluate(start_of(seam))[:, 0] for seam in seams)
+    np.testing.assert_allclose(found, [expected] * 2, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_of_doses_add_up_whatever_their_pattern(seed):
+    rng = np.random.default_rng(seed)
+    times = np.cumsum(np.repeat(rng.choice([0, 0.1, 6, 12], 30), rng.integers(1, 6, 30)))
+    doses = np.repeat(rng.choice([50, 100], len(times)), 7)[: len(times)]
+    samples = np.sort(rng.choice(times, 8)) + rng.choice([0, 0.01], 8)
+    data = records(*({"TIME": t, "AMT": a} for t, a in zip(times, doses, strict=True)), times=np.sort(samples))
+    since = np.sort(samples)[:, None] - times
+    assert amounts(DECAY, data) == pytest.approx((np.exp(-0.1 * since) * (since >= 0)) @ doses, rel=1e-11)

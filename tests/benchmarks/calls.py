@@ -67,15 +67,21 @@ def by_size(sizes=SIZES):
         yield [name, *(row.get(size, "") for size in sizes)]
 
 
+def _two_doses(design):
+    """With one dose level, these designs hardly tell Km from Vmax."""
+    return design.assign(AMT=design.AMT * np.where(design.ID % 2, 1, 0.2))
+
+
 def _shapes():
-    yield "3 samples", study(times=np.array([1, 6, 20]))
+    sparse = pn.regimen(200, [1, 6, 20], subjects=120)
+    yield "3 samples", study(design=_two_doses(sparse))
     yield "12 samples", study()
     yield "120 samples", study(times=np.linspace(0.2, 24, 120))
     doses = pn.regimen(50, np.linspace(1, 6005, 12), every=12, count=500, subjects=120)
     yield "500 doses, linear", study(ORAL, "ka + V + CL", design=doses)
-    yield "500 doses, saturable", study(design=doses)
+    yield "500 doses, saturable", study(design=_two_doses(doses))
     steady = pn.regimen(50, [1, 2, 4, 8, 12], every=12, steady_state=True, subjects=120)
-    yield "Steady state, saturable", study(design=steady)
+    yield "Steady state, saturable", study(design=_two_doses(steady))
     chain = library.transit(18) + library.compartments(1)
     yield (
         "20 states, linear",

@@ -19,7 +19,8 @@ EFFORT = 8  # steps since the last stop
 CHOSEN = 9  # a mask, for passing between lane loops and vector code
 PERIOD = 10
 FACTORED = 11  # the period for which Cycles.matrix holds
-LANE_ROWS = 12
+MARK = 12  # how many doses of a train had been given when Engine.marked was taken
+LANE_ROWS = 13
 STIFF = -1.0
 
 # The first rows of Engine.constants; the directions, covariates and flags follow.
@@ -118,9 +119,11 @@ class Engine(Struct):
     implicit: int
     travel: int
     steady: int
+    skip: int
     jacobian: int
     constants: Rows
     x: Rows
+    marked: Rows
     lane: Rows
     peak: Rows
     scale: Rows

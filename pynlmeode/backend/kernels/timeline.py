@@ -13,6 +13,7 @@ from pynlmeode.backend.kernels.engine import (
     CROSSED,
     EFFORT,
     FAILURE,
+    MARK,
     NOW_ROW,
     STOP,
     TARGET,
@@ -33,7 +34,7 @@ NOTHING = -1  # Engine.cursor, after the records' cursors: a queue position, thi
 def travel(w: Engine, order: int) -> int:
     """Take each lane to its target. An event that falls on the target happens before it."""
     model, lane = w.model, w.lane
-    lane[EFFORT] = 0.0
+    lane[EFFORT], lane[MARK] = 0.0, math.nan
     while True:
         events = 0
         for i in range(LANES):
@@ -50,6 +51,8 @@ def travel(w: Engine, order: int) -> int:
             return 0
         lane[EFFORT] = 0.0
         _carry_out(w)
+        if w.skip:
+            invoke(w.skip, w, 0)
 
 
 @helper
