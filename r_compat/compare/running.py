@@ -108,7 +108,7 @@ def main(arguments: Sequence[str] | None = None, groups: Sequence[Group] = GROUP
     )
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="not these cases")
     parser.add_argument("--list", action="store_true", help="name the chosen races, and run none")
-    for option, peer in {group.peer.option: group.peer for group in groups}.items():
+    for option, peer in {group.peer.option: group.peer for group in groups[::-1]}.items():
         variable = f"PYNLMEODE_{option.upper()}"
         text = f"the command that runs a script with {peer.name} (default: ${variable}, or {peer.command})"
         parser.add_argument(f"--{option}", default=os.environ.get(variable, peer.command), metavar="COMMAND", help=text)

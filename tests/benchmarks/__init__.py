@@ -1,1 +1,4 @@
-"""Timings that need no R. Run ``python -m tests.benchmarks``."""
+"""Timings that need no R.
+
+``python -m tests.benchmarks`` prints them, and then races the peers that are installed.
+"""

@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -77,6 +76,7 @@ def _shapes():
     yield "3 samples", study(design=_two_doses(sparse))
     yield "12 samples", study()
     yield "120 samples", study(times=np.linspace(0.2, 24, 120))
+    yield "1,200 samples", study(times=np.linspace(0.2, 24, 1200))
     doses = pn.regimen(50, np.linspace(1, 6005, 12), every=12, count=500, subjects=120)
     yield "500 doses, linear", study(ORAL, "ka + V + CL", design=doses)
     yield "500 doses, saturable", study(design=_two_doses(doses))
@@ -112,10 +112,13 @@ def _shapes():
     )
 
 
+def _milliseconds(model, data, method):
+    fits = []
+    taken = 1e3 * seconds(lambda: fits.append(pn.fit(model, data, method, threads=1).converged), 0.3)
+    return taken if all(fits) else "not converged"
+
+
 def by_shape():
     yield ["Milliseconds, 120 subjects", "FOCEI", "Lindstrom-Bates"]
     for name, (model, data) in _shapes():
-        yield [
-            name,
-            *(1e3 * seconds(partial(pn.fit, model, data, method, threads=1), 0.3) for method in ("focei", "lb")),
-        ]
+        yield [name, *(_milliseconds(model, data, method) for method in ("focei", "lb"))]
