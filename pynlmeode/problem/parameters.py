@@ -120,6 +120,10 @@ class Parameters:
                 )
         for key in sorted(given, key=lambda key: (not isinstance(key, int), -len(known[_squeeze(key)]))):
             found |= dict.fromkeys(known[_squeeze(key)], given[key])
+        named = {known[_squeeze(key)][0] for key in given if isinstance(key, str) and given[key] is not None}
+        for c in self.fixed:
+            if c.name != c.label and {c.name, c.label} <= named:
+                raise ModelError(f"{what} gives both {c.name} and {c.label}, which are one parameter. Keep one.")
         return found
 
     def _settle(self, defaults: dict[str, float]) -> None:
@@ -127,6 +131,7 @@ class Parameters:
         start, hold, bounds = (self.resolve(getattr(model, what), what) for what in ("start", "hold", "bounds"))
         start = {name: value for name, value in start.items() if value is not None}
         start = defaults | start | {c.name: defaults[c.name] for c in self.residual if c.held}
+        self._refuse_held_out_of_bounds(hold, bounds)
         varying = {effect.parameter for block in self.blocks for effect in block.effects}
         varying |= {c.owner for c in self.fixed if c.column.name}
         varying |= {name for name, parameter in model.parameters.items() if parameter.terms.offset.op != "const"}
@@ -165,6 +170,19 @@ class Parameters:
         self.fixed, self.residual = list(map(settled, self.fixed)), list(map(settled, self.residual))
         for block in self.blocks:
             block.settle(start, hold, bounds)
+
+    def _refuse_held_out_of_bounds(self, hold: Mapping[str, float], bounds: Mapping[str, Any]) -> None:
+        natural = {c.label: (c.name, c.transform.inverse) for c in self.fixed if c.label != c.name}
+
+        def by_name(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+            for key, value in given.items():
+                name, inverse = natural.get(key, (key, np.positive))
+                yield name, inverse(np.array(value))
+
+        limits = dict(by_name(bounds))
+        for name, value in by_name(hold):
+            if name in limits and abs(value - np.clip(value, *limits[name])) > 1e-12 * abs(value):
+                raise ModelError(f"{name} is held at {value:g}, outside its bounds. Change the value or the bounds.")
 
     def refuse_aliased(self) -> None:
         for name in self.model.parameters:
