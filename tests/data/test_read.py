@@ -154,6 +154,8 @@ def test_faults_name_the_cause(read_text, text, message):
 def test_encoding(tmp_path):
     (tmp_path / "old.csv").write_text("ID,UNIT\n1,µg\n", encoding="cp1252")
     assert read(tmp_path / "old.csv", encoding="cp1252")["UNIT"].tolist() == ["µg"]
+    with pytest.raises(DataError, match=r"^old\.csv: The text is not utf-8.*encoding='cp1252'"):
+        read(tmp_path / "old.csv")
 
 
 def workbook(path, **sheets):
@@ -190,11 +192,25 @@ def test_xlsx_with_two_data_sheets(tmp_path):
     assert read(path, sheet="pd")["DV"].tolist() == read(path, sheet=2)["DV"].tolist() == [3]
 
 
-def test_sas_transport(tmp_path):
-    pytest.importorskip("pyreadstat").write_xport(EXPECTED, str(tmp_path / "study.xpt"))
-    data = read(tmp_path / "study.xpt")
+@pytest.mark.parametrize(("name", "writer"), [("study.xpt", "write_xport"), ("study.sas7bdat", "write_sas7bdat")])
+def test_sas_files(tmp_path, name, writer):
+    write = getattr(pytest.importorskip("pyreadstat"), writer, None) or pytest.skip(f"needs pyreadstat's {writer}")
+    write(EXPECTED, str(tmp_path / name))
+    data = read(tmp_path / name)
     assert_plain(data)
     assert data["AMT"][1] == 0
+
+
+@pytest.mark.parametrize("name", ["bad.xlsx", "bad.xpt", "bad.sas7bdat"])
+def test_an_empty_or_damaged_binary_file_is_named(tmp_path, name):
+    pytest.importorskip("pyreadstat")
+    with pytest.raises(FileNotFoundError):
+        read(tmp_path / name)
+    whole = workbook(tmp_path / "good.xlsx", pk=[["ID", "DV"], [1, 2]]).read_bytes()
+    for content in (b"", PLAIN.encode(), whole[: len(whole) // 2], b"PK\5\6" + bytes(18)):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(DataError, match=f"^{name}: The file cannot be read.*export it again"):
+            read(tmp_path / name)
 
 
 @pytest.mark.parametrize("note", ["ok", '"two\nlines"'], ids=["in one go", "line by line"])

@@ -25,6 +25,23 @@ class Source(NamedTuple):
 
 def open_source(path: Path, encoding: str, sheet: str | int | None) -> Source:
     """Return the text of a file, whose suffix says what kind it is."""
+    path.open("rb").close()  # a missing or forbidden file is Python's usual error
+    try:
+        return _source(path, encoding, sheet)
+    except (DataError, ImportError, MemoryError):
+        raise
+    except UnicodeError as error:
+        raise DataError(
+            f"The text is not {encoding.removesuffix('-sig')} ({error}). Save it as UTF-8, or name its encoding, "
+            "such as encoding='cp1252' or 'utf-16'."
+        ) from None
+    except Exception as error:  # the libraries have no common error for a damaged file
+        raise DataError(
+            f"The file cannot be read ({error}). If it is empty, damaged or of another kind, export it again."
+        ) from None
+
+
+def _source(path: Path, encoding: str, sheet: str | int | None) -> Source:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xlsm"):
         return _worksheet(path, sheet)
