@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import ROLES, find_column, find_columns, find_with_aliases, group_codes
+from pynlmeode.data.columns import ROLES, find_column, find_with_aliases, group_codes
 from pynlmeode.data.events import read_events
 from pynlmeode.errors import DataError, DataWarning, warn
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
@@ -83,17 +83,22 @@ class Observations:
             )
             warn(message, DataWarning)
 
+    @cached_property
+    def _flags(self) -> tuple[str | None, str | None, NDArray]:
+        """The role (CENS, or else BLQ) and column that mark censored rows, and each row's mark."""
+        found = find_with_aliases(self.data, ["CENS", "BLQ"], self.model.columns)
+        for role, column in found.items():
+            return role, column, np.nan_to_num(self.columns.numbers(column))
+        return None, None, np.zeros(len(self.data))
+
     def _refuse_blank_censored(self) -> None:
         """To leave such rows out, as other blanks are, would bias the fit."""
-        if not len(self.missing):
-            return
-        flags = find_columns(self.data, ["CENS"], self.model.columns)
-        for column in (flags or find_with_aliases(self.data, ["BLQ"], self.model.columns)).values():
-            if len(rows := self.missing[np.nan_to_num(self.columns.numbers(column)[self.missing]) != 0]):
-                raise DataError(
-                    f"{column} marks {self.columns.place(rows)} as censored, but the response is blank. Put the "
-                    "limit of quantification in the response there, with CENS = 1."
-                )
+        _, column, flags = self._flags
+        if len(rows := self.missing[flags[self.missing] != 0]):
+            raise DataError(
+                f"{column} marks {self.columns.place(rows)} as censored, but the response is blank. Put the "
+                "limit of quantification in the response there, with CENS = 1."
+            )
 
     def _endpoints(self, optional: bool) -> NDArray:
         """Each row's position among the model's endpoints, or -1."""
@@ -171,26 +176,19 @@ class Observations:
         assert self.raw is not None
         model, raw = self.model, self.raw[rows]
         censoring, limit = np.zeros(len(rows), np.int64), np.full(len(rows), np.nan)
-        roles = find_columns(self.data, ["CENS", "LIMIT"], model.columns)
-        if "CENS" in roles:
-            flags = np.nan_to_num(self.columns.numbers(roles["CENS"])[rows])
-            if (bad := (flags != 0) & (np.abs(flags) != 1)).any():
+        role, column, flags = self._flags
+        flagged = flags[rows] != 0
+        if role == "CENS":
+            if (bad := flagged & (np.abs(flags[rows]) != 1)).any():
                 place = self.columns.place(rows[bad])
-                raise DataError(f"{roles['CENS']} must be 0, 1 (below DV) or -1 (above it) at {place}.")
-            censoring = flags.astype(np.int64)
-        elif model.lloq is None:
-            for column in find_with_aliases(self.data, ["BLQ"], model.columns).values():
-                if (flagged := np.nan_to_num(self.columns.numbers(column)[rows]) != 0).any():
-                    raise DataError(
-                        f"{column} marks {self.columns.place(rows[flagged])} as below the limit, which would be fitted "
-                        'as measurements. Give lloq=, or columns={"CENS": ...} if the response holds the limit there.'
-                    )
-        y = np.empty(len(rows))
-        limits = self.columns.numbers(roles["LIMIT"])[rows] if "LIMIT" in roles else None
+                raise DataError(f"{column} must be 0, 1 (below DV) or -1 (above it) at {place}.")
+            censoring = flags[rows].astype(np.int64)
+        y, bounding = np.empty(len(rows)), find_column(self.data, "LIMIT", model.columns)
+        limits = self.columns.numbers(bounding)[rows] if bounding else None
         for k, endpoint in enumerate(model.endpoints):
             own = self.endpoint[rows] == k
             if (lloq := by_endpoint(model.lloq, endpoint.key)) is not None:
-                below = own & (raw < lloq) & (censoring >= 0)
+                below = own & np.where(flagged, raw <= lloq, raw < lloq) & (censoring >= 0)
                 raw, censoring = np.where(below, lloq, raw), np.where(below, 1, censoring)
             y[own] = self.on_scale(endpoint, raw[own], rows[own])
             if limits is not None:
@@ -201,6 +199,11 @@ class Observations:
                 raise DataError(
                     f"Censoring needs a left side that rises with {endpoint.column}, such as its logarithm."
                 )
+        if (bad := flagged & (censoring == 0)).any():
+            raise DataError(
+                f"{column} marks {self.columns.place(rows[bad])} as below the limit, which would be fitted as "
+                'measurements. Give an lloq= that covers them, or columns={"CENS": ...} if the response is the limit.'
+            )
         if not np.isfinite(y).all():
             raise DataError(
                 f"The formula's left side is not finite at {self.columns.place(rows[~np.isfinite(y)])}; a logarithm "
