@@ -34,6 +34,7 @@ class Pd(Structure):
 
     correlated = True
     shared = False  # whether all effects have one SD
+    largest = 200  # effects; the basis has a square matrix for each parameter
 
     def __init__(self, value: str | Sequence[str] | ArrayLike | None = None, form: Any = None) -> None:
         if form is None:
@@ -58,6 +59,8 @@ class Pd(Structure):
 class PdSymm(Pd):
     """A general covariance matrix. Give a formula such as ``"ka + CL ~ 1"``, or a starting matrix and ``form=``."""
 
+    largest = 50
+
     def basis(self, size: int) -> NDArray:
         return np.eye(size * size).reshape(size, size, size, size)[np.tril_indices(size)]
 
@@ -76,6 +79,7 @@ class PdIdent(Pd):
 
     correlated = False
     shared = True
+    largest = 2000
 
     def basis(self, size: int) -> NDArray:
         return np.eye(size)[None]

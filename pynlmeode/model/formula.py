@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import ZERO, Expr, symbol
-from pynlmeode.model.parser import Parser, parse
+from pynlmeode.model.parser import MAX_CHARACTERS, Parser, parse
 
 MAX_FORMULA_CHARACTERS = 2000
 MAX_TERMS = 1000
@@ -38,6 +38,8 @@ class Terms:
 
 def split(text: str, sign: str) -> list[str]:
     """Split at ``sign`` outside brackets and quotes."""
+    if len(text) > MAX_CHARACTERS:
+        raise ModelError(f"A formula is longer than the limit of {MAX_CHARACTERS:,} characters.")
     parts, depth = [""], 0
     for piece in re.findall(f"{_QUOTED}|.", text, re.DOTALL):
         depth += (piece == "(") - (piece == ")")

@@ -104,6 +104,8 @@ class Coding:
         name, kind, x = factor.name, factor.kind, factor.expr
         if kind == "factor" or (kind == "column" and self._columns.is_text(x.value)):
             levels = self._levels(x, name, self._rows)
+            if len(levels) - reduced > MAX_COLUMNS:
+                raise ModelError(f"The factor {name} needs more than the limit of {MAX_COLUMNS} coefficients.")
             if reduced and len(levels) < 2:
                 raise DataError(f"The factor {name} has only the level {levels[0]!r}. Remove it from the formula.")
             return [(f"{name}[{'T.' * reduced}{text}]", level(x, text)) for text in levels[reduced:]]

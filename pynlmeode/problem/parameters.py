@@ -87,6 +87,11 @@ class Parameters:
                     raise ModelError(
                         f"random lists {min(twice)!r} twice." if effects else "A random formula has no terms."
                     )
+                if len(effects) > block.largest:
+                    raise ModelError(
+                        f"A {type(block).__name__} has {len(effects)} random effects; the limit is {block.largest}. "
+                        "For one effect on each level of a factor, make it a level of grouping."
+                    )
                 seen |= {effect.name for effect in effects}
                 yield Block(block, effects, level, suffix)
 

@@ -42,7 +42,7 @@ def regimen(
 
     A sample at the time of the first dose is taken just after it; at any later dose, just before: a trough.
     """
-    count, people = whole_number(count, "count"), _subjects(subjects, covariates)
+    count = whole_number(count, "count")
     if (count > 1 or steady_state) and not (isinstance(every, int | float | np.number) and 0 < every < np.inf):
         raise DataError("Repeated and steady-state doses need every=, the positive time between them.")
     if every is not None and count == 1 and not steady_state:
@@ -66,10 +66,12 @@ def regimen(
         raise DataError("An infusion's duration cannot be negative.")
     if steady_state and (len(doses) > 1 or (sampled < doses["TIME"].iloc[0]).any()):
         raise DataError("steady_state=True takes one repeated dose, and no sample before it.")
+    size = len(subjects) if isinstance(subjects, pd.DataFrame) else whole_number(subjects, "subjects")
+    if size * (count * len(doses) + len(sampled) * (1 if endpoints is None else len(endpoints))) > MAX_VALUES:
+        raise DataError(f"This regimen passes the limit of {MAX_VALUES:,} rows.")
+    people = _subjects(subjects if isinstance(subjects, pd.DataFrame) else pd.DataFrame(index=range(size)), covariates)
     if per is not None and per not in people.columns:
         raise DataError(f"per={per!r} is not a covariate. Give it as a keyword, or in the table of subjects.")
-    if len(people) * (count * len(doses) + len(sampled)) > MAX_VALUES:
-        raise DataError(f"This regimen passes the limit of {MAX_VALUES:,} rows.")
 
     shifts = np.repeat(np.arange(count) * (every or 0.0), len(doses))
     doses = doses.iloc[np.tile(np.arange(len(doses)), count)].reset_index(drop=True)
@@ -93,12 +95,7 @@ def regimen(
     return records
 
 
-def _subjects(subjects: int | pd.DataFrame, covariates: dict[str, Any]) -> pd.DataFrame:
-    table = (
-        subjects
-        if isinstance(subjects, pd.DataFrame)
-        else pd.DataFrame(index=range(whole_number(subjects, "subjects")))
-    )
+def _subjects(table: pd.DataFrame, covariates: dict[str, Any]) -> pd.DataFrame:
     try:
         table = table.assign(**covariates).reset_index(drop=True)
     except ValueError:

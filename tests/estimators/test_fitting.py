@@ -416,7 +416,9 @@ def test_flagged_rows_are_censored_at_their_endpoints_limit_or_refused():
     data = pd.DataFrame({"DVID": [1, 1, 1, 2, 2], "y": [1, 0, 1, 3, 4], "BLQ": [1, 1, 0, 1, 0]})
     model = pn.Model({1: "y ~ a", 2: "y ~ a"}, endpoint="DVID", start={"a": 2, "sigma": 1}, lloq={1: 1, 2: 3})
     error = stats.norm(2, 1)
-    assert pn.fit(model, data, max_iter=0).llf == pytest.approx(sum(error.logcdf([1, 1, 3])) + sum(error.logpdf([1, 4])))
+    assert pn.fit(model, data, max_iter=0).llf == pytest.approx(
+        sum(error.logcdf([1, 1, 3])) + sum(error.logpdf([1, 4]))
+    )
     for lloq in ({1: 1}, {1: 1, 2: 2.5}):
         with pytest.raises(pn.DataError, match="BLQ marks row 3"):
             pn.fit(model.update(lloq=lloq), data)
