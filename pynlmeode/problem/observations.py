@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import ROLES, find_column, find_with_aliases, group_codes
+from pynlmeode.data.columns import ROLES, Table, find_column, find_with_aliases, group_codes
 from pynlmeode.data.events import read_events
+from pynlmeode.data.files.censoring import blq_flags
 from pynlmeode.errors import DataError, DataWarning, warn
 from pynlmeode.model.expression import Expr, evaluate, names, symbol, walk
 from pynlmeode.model.model import Endpoint, Model, by_endpoint
@@ -84,12 +85,12 @@ class Observations:
             warn(message, DataWarning)
 
     @cached_property
-    def _flags(self) -> tuple[str | None, str | None, NDArray]:
+    def _flags(self) -> tuple[str, str | None, NDArray]:
         """The role (CENS, or else BLQ) and column that mark censored rows, and each row's mark."""
         found = find_with_aliases(self.data, ["CENS", "BLQ"], self.model.columns)
-        for role, column in found.items():
-            return role, column, np.nan_to_num(self.columns.numbers(column))
-        return None, None, np.zeros(len(self.data))
+        if "CENS" in found:
+            return "CENS", found["CENS"], np.nan_to_num(self.columns.numbers(found["CENS"]))
+        return "BLQ", found.get("BLQ"), blq_flags(Table(self.data, self.subject, found))
 
     def _refuse_blank_censored(self) -> None:
         """To leave such rows out, as other blanks are, would bias the fit."""

@@ -412,8 +412,9 @@ def test_refit_keeps_the_choices_and_leaves_the_defaults_free(base):
     assert pn.refit(base, lloq=1).method == "laplace"
 
 
-def test_flagged_rows_are_censored_at_their_endpoints_limit_or_refused():
-    data = pd.DataFrame({"DVID": [1, 1, 1, 2, 2], "y": [1, 0, 1, 3, 4], "BLQ": [1, 1, 0, 1, 0]})
+@pytest.mark.parametrize("flags", [[1, 1, 0, 1, np.nan], ["Y", "Y", "N", "Y", "."]])
+def test_flagged_rows_are_censored_at_their_endpoints_limit_or_refused(flags):
+    data = pd.DataFrame({"DVID": [1, 1, 1, 2, 2], "y": [1, 0, 1, 3, 4], "BLQ": flags})
     model = pn.Model({1: "y ~ a", 2: "y ~ a"}, endpoint="DVID", start={"a": 2, "sigma": 1}, lloq={1: 1, 2: 3})
     error = stats.norm(2, 1)
     assert pn.fit(model, data, max_iter=0).llf == pytest.approx(

@@ -18,7 +18,7 @@ Limit = float | str | Mapping[Any, float] | None
 _BELOW = re.compile(r"<? *(BLQ|BQL|BLOQ|BLLOQ)|< *(LLOQ|LOQ|LLQ)", re.IGNORECASE)
 _ABOVE = re.compile(r">? *(ALQ|AQL|ALOQ)|> *(ULOQ|ULQ)", re.IGNORECASE)
 _BOUND = re.compile(r"(?:[A-Z]{3,4} *)?\(?([<>≤≥])=? *([^()]+)\)?")
-_FLAGS = {"Y": 1, "YES": 1, "TRUE": 1, "BLQ": 1, "BQL": 1, "N": 0, "NO": 0, "FALSE": 0}
+_FLAGS = {"Y": 1, "YES": 1, "TRUE": 1, "BLQ": 1, "BQL": 1, "N": 0, "NO": 0, "FALSE": 0, "": 0, ".": 0}
 
 
 def split_censored(data: pd.DataFrame, column: str, notation: Notation) -> NDArray[np.float64]:
@@ -40,7 +40,7 @@ def split_censored(data: pd.DataFrame, column: str, notation: Notation) -> NDArr
 
 def censor(table: Table, side: NDArray[np.float64], lloq: Limit, log: Log) -> None:
     """Add the rows that a BLQ column flags to `side`, fill in their limits, and write the CENS column."""
-    flagged = _flagged(table) & (table.filled("EVID") == 0)
+    flagged = blq_flags(table) & (table.filled("EVID") == 0)
     given = table.values("CENS")
     flagged &= (side == 0) & (given != 1)  # those already have their limit
     if not (flagged.any() or side.any()):
@@ -85,7 +85,8 @@ def censor(table: Table, side: NDArray[np.float64], lloq: Limit, log: Log) -> No
     log.notes.append(f"Censored responses are marked in {column}, and {table.roles['DV']} holds their limit.")
 
 
-def _flagged(table: Table) -> NDArray[np.bool_]:
+def blq_flags(table: Table) -> NDArray[np.bool_]:
+    """Mark the rows that a BLQ column flags, with numbers or words."""
     if "BLQ" not in table.roles:
         return np.zeros(len(table.data), dtype=bool)
     flags = each(table.data[table.roles["BLQ"]], lambda text: _FLAGS.get(text.upper(), to_number(text)), absent=0)
