@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import Table, distinct, series, to_number
+from pynlmeode.data.columns import Columns, Table, distinct, find_columns, series, to_number
 
 MAX_ADDL = 1_000_000
 
@@ -80,6 +81,27 @@ def read_doses(table: Table, evid: NDArray[np.float64], states: Sequence[str]) -
     rate[placebo] = 0.0
     ss[ss == 3] = 1
     return Doses(dose, amt, rate, ii, addl.astype(np.int64), ss.astype(np.int64), _compartments(table, dose, states))
+
+
+def refuse_unread_routes(table: Table, doses: Doses, columns: Columns) -> None:
+    """Other programs give a dose's duration and route in columns that, if ignored, would leave plain boluses."""
+    stated, given = {role.upper() for role in columns}, doses.amt > 0
+    found = find_columns(table.data, ("TINF", "DUR", "ADM"), columns)
+    unread = Table(table.data, table.subject, found)
+    for role in () if "TINF" in {*stated, *table.roles} else ("TINF", "DUR"):
+        if role in found and pd.api.types.is_numeric_dtype(series(table.data, found[role])):
+            unread.refuse(
+                given & (doses.rate == 0) & (unread.filled(role) > 0),
+                f"Column {found[role]!r} gives a duration to a dose that would be a bolus",
+                f"Pass columns={{'TINF': {found[role]!r}}} for an infusion, or columns={{'TINF': None}} for a bolus.",
+            )
+    if "ADM" in found and "CMT" not in {*stated, *table.roles}:
+        routes = distinct(series(table.data, found["ADM"]))[0]
+        unread.refuse(
+            given & (routes != routes[given.argmax()]),
+            f"The doses differ in {found['ADM']}, but would all enter the first state",
+            f"Pass columns={{'CMT': {found['ADM']!r}}} if it numbers the dosed states, or else columns={{'CMT': None}}.",
+        )
 
 
 def _check_ranges(

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.data.columns import Columns, Table, find_columns, group_codes
-from pynlmeode.data.doses import no_doses, not_whole, read_doses
+from pynlmeode.data.doses import no_doses, not_whole, read_doses, refuse_unread_routes
 from pynlmeode.errors import DataError
 
 SAME_ROW = ("dose_first", "observe_first", "dose_only")
@@ -62,6 +62,7 @@ def read_events(
     evid, mdv = _flags(table)
     if states:
         doses = read_doses(table, evid, states)
+        refuse_unread_routes(table, doses, columns)
         reset = evid >= 3
         time = _ordered_time(table, codes, reset)
     else:

@@ -148,7 +148,7 @@ class Observations:
                 )
             return
         for role in ("DVID", "CMT") if model.states else ("DVID",):
-            column = find_column(self.data, role, model.columns)
+            column = find_with_aliases(self.data, [role], model.columns).get(role)
             if column is None:
                 continue
             codes, labels = self.columns.codes(symbol(column))

@@ -127,6 +127,13 @@ def test_infusion_duration_becomes_a_rate():
         events(data | {"RATE": [-2, 0, 0]}, columns={"TINF": "TINF"})
 
 
+def test_other_programs_routes_can_be_mapped_or_switched_off():
+    data = {"TIME": [0, 1], "AMT": [100, 10], "DUR": [4, 0], "ADM": [2, 1]}
+    assert_fields(events(data, columns={"TINF": "DUR", "CMT": "ADM"}), rate=[25, 0], cmt=[1, 0])
+    assert_fields(events(data, columns={"TINF": None, "CMT": None}), rate=[0, 0], cmt=[0, 0])
+    assert_fields(events(data | {"RATE": [25, 0], "CMT": [2, 1]}), rate=[25, 0], cmt=[1, 0])
+
+
 def test_placebo_is_an_empty_bolus():
     assert_fields(events({"TIME": [0], "EVID": [1], "AMT": [0], "RATE": [-2]}), dose=[1], rate=[0])
 

@@ -294,6 +294,10 @@ def test_refusals(changes, options, message):
     [
         (lambda d: d.assign(DVID=1 + d.index % 2), "endpoint="),
         (lambda d: d.assign(CMT=np.where(d.EVID, 1, 1 + d.index % 2)), "endpoint="),
+        (lambda d: d.assign(YTYPE=1 + d.index % 2), 'endpoint="YTYPE"'),
+        (lambda d: d.assign(ADM=d.EVID * (1 + d.ID % 2)), "differ in ADM.*'CMT': 'ADM'"),
+        (lambda d: d.assign(dur=d.EVID * 0.5), "'dur' gives a duration.*'TINF': 'dur'"),
+        (lambda d: d.assign(RATE=0, TINF=d.EVID * 0.5), "'TINF' gives a duration"),
         (lambda d: d.assign(BLQ=1 * (d.DV < 1)), "lloq="),
         (lambda d: d.assign(CENS=2), "CENS must be"),
         (lambda d: d.assign(SIM=d.index % 2), "SIM"),
