@@ -14,6 +14,7 @@ from pynlmeode.backend.kernels.engine import DOSE, GATHER, JUMP, REFRESH, RESET,
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ONE, ZERO, Expr, evaluate, names, symbol
+from pynlmeode.model.parser import suggest
 from pynlmeode.problem.observations import Observations
 
 
@@ -106,6 +107,8 @@ class Schedule:
 
     def _fill(self, name: str, how: str, fresh: NDArray) -> None:
         """Fill the gaps in a column by its own rule, within each stretch of time."""
+        if name not in self.columns.data.columns and name not in (used := self.model.data_names()):
+            raise ModelError(f"interpolation names {name!r}, which is not a column.{suggest(name, used)}")
         if name not in self.columns.data.columns or not (self.columns.codes(symbol(name))[0] < 0).any():
             return
         events, stretch = self.observations.events, np.cumsum(fresh)
@@ -182,6 +185,12 @@ class Schedule:
                     )
                 modelled.append(lines[kind][state] if len(rows) else ZERO)
             fraction, lag = lines["f"].get(state, ONE), lines["alag"].get(state, ZERO)
+            if "TINF" in events.roles and fraction is not ONE and len(rows := events.row[doses[own & (rates > 0)]]):
+                raise ModelError(
+                    f"f({state}) would change the duration that {events.roles['TINF']} gives at "
+                    f"{self.columns.place(rows)}. To keep the duration, use RATE = -2 and dur({state}); to keep the "
+                    "rate, give it in RATE."
+                )
             found[state] = Dosing(fraction, lag, modelled[0], modelled[1], bool(rates[own].any()))
         return found
 

@@ -87,6 +87,12 @@ def test_covariates_that_vary_in_time(solver, how, area):
     assert amounts("d/dt(x) = c", with_gaps, solver, interpolation={"c": how})[-1] == pytest.approx(area)
 
 
+@pytest.mark.parametrize("how", ["next", "previous", "linear"])
+def test_a_misspelt_column_in_interpolation_is_refused(how):
+    with pytest.raises(pn.ModelError, match="'crcl', which is not a column.*'CRCL'"):
+        amounts("d/dt(x) = CRCL", records(times=[0, 2], CRCL=[1, 3]), interpolation={"crcl": how})
+
+
 def test_lag_is_read_at_the_dose_row_and_bioavailability_as_the_dose_enters():
     data = records({"TIME": 0, "AMT": 10}, times=[1, 3], c=[2, 5, 0.5])
     assert amounts("d/dt(x) = 0\nalag(x) = c\nf(x) = c", data) == pytest.approx([0, 5])
@@ -176,6 +182,7 @@ def test_degarelix_typical_predictions(reference):
         (DECAY + "alag(x) = -k", {}, "negative"),
         (DECAY, {"RATE": -2}, r"no line dur\(x\)"),
         (DECAY, {"RATE": -1}, r"no line rate\(x\)"),
+        (DECAY + "f(x) = 0.5", {"TINF": 2}, "would change the duration"),
         ("d/dt(x) = -k * x^2", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = 1 - k * x", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = -k * x * t", {"SS": 1, "II": 5}, "depend on the time"),
