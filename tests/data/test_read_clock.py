@@ -1,6 +1,6 @@
 import pytest
 
-from pynlmeode.errors import DataError, DataWarning
+from pynlmeode.errors import DataError
 
 
 def test_clock_times_count_from_each_subjects_first_row(read_text):
@@ -46,8 +46,12 @@ def test_a_numeric_time_beside_a_date(read_text):
 
 
 def test_clock_times_without_an_id(read_text):
-    with pytest.warns(DataWarning, match="no ID column"):
-        assert read_text("TIME,DV\n8:00,1\n9:30,2\n")["TIME"].tolist() == [0, 1.5]
+    assert read_text("TIME,DV,WT\n8:00,1,70\n9:30,2,70\n")["TIME"].tolist() == [0, 1.5]
+    text = "Rat,TIME\n1,8:00\n2,9:30\n"
+    with pytest.raises(DataError, match=r"no ID column.*'Rat'"):
+        read_text(text)
+    assert read_text(text, columns={"ID": "Rat"})["TIME"].tolist() == [0, 0]
+    assert read_text(text, columns={"ID": None})["TIME"].tolist() == [0, 1.5]
 
 
 @pytest.mark.parametrize(

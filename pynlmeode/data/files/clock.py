@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pynlmeode.data.columns import Columns, Table, group_codes
 from pynlmeode.data.files.cells import Notation, each, is_text
 from pynlmeode.data.files.log import Log
+from pynlmeode.errors import DataError
 
 DATE_ORDERS = {"DATE": "mdy", "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
 
@@ -61,6 +62,13 @@ def elapsed_hours(table: Table, notation: Notation, columns: Columns, order: str
         hours = table.values("TIME")
     else:
         return
+    if not table.subject and "ID" not in {key.upper() for key in columns}:
+        for name in table.data.columns:
+            if name not in table.roles.values() and table.data[name].nunique() > 1:
+                raise DataError(
+                    f"Clock times count from each subject's first row, but there is no ID column. If {name!r} or "
+                    "another tells the subjects apart, pass columns={'ID': ...}; for one subject, columns={'ID': None}."
+                )
     subject = group_codes(table.data, table.subject)
     if role:
         days = _days(table, role, order)
@@ -77,13 +85,7 @@ def elapsed_hours(table: Table, notation: Notation, columns: Columns, order: str
         )
     # Rounding lets 8:10 to 20:10 be exactly 12, so that a sample ties with a repeated dose as it should.
     table.data[column] = _since_first(hours, subject).round(10)
-    if table.subject:
-        log.notes.append(f"{column} is in hours since each subject's first row.")
-    else:
-        log.cautions.append(
-            f"There is no ID column, so {column} is in hours since the file's first row. "
-            "If there are several subjects, pass columns={'ID': ...}."
-        )
+    log.notes.append(f"{column} is in hours since each subject's first row.")
 
 
 def _clock_part(text: str) -> str:
