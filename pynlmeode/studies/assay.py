@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.data.columns import find_column, find_with_aliases, numeric
-from pynlmeode.errors import DataWarning, ModelError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import Expr, dependents, evaluate, leaves, symbol
 from pynlmeode.model.model import Endpoint, by_endpoint
 from pynlmeode.model.variance import FITTED
@@ -185,18 +183,11 @@ class Assay:
             if not len(known) or not np.isnan(limits[own]).any():
                 continue
             if len(known) > 1:
-                warnings.warn(
+                raise DataError(
                     f"{endpoint.qualified(endpoint.column)} has several limits of quantification {known[:5].tolist()}, "
-                    "and some rows do not show theirs. They take their subject's, or else the widest. "
-                    f"Give each row's in a column {role}.",
-                    DataWarning,
-                    stacklevel=2,
+                    f"and some rows do not show theirs. Give each row's in a column {role}."
                 )
-                subject = np.zeros(len(observations.data), np.int64)
-                subject[observations.events.row] = observations.events.subject
-                by_subject = pd.Series(limits[own]).groupby(subject[self.rows[own]])
-                limits[own] = by_subject.ffill().fillna(by_subject.bfill())
-            limits[own & np.isnan(limits)] = known[0 if side > 0 else -1]
+            limits[own & np.isnan(limits)] = known[0]
         return limits
 
     @property

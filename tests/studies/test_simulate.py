@@ -132,10 +132,10 @@ def test_censoring_in_the_data_is_applied_afresh_also_to_a_new_design():
     assert not free["CENS"].any()
 
 
-def test_limits_that_differ_come_from_a_column_or_with_a_warning():
+def test_limits_that_differ_must_come_from_a_column():
     data = visits(2).assign(DV=[12, 12, 12, 9, 12, 12, 12, 5], CENS=[0, 0, 0, 1] * 2)
-    with pytest.warns(pn.DataWarning, match="column LLOQ"):
-        assert wide(pn.simulate(LINE, data, 2000, 1), width=8).min(axis=0).tolist() == [9] * 4 + [5] * 4
+    with pytest.raises(pn.DataError, match="column LLOQ"):
+        pn.simulate(LINE, data)
     limits = [8, 8, 8, 9, 6, 6, 6, 5]
     assert wide(pn.simulate(LINE, data.assign(LLOQ=limits), 2000, 1), width=8).min(axis=0).tolist() == limits
 
@@ -188,6 +188,7 @@ def test_system_noise_is_an_ornstein_uhlenbeck_process():
     ("arguments", "options", "message"),
     [
         ((THEOPH, pn.regimen(1, [1])), {}, r"needs a value for sigma, sd\(ka\)"),
+        ((LINE.update(fixed="a ~ WT"), visits(2).assign(WT=70)), {}, r"needs a value for a\.WT"),
         ((LINE,), {}, "needs a design"),
         ((visits(1), LINE), {}, "Model or a Fit"),
         ((LINE, visits(1), 0), {}, "whole number"),
