@@ -178,6 +178,7 @@ def test_likelihoods_on_different_scales_are_not_tested():
         ({"strata": "HEAVY"}, 'for kind="case"'),
         ({"kind": "case", "strata": "TIME"}, "constant within a subject"),
         ({"kind": "case", "strata": "ID"}, "has one subject"),
+        ({"kind": "case", "models": {"scaled": THEOPH.update(fixed="V ~ scale(Wt)")}}, r"cannot take scale\(Wt\)"),
         ({"covarience": None}, "covariance"),
         ({"n_jobs": 0}, "n_jobs must"),
     ],

@@ -79,5 +79,17 @@ class Cases:
         return frame
 
 
+def refuse_learnt_terms(model: Model) -> None:
+    """Resampling would centre such terms anew, so that each replicate's coefficients meant something else."""
+    formulas = [parameter.terms for parameter in model.parameters.values()]
+    formulas += [terms for level in model.levels for block in level.blocks for terms in block.terms.values()]
+    for factor in (factor for terms in formulas for term in terms.terms for factor in term):
+        if factor.kind in ("scale", "center", "poly"):
+            raise ModelError(
+                f'kind="case" cannot take {factor.name}, whose centre would differ in each replicate. '
+                "State the centre, as in I(WT - 70) or poly(WT - 70, 2, raw=TRUE)."
+            )
+
+
 def replicate(sampler: Parametric | Cases, seed: int, number: int) -> pd.DataFrame:
     return sampler.draw(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,))))

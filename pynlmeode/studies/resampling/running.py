@@ -21,7 +21,7 @@ from pynlmeode.results.frames import frame_to_plain
 from pynlmeode.studies.arguments import column_names, whole_number
 from pynlmeode.studies.resampling.arms import Arm, Method, Record, make_arms, run_arms
 from pynlmeode.studies.resampling.checkpoint import Checkpoint
-from pynlmeode.studies.resampling.replicates import Cases, Parametric, replicate
+from pynlmeode.studies.resampling.replicates import Cases, Parametric, refuse_learnt_terms, replicate
 from pynlmeode.studies.resampling.study import Study
 
 MAX_REPLICATES = 1_000_000
@@ -71,6 +71,9 @@ def bootstrap(
         methods = "laplace" if sampler.censors and methods != "agq" else methods
     example = source.data if isinstance(source, Fit) and data is None else draw(1)
     arms = make_arms(source, models, methods, options, example)
+    if kind == "case":
+        for arm in arms:
+            refuse_learnt_terms(arm.model)
 
     done: dict[int, list[Record]] = {}
     if folder:
