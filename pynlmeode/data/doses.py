@@ -100,7 +100,7 @@ def refuse_unread_routes(table: Table, doses: Doses, columns: Columns) -> None:
         unread.refuse(
             given & (routes != routes[given.argmax()]),
             f"The doses differ in {found['ADM']}, but would all enter the first state",
-            f"Pass columns={{'CMT': {found['ADM']!r}}} if it numbers the dosed states, or else columns={{'CMT': None}}.",
+            f"Pass columns={{'CMT': {found['ADM']!r}}} if it numbers the dosed states, or columns={{'CMT': None}}.",
         )
 
 

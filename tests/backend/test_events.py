@@ -89,13 +89,64 @@ def test_covariates_that_vary_in_time(solver, how, area):
 
 @pytest.mark.parametrize("how", ["next", "previous", "linear"])
 def test_a_misspelt_column_in_interpolation_is_refused(how):
-    with pytest.raises(pn.ModelError, match="'crcl', which is not a column.*'CRCL'"):
+    with pytest.raises(pn.ModelError, match=r"'crcl', which is not a column.*'CRCL'"):
         amounts("d/dt(x) = CRCL", records(times=[0, 2], CRCL=[1, 3]), interpolation={"crcl": how})
 
 
 def test_lag_is_read_at_the_dose_row_and_bioavailability_as_the_dose_enters():
     data = records({"TIME": 0, "AMT": 10}, times=[1, 3], c=[2, 5, 0.5])
     assert amounts("d/dt(x) = 0\nalag(x) = c\nf(x) = c", data) == pytest.approx([0, 5])
+
+
+def test_duration_is_read_as_the_dose_enters():
+    data = records({"TIME": 0, "AMT": 12, "RATE": -2}, times=[1, 3], c=[1, 2, 4])
+    assert amounts("d/dt(x) = 0\nalag(x) = 2\ndur(x) = c", data) == pytest.approx([0, 3])
+
+
+def test_covariates_count_on_doses_and_other_events():
+    data = records({"TIME": 1, "AMT": 10}, {"TIME": 3, "EVID": 2}, times=[0, 6], c=[9, 1, 2, 4])
+    assert amounts("d/dt(x) = c", data) == pytest.approx([0, 10 + 1 + 2 * 2, 15 + 3 * 4])
+
+
+def left(amount, *times):
+    """Of boluses at these times, at time 10 under DECAY."""
+    return amount * np.exp(-0.1 * (10 - np.array(times))).sum()
+
+
+ENDLESS = np.arange(0, -900, -3)
+UNDER_WAY = {"TIME": -4, "AMT": 50, "RATE": 10, "II": 6, "ADDL": 1}  # infuses from -4 to 1, and from 2 to 7
+RULES = {
+    "repeats are lagged beyond II": ("alag(x) = 5", [{"AMT": 1, "II": 2, "ADDL": 3}], left(1, 5, 7, 9)),
+    "a lagged dose enters before a tied row": ("alag(x) = 10", [{"AMT": 1}], 1),
+    "F and lag are the dosed state's": (
+        "d/dt(y) = 0\nf(y) = 0.5\nalag(y) = 3",
+        [{"AMT": 1, "CMT": 1}, {"AMT": 1, "CMT": 2}],
+        left(1, 0),
+    ),
+    "repeats do not reset": ("", [{"AMT": 1, "EVID": 4, "II": 3, "ADDL": 2}], left(1, 0, 3, 6)),
+    "a reset does not wait for the lag": ("alag(x) = 11", [{"TIME": -20, "AMT": 9}, {"AMT": 1, "EVID": 4}], 0),
+    "repeats do not restore steady state": (
+        "",
+        [{"AMT": 1, "SS": 1, "II": 3, "ADDL": 2}, {"TIME": 1, "AMT": 7}],
+        left(1, *ENDLESS, 3, 6) + left(7, 1),
+    ),
+    "SS=1 cancels all": ("", [UNDER_WAY, {"AMT": 1, "SS": 1, "II": 3}], left(1, *ENDLESS)),
+    "SS=2 cancels nothing": (
+        "",
+        [UNDER_WAY, {"AMT": 1, "SS": 2, "II": 3}],
+        left(1, *ENDLESS) + left(100, 1, 7) - left(100, -4, 2),
+    ),
+    "a constant infusion has no F or lag": ("f(x) = 0.5\nalag(x) = 2", [{"RATE": 3, "SS": 1}], left(30, 0)),
+    "nor has a modelled one": ("f(x) = 0.5\nalag(x) = 2\nrate(x) = 3", [{"RATE": -1, "SS": 1}], left(30, 0)),
+}
+
+
+@SOLVERS
+@pytest.mark.parametrize("rule", RULES)
+def test_dosing_rules_against_superposition(rule, solver):
+    text, doses, expected = RULES[rule]
+    data = records(*({"TIME": 0, "AMT": 0} | dose for dose in doses), times=[10])
+    assert amounts(DECAY + text, data, solver) == pytest.approx([expected], rel=1e-6)
 
 
 def test_the_time_column_is_the_time():

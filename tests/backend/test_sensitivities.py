@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pynlmeode as pn
-from tests.models import differences, random_equations, records, regimen, seam_for, start_of
+from tests.models import ORAL, differences, random_equations, records, regimen, seam_for, start_of
 
 
 def assert_derivatives(model, data, solver="auto", tolerance=2e-5):
@@ -72,6 +72,28 @@ def test_switches_that_depend_on_parameters(slope, solver):
 def test_derivatives_of_functions(mean):
     model = pn.Model(f"DV ~ {mean}", random="a + b ~ 1", start={"a": 0.7, "b": 1.3}, error=pn.VarExp(0.1))
     assert_derivatives(model, records(times=range(5), DV=1.0, x=[0, 0.3, 1, 2, 5]), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["auto", "explicit"])
+@pytest.mark.parametrize("ka", [0.08, 0.08 + 1e-10])
+def test_derivatives_at_equal_rates(ka, solver):
+    model = pn.Model("DV ~ cp", ORAL, random="ka + CL ~ 1", transform="log", start={"ka": ka, "CL": 0.8, "V": 10})
+    assert_derivatives(model, records({"TIME": 0, "AMT": 320}, times=[0.3, 6, 40], DV=1.0), solver)
+
+
+@pytest.mark.parametrize("driver", ["cp^g", "max(cp, 0)^g", "ifelse(cp > 0, cp^g, 0)"])
+@pytest.mark.parametrize("g", [0.7, 2.5])
+def test_derivatives_of_a_power_of_an_empty_state(driver, g):
+    start = {"ka": 1.2, "CL": 3, "V": 10, "g": g}
+    model = pn.Model(f"DV ~ 1 + {driver}", ORAL, random="CL + g ~ 1", transform="log", start=start)
+    assert_derivatives(model, records({"TIME": 1, "AMT": 30}, times=[0, 1, 2, 6], DV=1.0))
+
+
+def test_names_that_other_tools_reserve_have_their_own_derivatives():
+    start = {"gamma": 0.7, "beta": 1.2, "lambda": 0.3, "E": 2, "e": 1.5, "I": 0.9, "S": 3, "N": 2, "Q": 4, "pi": 0.5}
+    text = "d/dt(x) = -lambda * x^gamma + beta * E^e / (I + S * N) + Q * pi"
+    model = pn.Model("DV ~ x", text, random="E + I + pi ~ 1", transform="log", start=start)
+    assert_derivatives(model, records({"TIME": 0, "AMT": 3}, times=[1, 4], DV=1.0))
 
 
 def test_a_subject_does_not_depend_on_its_neighbours_or_on_threads():

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import pynlmeode as pn
 from pynlmeode.data import check, read
 from pynlmeode.errors import DataError, DataWarning
 
@@ -244,3 +245,15 @@ def test_a_damaged_file_gives_a_table_or_a_data_error(tmp_path):
         except DataError:
             outcomes.add(DataError)
     assert outcomes == {pd.DataFrame, DataError}
+
+
+def test_a_monolix_file_predicts_as_its_closed_form(read_text):
+    data = read_text("id;time;amount;tinf;adm;y;ytype\nA-1;0;8;4;2;0.5;2\nA-1;1;5;.;1;2.1;2\nA-1;3;.;.;.;4.9;1\n")
+    model = pn.Model(
+        {1: "y ~ a", 2: "y ~ b"},
+        "d/dt(a) = 0; d/dt(b) = 0",
+        endpoint="ytype",
+        columns={"AMT": "amount", "CMT": "adm"},
+        same_row="observe_first",
+    )
+    assert pn.predict(model, data).tolist() == pytest.approx([0, 2, 5])

@@ -13,7 +13,7 @@ from scipy import integrate, optimize, stats
 
 import pynlmeode as pn
 from pynlmeode.backend.system import compiled
-from tests.models import ORAL, THEOPH, theoph, theoph_nlme
+from tests.models import ORAL, THEOPH, records, theoph, theoph_nlme
 
 EVERY_METHOD = pytest.mark.parametrize("method", ["focei", "foce", "fo", "laplace", "agq", "lb"])
 
@@ -274,6 +274,9 @@ def test_profile_of_every_kind_of_parameter():
         ({"hold": {"sd(V)": 0}, "bounds": {"sd(V)": (0.1, None)}}, {}, "held at 0, outside"),
         ({"hold": {"sigma": 2}, "bounds": {"sigma": (0, 1)}}, {}, "sigma is held at 2, outside"),
         ({"error": "proportional"}, {}, r"rows 1, 13, 25.*combined"),
+        ({"error": pn.VarPower(0.5)}, {}, r"rows 1, 13, 25.*combined"),
+        ({"formula": "log(DV + 1) ~ log(cp)"}, {}, r"rows 1, 13, 25"),
+        ({"equations": ORAL.replace("- CL * cp", "+ CL * cp^2")}, {"max_iter": 0}, r"ID 1.*at time .*CL = 2\.7"),
         ({"formula": "log(DV) ~ log(cp)"}, {}, "positive response"),
         ({"equations": ORAL + "y = 2 * k", "start": {"k": 1}}, {}, "'k' does not affect"),
         ({"equations": ORAL + "f(depot) = Wt", "start": {"Wt": 1}}, {}, "both a parameter and a column"),
@@ -346,7 +349,7 @@ def test_a_damaged_engine_cache_does_no_harm(tmp_path):
     code = "import pynlmeode as pn, pandas as pd; print(pn.predict(pn.Model('y ~ 2 * x'), pd.DataFrame({'x': [4]}))[0])"
 
     def run():
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PATH": ""}  # and no compiler or R
         return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
 
     assert "compiling" in run().stderr
@@ -427,3 +430,76 @@ def test_flagged_rows_are_censored_at_their_endpoints_limit_or_refused(flags):
     for lloq in ({1: 1}, {1: 1, 2: 2.5}):
         with pytest.raises(pn.DataError, match="BLQ marks row 3"):
             pn.fit(model.update(lloq=lloq), data)
+
+
+def test_a_restart_keeps_the_random_effects_and_mdv_only_the_prediction():
+    one = records({"TIME": 0, "EVID": 4, "AMT": 1}, times=[1, 2])
+    data = pd.concat([one, one], ignore_index=True).assign(DV=[0, 3, 4, 0, 5, 99], MDV=[1, 0, 0, 1, 0, 1])
+    model = pn.Model("DV ~ a * x", "d/dt(x) = 0", random="a ~ 1", start={"a": 2, "sd(a)": 1, "sigma": 1})
+    fit = pn.fit(model, data, max_iter=0)
+    assert fit.llf == pytest.approx(stats.multivariate_normal([2] * 3, 1 + np.eye(3)).logpdf([3, 4, 5]))
+    assert fit.table().TIME.tolist() == [0, 1, 2] * 2
+    assert fit.table().IPRED.dropna().tolist() == pytest.approx([2 + 6 / 4] * 4)
+
+
+def test_subjects_with_no_dose_one_sample_or_tied_samples():
+    data = pd.DataFrame(
+        {"ID": [1, 2, 2, 3, 3, 3], "TIME": [5, 0, 1, 0, 2, 2], "AMT": [0, 2, 0, 1, 0, 0], "DV": [0.5, 0, 3, 0, 1, 4]}
+    )
+    model = pn.Model("DV ~ a * x", "d/dt(x) = 0", random="a ~ 1", start={"a": 2, "sd(a)": 1, "sigma": 1})
+    exact = stats.norm.logpdf([0.5, 3], [0, 4], [1, 5**0.5]).sum()
+    exact += stats.multivariate_normal([2, 2], 1 + np.eye(2)).logpdf([1, 4])
+    assert pn.fit(model, data, max_iter=0).llf == pytest.approx(exact)
+
+
+def test_an_empty_cell_of_two_factors_is_named():
+    data = theoph()
+    data = data.assign(A=np.where(data.ID > 4, "b", "a"), B=np.where(data.ID % 4 + (data.ID > 4) * 9 < 2, "y", "x"))
+    with pytest.raises(pn.DataError, match=r"CL\.A\[T\.b\]:B\[T\.y\] cannot be estimated: it is zero on every row"):
+        pn.fit(THEOPH.update(fixed="CL ~ A * B"), data)
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_an_estimate_that_cannot_leave_its_start_is_flagged(method):
+    model = pn.Model("y ~ a + b * min(x, top)", random="a ~ 1", start={"a": 3, "b": 1, "top": 1000})
+    with pytest.warns(pn.ConvergenceWarning, match="does not determine top"):
+        assert np.isnan(pn.fit(model, lines(), method).bse["top"])
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_a_step_to_where_the_solution_explodes_is_rejected(method):
+    times = np.linspace(0, 1, 12)
+    data = records(times=times, DV=1 / (1 - 0.97 * times) + 0.05 * (-1) ** np.arange(12))
+    oracle = optimize.least_squares(lambda k: 1 / (1 - k * times) - data.DV, 0.96, bounds=(0, 0.999)).x[0]
+    fit = pn.fit(pn.Model("DV ~ x", "d/dt(x) = k * x^2; x(0) = 1", start={"k": 0.5}), data, method)
+    assert fit.params["k"] == pytest.approx(oracle, rel=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(
+    "column", ["TIME", "AMT", "RATE", "TINF", "EVID", "MDV", "CMT", "II", "ADDL", "SS", "DV", "CENS", "Wt", "AGE", "W"]
+)
+def test_a_cell_that_is_not_finite_is_refused_or_is_a_blank_zero(column, value):
+    model = THEOPH.update(
+        equations=ORAL + "f(depot) = exp(-AGE)", fixed="CL ~ Wt", error=pn.VarFixed("~ W"), start={"sigma": 1}
+    )
+    data = theoph().query("ID < 3").assign(AGE=0.1, W=1.0)
+    data = data.assign(**{column: 1.0 * data.get(column, 0)})
+    row = 0 if column in ("RATE", "TINF", "CMT", "II", "ADDL", "SS", "AGE") else 3
+    damaged = data.assign(**{column: data[column].mask(data.index == row, value)})
+    if np.isnan(value) and data.at[row, column] == 0:
+        assert pn.fit(model, damaged, max_iter=0).ofv == pn.fit(model, data, max_iter=0).ofv
+    elif np.isnan(value) and column == "DV":
+        with pytest.warns(pn.DataWarning, match=r"row 3 \(ID 1\)"):
+            assert pn.fit(model, damaged, max_iter=0).nobs == 21
+    else:
+        with pytest.raises(pn.DataError, match=rf"row {row} \(ID 1\)"):
+            pn.fit(model, damaged, max_iter=0)
+
+
+@pytest.mark.parametrize("method", ["focei", "lb"])
+def test_one_subject_cannot_show_variation_between_subjects(method):
+    data = theoph().query("ID == 3")
+    with pytest.warns(pn.ConvergenceWarning, match=r"At zero: sd\(CL\)"):
+        fit = pn.fit(THEOPH.update(random="CL ~ 1"), data, method)
+    assert dict(fit.params) == pytest.approx(dict(pn.fit(THEOPH.update(random=None), data).params), abs=1e-3)

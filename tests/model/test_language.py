@@ -114,6 +114,7 @@ def test_a_long_or_much_reused_expression_costs_only_its_size():
     ("changes", "message"),
     [
         ({"start": {"Cl": 1}}, "'Cl' is not used"),
+        ({"start": {"t": 1}}, "it is the time"),
         ({"fixed": "cp ~ 1"}, "defined name"),
         ({"fixed": ["CL ~ 1", "CL ~ WT"]}, "two formulas"),
         ({"fixed": "CL ~ __import__('os')"}, "unknown function"),

@@ -38,6 +38,8 @@ def test_new_data_reuses_the_coding(fit):
     part = data[data.ID == "s4"].assign(ARM="<a>").drop(columns="DV")
     for level in (0, 1):
         pd.testing.assert_series_equal(fit.predict(part, level), fit.predict(level=level)[part.index])
+    reordered = data.assign(ARM=data.ARM.cat.reorder_categories(["<a>", "b"]))
+    pd.testing.assert_series_equal(fit.predict(reordered), fit.predict())
     stranger = part.assign(ID="new")
     assert fit.predict(stranger).isna().all()
     pd.testing.assert_series_equal(fit.predict(stranger, 0), fit.predict(part, 0))

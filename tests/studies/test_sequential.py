@@ -87,6 +87,13 @@ def test_the_pd_data_cannot_touch_the_pk_fit(rats, approach):
     assert second.estimates.estimate["Emax"] > 1.2 * first.estimates.estimate["Emax"]
 
 
+@pytest.mark.filterwarnings("ignore:The covariance of CL")
+def test_subjects_match_by_label_not_by_position(rats):
+    backwards = pn.fit(PK, rats[rats.DVID != 2].sort_values("ID", ascending=False, kind="stable"))
+    reused, usual = (pn.sequential.fit(pk, PD, rats, "IPP") for pk in (backwards, PK))
+    assert reused.pd.ofv == pytest.approx(usual.pd.ofv, abs=0.01)
+
+
 @pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("equations", "start"),
@@ -112,7 +119,8 @@ def test_a_reused_fit_with_covariates_and_occasions_drives_a_pd_state(equations,
         fixed="CL ~ log(WT / 70)",
         random={"ID": pn.PdDiag("CL + V ~ 1"), "OCC": "CL ~ 1"},
         transform="log",
-        start={"CL": 3, "V": 10, "sd(CL)": 0.3, "sd(V)": 0.3, "sd(CL | OCC)": 0.2, "sigma": 0.05},
+        start={"CL": 3, "V": 10, "sd(CL)": 0.3, "sd(V)": 0.3, "sd(CL | OCC)": 0.2, "sigma": 0.05}
+        | {"CL.log(WT / 70)": 0.75},
     )
     start = start | {"E0": 10, "C50": 3, "sd(E0)": 0.2, "sigma": 0.3}
     effect = pn.Model("DV ~ effect", equations, random="E0 ~ 1", transform="log", start=start)
