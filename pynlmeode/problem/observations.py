@@ -194,6 +194,7 @@ class Observations:
             y[own] = self.on_scale(endpoint, raw[own], rows[own])
             if limits is not None:
                 limit[own] = self.on_scale(endpoint, limits[own], rows[own])
+                self._refuse_passed_limit(*(values[own & (censoring == 0)] for values in (rows, raw, limits)))
             if censoring[own].any() and np.any(
                 self.on_scale(endpoint, raw[own] + 1e-6 * np.abs(raw[own]), rows[own]) < y[own]
             ):
@@ -213,6 +214,14 @@ class Observations:
         if limits is not None and (bad := np.where(censoring < 0, limit <= y, limit >= y) & (censoring != 0)).any():
             raise DataError(f"LIMIT must lie beyond the censoring limit in DV at {self.columns.place(rows[bad])}.")
         return y, censoring, np.where(np.isfinite(limit), limit, np.nan)
+
+    def _refuse_passed_limit(self, rows: NDArray, raw: NDArray, limits: NDArray) -> None:
+        """A row's side of LIMIT says whether that is a floor or a ceiling, and one value cannot be both."""
+        if (both := np.isin(limits, limits[raw >= limits]) & (raw < limits)).any():
+            raise DataError(
+                f"No measurement can pass LIMIT, yet some are above it and {self.columns.place(rows[both])} below. "
+                "Censor the rows that pass it, or leave LIMIT blank."
+            )
 
     def on_scale(self, endpoint: Endpoint, raw: NDArray, rows: NDArray) -> NDArray:
         """The formula's left side at these rows, with ``raw`` in place of the response column."""

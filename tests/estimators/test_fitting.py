@@ -302,6 +302,7 @@ def test_refusals(changes, options, message):
         (lambda d: d.assign(dur=d.EVID * 0.5), "'dur' gives a duration.*'TINF': 'dur'"),
         (lambda d: d.assign(RATE=0, TINF=d.EVID * 0.5), "'TINF' gives a duration"),
         (lambda d: d.assign(BLQ=1 * (d.DV < 1)), "lloq="),
+        (lambda d: d.assign(LIMIT=0, DV=d.DV.mask(d.index == 13, -0.1)), r"pass LIMIT.*row 13 \(ID 2\)"),
         (lambda d: d.assign(CENS=2), "CENS must be"),
         (lambda d: d.assign(SIM=d.index % 2), "SIM"),
         (lambda d: d.drop(columns="ID"), "grouping column|goes back"),
