@@ -191,6 +191,13 @@ class Schedule:
                     f"{self.columns.place(rows)}. To keep the duration, use RATE = -2 and dur({state}); to keep the "
                     "rate, give it in RATE."
                 )
+            amount = events.roles.get("AMT")
+            later = lag is not ZERO or events.addl[doses[own]].any()
+            if later and amount in names([fraction, *modelled]) and amount not in self.model.interpolation:
+                raise ModelError(
+                    f"The doses into {state} depend on {amount}, but a lagged or repeated dose would read it from a "
+                    "later row. Use a column that holds the amount on every row."
+                )
             found[state] = Dosing(fraction, lag, modelled[0], modelled[1], bool(rates[own].any()))
         return found
 

@@ -233,6 +233,8 @@ def test_degarelix_typical_predictions(reference):
         (DECAY + "alag(x) = -k", {}, "negative"),
         (DECAY, {"RATE": -2}, r"no line dur\(x\)"),
         (DECAY, {"RATE": -1}, r"no line rate\(x\)"),
+        (DECAY + "f(x) = 1 / (1 + AMT)\nalag(x) = 1", {}, "depend on AMT"),
+        (DECAY + "f(x) = 1 / (1 + AMT)", {"II": 2, "ADDL": 1}, "depend on AMT"),
         (DECAY + "f(x) = 0.5", {"TINF": 2}, "would change the duration"),
         ("d/dt(x) = -k * x^2", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = 1 - k * x", {"SS": 2, "II": 5}, "only for linear"),
