@@ -23,6 +23,7 @@ ALIASES = {
     "LLOQ": ("LOQ",),
 }
 MISSING = frozenset({"", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
+USUAL_CODES = (-99, -999, -9999)  # for a missing number
 
 # Role -> column. None says that no column has the role, whatever the columns are called.
 Columns = Mapping[str, str | None]

@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import Columns, Table, find_with_aliases, listing, show, to_number
+from pynlmeode.data.columns import USUAL_CODES, Columns, Table, find_with_aliases, listing, show, to_number
 from pynlmeode.data.events import Events, read_events
 from pynlmeode.data.files.log import Log
-
-_USUAL_CODES = (-99, -999, -9999)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,7 +141,7 @@ def _notes(table: Table, events: Events) -> list[str]:
     if "BLQ" in roles and "CENS" not in roles:
         notes.append(f"A fit does not read the column {roles['BLQ']!r}. pn.read turns such flags into CENS.")
     for name, values in data.select_dtypes("number").items():
-        if (coded := values.isin(_USUAL_CODES).to_numpy()).any():
+        if (coded := values.isin(USUAL_CODES).to_numpy()).any():
             code = show(values.iloc[coded.argmax()])
             notes.append(f"{name} is {code} on {table.tell(coded)}. If that means missing: pn.read(missing=[{code}]).")
     return notes

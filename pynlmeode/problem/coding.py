@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.expression import ONE, ZERO, Expr, level, mul, names, symbol
+from pynlmeode.model.expression import ONE, ZERO, Expr, level, mul, names, symbol, walk
 from pynlmeode.model.formula import Factor, Terms
 from pynlmeode.problem.columns import Columns
 
@@ -109,6 +109,9 @@ class Coding:
             if reduced and len(levels) < 2:
                 raise DataError(f"The factor {name} has only the level {levels[0]!r}. Remove it from the formula.")
             return [(f"{name}[{'T.' * reduced}{text}]", level(x, text)) for text in levels[reduced:]]
+        if not any(node.op in ("lt", "le", "eq", "level") for node in walk([x])):  # a test may be handling the code
+            for column in filter(self._columns.data.columns.__contains__, names([x])):
+                self._columns.refuse_missing_code(column, self._rows)
         if kind in ("column", "numeric"):
             return [(name, x)]
         if kind == "raw_poly":

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import numeric, place
+from pynlmeode.data.columns import USUAL_CODES, numeric, place
 from pynlmeode.errors import DataError
 from pynlmeode.model.expression import Expr, evaluate, label, names, symbol
 from pynlmeode.model.parser import suggest
@@ -85,6 +85,16 @@ class Columns:
                 f"or write factor({name}) if these are categories."
             )
         return True
+
+    def refuse_missing_code(self, name: str, rows: NDArray) -> None:
+        """A -99 in a column with no other negative value is no measurement."""
+        values = self.numbers(name)[rows]
+        negative = values[values < 0]
+        if len(negative) and np.isin(negative, USUAL_CODES).all():
+            raise DataError(
+                f"Column {name!r} is {negative[0]:g} at {self.place(rows[values < 0])}, which looks like a code for "
+                f"missing. Replace it, or declare it with pn.read(..., missing=[{negative[0]:g}])."
+            )
 
     def require(self, expr: Expr, rows: NDArray, values: NDArray, what: str) -> NDArray:
         """Give back ``values``, the expression at these rows, if all are finite."""

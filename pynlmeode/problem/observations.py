@@ -188,6 +188,8 @@ class Observations:
         limits = self.columns.numbers(bounding)[rows] if bounding else None
         for k, endpoint in enumerate(model.endpoints):
             own = self.endpoint[rows] == k
+            if own.any():
+                self.columns.refuse_missing_code(endpoint.column, rows[own & ~flagged])
             if (lloq := by_endpoint(model.lloq, endpoint.key)) is not None:
                 below = own & np.where(flagged, raw <= lloq, raw < lloq) & (censoring >= 0)
                 raw, censoring = np.where(below, lloq, raw), np.where(below, 1, censoring)

@@ -303,6 +303,7 @@ def test_refusals(changes, options, message):
         (lambda d: d.assign(RATE=0, TINF=d.EVID * 0.5), "'TINF' gives a duration"),
         (lambda d: d.assign(BLQ=1 * (d.DV < 1)), "lloq="),
         (lambda d: d.assign(LIMIT=0, DV=d.DV.mask(d.index == 13, -0.1)), r"pass LIMIT.*row 13 \(ID 2\)"),
+        (lambda d: d.assign(DV=d.DV.mask(d.index == 4, -99)), r"'DV' is -99 at row 4 \(ID 1\).*missing=\[-99\]"),
         (lambda d: d.assign(CENS=2), "CENS must be"),
         (lambda d: d.assign(SIM=d.index % 2), "SIM"),
         (lambda d: d.drop(columns="ID"), "grouping column|goes back"),
@@ -504,3 +505,12 @@ def test_one_subject_cannot_show_variation_between_subjects(method):
     with pytest.warns(pn.ConvergenceWarning, match=r"At zero: sd\(CL\)"):
         fit = pn.fit(THEOPH.update(random="CL ~ 1"), data, method)
     assert dict(fit.params) == pytest.approx(dict(pn.fit(THEOPH.update(random=None), data).params), abs=1e-3)
+
+
+def test_a_code_for_missing_is_no_covariate_unless_the_formula_handles_it():
+    data = pd.DataFrame({"x": [1, 2, -99], "y": [1, 2, 3]})
+    model = pn.Model("y ~ a", fixed="a ~ x", start=[0, 1])
+    with pytest.raises(pn.DataError, match="'x' is -99 at row 2"):
+        pn.fit(model, data)
+    assert pn.predict(model.update(fixed="a ~ ifelse(x < 0, 7, x)"), data).tolist() == [1, 2, 7]
+    assert pn.predict(model, data.assign(x=[-1, 2, -99])).tolist() == [-1, 2, -99]
