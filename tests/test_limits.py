@@ -120,7 +120,14 @@ def test_sizes_past_the_limits_are_refused(tmp_path):
     assert json.loads(done.stdout) == []
 
 
+def test_derivatives_are_counted_before_they_are_made():
+    effects = " + ".join(f"b{k}" for k in range(200))
+    model = pn.Model("y ~ " + "sin(" * 50 + effects + ")" * 50, random=pn.PdDiag(f"{effects} ~ 1"))
+    with pytest.raises(pn.ModelError, match="limit of 2,000,000 operations"):
+        pn.fit(model, pd.DataFrame({"ID": [1, 2], "y": 1.0}), max_iter=0)
+
+
 def test_generated_code_past_its_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("pynlmeode.backend.codegen.MAX_OPERATIONS", 20)  # the real one takes long to reach
-    with pytest.raises(pn.ModelError, match="limit of 20 operations"):
+    monkeypatch.setattr("pynlmeode.backend.codegen.MAX_OPERATIONS", 20)
+    with pytest.raises(pn.ModelError, match=r"limit of .* operations"):
         evaluate(LINE.update(formula="y ~ " + "sin(" * 9 + "a" + ")" * 9), 3)

@@ -15,18 +15,18 @@ from numba import config
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
+from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import Expr, walk
 
 X, INPUTS, CONSTANTS, OUT = "%x", "%u", "%c", "%out"
-MAX_OPERATIONS = 2_000_000
 Place = tuple[str, int]
 
 _V, _I, _B = f"<{LANES} x double>", f"<{LANES} x i64>", f"<{LANES} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = ("sqrt", "floor")
-_LIBM = ("sin", "cos", "atan", "expm1", "log1p", "erfc")
+_LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")
 
 
 @cache
@@ -162,7 +162,7 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
         stores.setdefault(expr, []).append(row)
     nodes = walk(stores, places.__contains__)
     if len(nodes) > MAX_OPERATIONS:
-        raise ModelError(f"The model's derivatives need more than the limit of {MAX_OPERATIONS:,} operations.")
+        raise ModelError(TOO_LARGE)
     for node in nodes:
         if node in places:
             array, row = places[node]

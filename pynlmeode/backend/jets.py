@@ -12,9 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
 
+from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import ONE, ZERO, Expr, apply, constant, mul, rebuild, substitute, symbol, walk
 from pynlmeode.model.functions import absolute, exp, ifelse, less, log
 
+MAX_OPERATIONS = 2_000_000
+TOO_LARGE = f"The model's derivatives need more than the limit of {MAX_OPERATIONS:,} operations. Simplify it."
 Key = tuple[int, ...]
 Jet = dict[Key, Expr]
 
@@ -59,7 +62,9 @@ def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis, fi
     ``final`` jets have only the operations that code is generated for. Others can be differentiated again.
     """
     jets: dict[Expr, Jet] = {}
-    for node in walk(roots, seeds.__contains__):
+    nodes = walk(roots, seeds.__contains__)
+    _refuse_huge(nodes, seeds, basis)
+    for node in nodes:
         if node in seeds:
             jets[node] = seeds[node]
         elif not node.args or node.op == "level":
@@ -67,6 +72,21 @@ def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis, fi
         else:
             jets[node] = _jet(node, [jets[arg] for arg in node.args], basis, final)
     return [jets[root] for root in roots]
+
+
+def _refuse_huge(nodes: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis) -> None:
+    """Count the components before making any: each takes an operation or more."""
+    if len(nodes) * (1 + basis.directions) * (1 + basis.random) <= MAX_OPERATIONS:
+        return
+    along: dict[Expr, int] = {}  # a bit for each direction
+    total = 0
+    for node in nodes:
+        own = (1 << key[0] for key in seeds[node] if key) if node in seeds else (along.get(a, 0) for a in node.args)
+        along[node] = bits = reduce(int.__or__, own, 0)
+        count, random = bits.bit_count(), (bits % (1 << basis.random)).bit_count()
+        total += 1 + count + random * count - random * (random - 1) // 2
+    if total > MAX_OPERATIONS:
+        raise ModelError(TOO_LARGE)
 
 
 def jacobian(roots: Sequence[Expr], variables: Sequence[Expr]) -> list[list[Expr]]:
@@ -172,6 +192,8 @@ _SLOPES: dict[str, Callable[[Expr], Expr]] = {
     "exp": exp,
     "expm1": exp,
     "log": lambda x: 1 / x,
+    "log2": lambda x: (1 / math.log(2)) / x,
+    "log10": lambda x: (1 / math.log(10)) / x,
     "log1p": lambda x: 1 / (1 + x),
     "sqrt": lambda x: 0.5 * _reciprocal_or_zero(apply("sqrt", x)),
     "sin": lambda x: apply("cos", x),

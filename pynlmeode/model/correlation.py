@@ -42,6 +42,7 @@ class Cor(Structure):
         raise NotImplementedError
 
     def scalars(self, spacing: float, last: int) -> list[Scalar]:
+        """The parameters, with their starts."""
         defaults = self.defaults(spacing, last)
         starts = self.value or [start for _, start in defaults.values()]
         if len(starts) != len(defaults):
@@ -66,6 +67,7 @@ class Cor(Structure):
         return self.at(distance, values)
 
     def distance(self, difference: NDArray) -> NDArray:
+        """Between observations whose positions differ by this, with the coordinates on the last axis."""
         return np.abs(difference[..., 0])
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.formula import parameter_formulas
+from pynlmeode.model.expression import ZERO
+from pynlmeode.model.formula import one_grouping, parameter_formulas
 from pynlmeode.model.structure import Structure
 
 
@@ -42,9 +43,12 @@ class Pd(Structure):
         self.value = None if value is None else np.atleast_2d(np.array(value, dtype=float)).tolist()
         self.form = form
         self.terms, self.groups = parameter_formulas(form, type(self).__name__)
+        if any(terms.offset is not ZERO for terms in self.terms.values()):
+            raise ModelError("offset() means nothing in a formula of random effects. Put it in fixed.")
 
     @property
     def blocks(self) -> list[Pd]:
+        """The independent parts."""
         return [self]
 
     def basis(self, size: int) -> NDArray:
@@ -113,7 +117,7 @@ class PdBlocked(Pd):
             raise ModelError("pd_class must be PdSymm, PdDiag, PdIdent or PdCompSymm, or one of them for each block.")
         given = [block if isinstance(block, Pd) else kinds[key](block) for block, key in zip(value, keys, strict=True)]
         self.value = [part for block in given for part in block.blocks]
-        self.groups = max((block.groups for block in given), key=len)
+        self.groups = one_grouping([block.groups for block in given], "PdBlocked")
 
     @property
     def blocks(self) -> list[Pd]:

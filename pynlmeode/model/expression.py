@@ -29,6 +29,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select": lambda test, a, b: np.where(np.isnan(test), np.nan, np.where(test != 0, a, b)),
     "exp": np.exp,
     "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
     "sqrt": np.sqrt,
     "sin": np.sin,
     "cos": np.cos,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import ZERO, Expr, symbol
@@ -15,6 +16,7 @@ MAX_FORMULA_CHARACTERS = 2000
 MAX_TERMS = 1000
 _KINDS = {"factor": "factor", "C": "factor"}
 _KINDS |= {kind: kind for kind in ("poly", "scale", "center", "offset")}
+_CALL = "\ue000"  # marks a call's place while the terms are expanded
 _QUOTED = r"`[^`]*`|\"[^\"]*\"|'[^']*'"
 
 
@@ -57,6 +59,17 @@ def group_names(groups: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(part.strip("`") for part in split(split(groups.strip().removeprefix("~"), "|")[-1], "/"))
 
 
+def one_grouping(groupings: Sequence[tuple[str, ...]], where: str) -> tuple[str, ...]:
+    """The groups after the bars of formulas that share a level."""
+    stated = list(dict.fromkeys(filter(None, groupings)))
+    if len(stated) > 1:
+        raise ModelError(
+            f"{where} is grouped both by {'/'.join(stated[0])} and by {'/'.join(stated[1])}. Give each level its own "
+            'entry, outermost first, as in random={"ID": "CL + V ~ 1", "OCC": "CL ~ 1"}.'
+        )
+    return stated[0] if stated else ()
+
+
 def parameter_formulas(formulas: str | Sequence[str], where: str) -> tuple[dict[str, Terms], tuple[str, ...]]:
     """Each parameter's terms from formulas such as ``"ka + V ~ log(WT) | ID"``, and the groups after the bar."""
     found: dict[str, Terms] = {}
@@ -65,7 +78,7 @@ def parameter_formulas(formulas: str | Sequence[str], where: str) -> tuple[dict[
         if not isinstance(formula, str) or len(sides := split(formula, "~")) != 2:
             raise ModelError(f'{where} takes formulas such as "ka + V ~ 1" or "CL ~ log(WT / 70)", not {formula!r}.')
         right, *bar = split(sides[1], "|")
-        groups = group_names(bar[0]) if bar else groups
+        groups = one_grouping([groups, *map(group_names, bar)], where)
         parser = Parser(sides[0], where)
         while True:
             token = parser.name()
@@ -91,26 +104,70 @@ def one_sided(form: str, where: str) -> tuple[list[str], tuple[str, ...]]:
 def terms(text: str, where: str) -> Terms:
     if text == "1":
         return Terms()
-    from formulaic import Formula
-    from formulaic.errors import FormulaicError
-
     _refuse_huge(text, where)
-    try:
-        expanded = list(Formula(text.replace("as.factor(", "factor(")))  # type: ignore[call-overload]
-        factors = [[f for f in term.factors if f.expr != "1"] for term in expanded]
-    except (FormulaicError, SyntaxError, TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"{where}: cannot read the terms {text!r}. {cause}") from None
+    bare, calls = _without_calls(text.replace("as.factor(", "factor("))
+    # formulaic would rewrite a call as Python, whose precedence is not R's. It only gives the names.
+    named = {_call_name(call): call for call in calls}
+    keys = list(named)
+    factors = [
+        [f for f in term if f.expr != "1"]
+        for term in _expand(bare.format(*(f"`{_CALL}{keys.index(_call_name(call))}`" for call in calls)), text, where)
+    ]
+
+    def factor(expr: str, method: str) -> Factor:
+        if expr.startswith(_CALL):
+            return _call(name := keys[int(expr[1:])], named[name], where)
+        if method != "lookup":
+            raise ModelError(f"{where}: {expr} is not a term. Put arithmetic inside I(), as in I(WT / 70).")
+        return Factor(expr, "column", symbol(expr))
+
     found, offset = [], ZERO
     for term in factors:
-        parsed = tuple(_factor(f.expr, f.eval_method.value, where) for f in term)
-        if not any(factor.kind == "offset" for factor in parsed):
+        parsed = tuple(factor(f.expr, f.eval_method.value) for f in term)
+        if not any(one.kind == "offset" for one in parsed):
             found.append(parsed)
         elif len(parsed) == 1:
             offset += parsed[0].expr
         else:
             raise ModelError(f"{where}: offset() cannot be part of an interaction in {text!r}.")
     return Terms(tuple(found), offset)
+
+
+def _expand(formula: str, text: str, where: str) -> list[Any]:
+    from formulaic import Formula
+    from formulaic.errors import FormulaicError
+
+    try:
+        return [list(term.factors) for term in Formula(formula)]  # type: ignore[attr-defined,union-attr]
+    except (FormulaicError, SyntaxError, TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"{where}: cannot read the terms {text!r}. {cause}") from None
+
+
+def _without_calls(text: str) -> tuple[str, list[str]]:
+    """A template with ``{}`` for each outermost call, and those calls."""
+    calls: list[str] = []
+    template, depth = "", 0
+    for piece in re.findall(rf"{_QUOTED}|[^\W\d][\w.]*\s*\(|[\w.]+|.", text, re.DOTALL):
+        if not depth and len(piece) > 1 and piece.endswith("("):
+            template, calls = template + "{}", [*calls, ""]
+        elif not depth:
+            template += piece.replace("{", "{{").replace("}", "}}")
+            continue
+        calls[-1] += piece
+        depth += piece.endswith("(") - (piece == ")")
+    return template, calls
+
+
+@lru_cache(maxsize=256)
+def _call_name(call: str) -> str:
+    """The call with formulaic's spacing, or as it stands if that cannot read it."""
+    power = re.sub(rf"({_QUOTED})|\^", lambda match: match[1] or "**", call)
+    try:
+        name = _expand(power, call, "")[-1][0].expr
+    except ModelError:
+        return call
+    return name if power == call else name.replace(" ** ", " ^ ")
 
 
 def _refuse_huge(text: str, where: str) -> None:
@@ -134,14 +191,13 @@ def _term_bound(text: str) -> int:
     return _term_bound(text[1:-1]) if text[:1] + text[-1:] == "()" else 1
 
 
-def _factor(text: str, method: str, where: str) -> Factor:
-    if method == "lookup":
-        return Factor(text, "column", symbol(text))
-    if method == "literal":
-        raise ModelError(f"{where}: the number {text} is not a term. Put arithmetic inside I(), as in I(WT / 70).")
+def _call(name: str, text: str, where: str) -> Factor:
     head, _, rest = text.partition("(")
+    head = head.strip()
     if head not in _KINDS:
-        return Factor(text, "numeric", parse(text, where))
+        return Factor(name, "numeric", parse(text, where))
+    if not rest.endswith(")"):
+        raise ModelError(f"{where}: the bracket in {text!r} is never closed.")
     first, *options = (option.replace(" ", "") if i else option for i, option in enumerate(split(rest[:-1], ",")))
     kind, degree = _KINDS[head], 1
     for option in options:
@@ -154,4 +210,4 @@ def _factor(text: str, method: str, where: str) -> Factor:
                 f"{where}: {head}() does not take {option!r}. To order a factor's levels, make its column a "
                 "pandas Categorical."
             )
-    return Factor(text, kind, parse(first, where), degree)
+    return Factor(name, kind, parse(first, where), degree)

@@ -92,8 +92,7 @@ def _unary(op: str) -> Callable[[Expr], Expr]:
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{op: _unary(op) for op in ("exp", "sqrt", "sin", "cos", "atan", "floor", "expm1", "log1p", "expit", "lgamma")},
     "log": lambda x, base=None: log(x) if base is None else log(x) / log(base),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
+    **{op: _unary(op) for op in ("log2", "log10")},
     "logit": lambda p: log(p / (1 - p)),
     "plogis": _unary("expit"),
     "pnorm": lambda x: 0.5 * apply("erfc", -x / math.sqrt(2)),
@@ -134,6 +133,8 @@ _NUMPY = {
     **{ufunc: OPERATORS[token] for token, (ufunc, _) in _OPERATOR_NAMES.items()},
     "absolute": absolute,
     "arctan": FUNCTIONS["atan"],
+    "ceil": FUNCTIONS["ceiling"],
+    "clip": lambda x, low, high: minimum(maximum(x, low), high),
     "gammaln": FUNCTIONS["lgamma"],
     "maximum": maximum,
     "minimum": minimum,
@@ -177,7 +178,8 @@ def _traced(operation: Any, *operands: Any) -> Traced:
 
 for _token, (_, _method) in _OPERATOR_NAMES.items():
     setattr(Traced, f"__{_method}__", lambda a, b, f=OPERATORS[_token]: _traced(f, a, b))
-    setattr(Traced, f"__r{_method}__", lambda a, b, f=OPERATORS[_token]: _traced(f, b, a))
+    if _token[0] not in "<>=!":  # Python mirrors the comparisons itself
+        setattr(Traced, f"__r{_method}__", lambda a, b, f=OPERATORS[_token]: _traced(f, b, a))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,19 @@ from __future__ import annotations
 
 from pynlmeode.errors import ModelError
 
+__all__ = [
+    "compartments",
+    "effect_compartment",
+    "emax",
+    "infusion",
+    "linear_elimination",
+    "michaelis_menten",
+    "oral",
+    "pool",
+    "transit",
+    "turnover",
+]
+
 
 def _lines(*lines: str) -> str:
     return "".join(f"{line}\n" for line in lines if line)
@@ -73,6 +86,7 @@ def effect_compartment() -> str:
 
 
 def _saturation(driver: str, half: str, hill: bool) -> str:
+    driver = driver if driver.isidentifier() else f"({driver})"
     return f"{driver}^gamma / ({half}^gamma + {driver}^gamma)" if hill else f"{driver} / ({half} + {driver})"
 
 

@@ -18,7 +18,7 @@ from pynlmeode.model.correlation import Cor
 from pynlmeode.model.covariance import Pd, PdSymm
 from pynlmeode.model.equations import Equations
 from pynlmeode.model.expression import Expr, label, names
-from pynlmeode.model.formula import Terms, group_names, parameter_formulas
+from pynlmeode.model.formula import Terms, group_names, one_grouping, parameter_formulas
 from pynlmeode.model.functions import Function
 from pynlmeode.model.parser import Call, Parser, suggest
 from pynlmeode.model.transforms import TRANSFORMS, Transform
@@ -197,6 +197,8 @@ class Model:
         if isinstance(self.random, Mapping):
             levels = [pd if isinstance(pd, Pd) else PdSymm(pd) for pd in self.random.values()]
             named = tuple(self.random)
+            for name, pd in zip(named, levels, strict=True):
+                one_grouping([(name,), pd.groups[-1:]], f"random[{name!r}]")
         else:
             levels = (
                 [] if self.random is None else [self.random if isinstance(self.random, Pd) else PdSymm(self.random)]

@@ -34,6 +34,7 @@ class Prior:
                 raise ModelError(f"{type(self).__name__}'s {name} must be a {kind} number, not {value!r}.")
 
     def form(self) -> Shape:
+        """The density, in the one family that the sampler knows."""
         raise NotImplementedError
 
 

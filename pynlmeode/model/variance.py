@@ -55,6 +55,7 @@ class Var(Structure):
         return self.value, self.fixed
 
     def scalar(self, name: str, stratum: str | None, strata: Sequence[str | None]) -> Scalar:
+        """One parameter of one stratum, with its start and whether it is held."""
         start, fixed = (self._pick(given, stratum, strata) for given in self.given(name))
         transform, default = self.parameters[name]
         value = next((float(value) for value in (fixed, start, default) if value is not None), None)
@@ -69,6 +70,7 @@ class Var(Structure):
         return by_label.get(stratum)  # type: ignore[arg-type]
 
     def expression(self, context: Context) -> Expr:
+        """The function on every row, stratum by stratum."""
         strata: Mapping[Any, Expr] = context.strata(self.groups) if self.groups else {None: ONE}
         result = ZERO
         for stratum, indicator in strata.items():

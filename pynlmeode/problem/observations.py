@@ -158,7 +158,7 @@ class Observations:
             if role == "CMT":  # one compartment for each subject may only tell the route of dosing
                 pure = ~np.isin(rows[telling], events.row[events.dose]) if differ.any() else telling[telling]
                 differ = (np.diff(kinds[pure]) != 0) & (np.diff(subjects[pure]) == 0)
-            if differ.any() and not self._chooses_by_row(column):
+            if differ.any() and not self._chooses_by_row(column, rows[telling], kinds):
                 found = [labels[code] for code in np.unique(kinds)]
                 raise DataError(
                     f"The observations differ in {column} ({', '.join(found[:6])}), but the model has one "
@@ -166,11 +166,14 @@ class Observations:
                     "drop the column if they all measure the same thing."
                 )
 
-    def _chooses_by_row(self, column: str) -> bool:
-        """Whether the one formula already tells the rows apart: by this column, or by testing another for equality."""
+    def _chooses_by_row(self, column: str, rows: NDArray, kinds: NDArray) -> bool:
+        """Whether the one formula already tells the kinds apart: by this column, or by testing others that do."""
         mean = self.model.endpoints[0].mean
-        tested = names(node for node in walk([mean]) if node.op in ("eq", "level"))
-        return column in names([mean]) or any(name in self.data.columns for name in tested)
+        tested = [name for name in names(n for n in walk([mean]) if n.op in ("eq", "level")) if name in self.data]
+        if column in names([mean]) or not tested:
+            return column in names([mean])
+        seen = self.data[tested].iloc[rows].astype(str).set_axis(range(len(tested)), axis=1).assign(kind=kinds)
+        return not seen.drop_duplicates().duplicated(list(range(len(tested)))).any()
 
     def response(self, rows: NDArray) -> tuple[NDArray, NDArray, NDArray]:
         """At these rows, on the formula's scale: the value or limit, the censoring (1 below, -1 above), and LIMIT."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.expression import ONE
+from pynlmeode.model.expression import ONE, ZERO
 from pynlmeode.model.parser import suggest
 from pynlmeode.model.transforms import ATANH, FOLDED, IDENTITY, LOG, Transform
 from pynlmeode.problem.blocks import Block, Effect
@@ -139,7 +139,7 @@ class Parameters:
         self._refuse_held_out_of_bounds(hold, bounds)
         varying = {effect.parameter for block in self.blocks for effect in block.effects}
         varying |= {c.owner for c in self.fixed if c.column.name}
-        varying |= {name for name, parameter in model.parameters.items() if parameter.terms.offset.op != "const"}
+        varying |= {name for name, parameter in model.parameters.items() if parameter.terms.offset is not ZERO}
 
         scales = noise_scales(model)
 

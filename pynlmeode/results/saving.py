@@ -99,7 +99,9 @@ def save(
 def load(path: str | PathLike[str]) -> tuple[Problem, Settings, Estimate]:
     with Path(path).open("rb") as raw:
         try:
-            content = json.loads(gzip.GzipFile(fileobj=raw).read(MAX_BYTES))
+            if len(text := gzip.GzipFile(fileobj=raw).read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES:,} bytes")
+            content = json.loads(text)
             if content["format"] <= FORMAT:
                 return _rebuild(content)
             newer = f"{path} was saved by pynlmeode {content['pynlmeode']}, in a newer format. Upgrade to read it."

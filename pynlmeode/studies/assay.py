@@ -27,6 +27,8 @@ _INVERSES: dict[str, tuple[Callable[..., NDArray], ...]] = {
     "neg": (np.negative,),
     "log": (np.exp,),
     "log1p": (np.expm1,),
+    "log2": (np.exp2,),
+    "log10": (lambda y: 10.0**y,),
     "exp": (np.log,),
     "expm1": (np.log1p,),
     "sqrt": (lambda y: np.maximum(y, 0) ** 2,),

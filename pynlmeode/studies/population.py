@@ -16,10 +16,9 @@ MAX_TRIES = 1000  # for one draw that keeps to the bounds and is a correlation m
 
 
 def model_theta(problem: Problem, random: bool, error: bool) -> NDArray:
-    """theta from ``start`` and ``hold``. No coefficient or SD is made up; correlations that are left out are 0."""
+    """theta from ``start`` and ``hold``. No SD that is needed is made up; correlations that are left out are 0."""
     parameters = problem.parameters
-    theta = given_theta(parameters, problem.used)
-    missing = [c.name for c in parameters.fixed if c.owner in problem.used and np.isnan(c.value)]
+    theta, missing = given_theta(parameters, problem.used), []
     for k, c in enumerate(parameters.free[parameters.n_fixed :], parameters.n_fixed):
         missing += [c.name] if error and np.isnan(c.value) else []
         theta[k] = np.nan_to_num(c.value, nan=1.0)

@@ -257,3 +257,8 @@ def test_a_monolix_file_predicts_as_its_closed_form(read_text):
         same_row="observe_first",
     )
     assert pn.predict(model, data).tolist() == pytest.approx([0, 2, 5])
+
+
+def test_a_formula_that_was_never_computed_is_not_a_blank(tmp_path):
+    with pytest.raises(DataError, match="Cell C2 has a formula with no saved value"):
+        read(workbook(tmp_path / "study.xlsx", pk=[["ID", "WT", "AMT", "DV"], [1, 70, "=2*B2", None]]))

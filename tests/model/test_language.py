@@ -186,3 +186,59 @@ def test_any_text_ends_in_a_model_or_a_model_error():
             except pn.ModelError as error:
                 outcomes.add(type(error))
     assert outcomes == {pn.Model, pn.ModelError}
+
+
+@pytest.mark.parametrize(
+    ("term", "name", "expected"),
+    [
+        ("I((x-2)^2)", "I((x - 2) ^ 2)", (X - 2) ** 2),
+        ("log((x/7)^0.75)", "log((x / 7) ^ 0.75)", 0.75 * np.log(X / 7)),
+        ("I(2**(x/3))", "I(2 ** (x / 3))", 2 ** (X / 3)),
+        ("I(-x^2 + (-x)^2 / 2)", "I(-x ^ 2 + (-x) ^ 2 / 2)", -(X**2) / 2),
+        ("I((2*x) %% 3)", "I((2*x) %% 3)", (2 * X) % 3),
+        ("I(!(x > 1) & x > 0.1)", "I(!(x > 1) & x > 0.1)", (X <= 1) & (X > 0.1)),
+        ("I(x^2) + exp(x) - exp( x )", "I(x ^ 2)", X**2),
+    ],
+)
+def test_a_call_in_a_formula_means_what_it_does_in_the_equations(term, name, expected):
+    model = pn.Model("y ~ a", fixed=f"a ~ {term}", start={"a": 0, f"a.{name}": 1})
+    assert pn.predict(model, pd.DataFrame({"x": X})).tolist() == pytest.approx(expected * 1.0)
+
+
+@pytest.mark.parametrize(
+    ("random", "message"),
+    [
+        (lambda: ["a ~ 1 | ID", "b ~ 1 | OCC"], "both by ID and by OCC"),
+        (lambda: pn.PdBlocked(["a ~ 1 | ID", "b ~ 1 | OCC"]), "both by ID and by OCC"),
+        (lambda: {"ID": "a + b ~ 1 | OCC"}, "both by ID and by OCC"),
+        (lambda: "a + b ~ offset(x)", "Put it in fixed"),
+    ],
+)
+def test_no_part_of_a_random_formula_is_ignored(random, message):
+    with pytest.raises(pn.ModelError, match=message):
+        pn.Model("y ~ a + b", random=random())
+
+
+def test_logarithms_of_whole_powers_are_whole():
+    data = pd.DataFrame({"x": 10.0 ** np.arange(16), "z": 2.0 ** np.arange(16, 32)})
+    assert pn.predict(pn.Model("y ~ log10(x) + log2(z)"), data).tolist() == list(range(16, 48, 2))
+
+
+def test_a_held_intercept_keeps_its_transform_under_a_constant_offset():
+    model = pn.Model("y ~ a", fixed="a ~ offset(log(24))", transform="log", hold={"a": 3})
+    assert pn.predict(model, pd.DataFrame({"x": [1]}))[0] == pytest.approx(72)
+
+
+def test_a_library_driver_may_be_an_expression():
+    model = pn.Model("y ~ effect", pn.library.emax("x / 2 + 1", hill=True), start={"E0": 0, "Emax": 1, "EC50": 3})
+    found = pn.predict(model.update(start={"gamma": 2}), pd.DataFrame({"x": X}))
+    assert found.tolist() == pytest.approx(1 / (1 + (3 / (X / 2 + 1)) ** 2))
+
+
+def test_a_test_of_a_covariate_does_not_pool_the_endpoints():
+    data = pd.DataFrame({"DVID": [1, 2, 1, 2], "SEX": [0, 0, 1, 1], "KIND": [5, 6, 5, 6], "y": [1.0, 2, 3, 4]})
+    with pytest.raises(pn.DataError, match="differ in DVID"):
+        pn.fit(pn.Model("y ~ a * ifelse(SEX == 1, 1, 0.8)", start={"a": 1}), data)
+    assert pn.fit(pn.Model("y ~ a * ifelse(KIND == 5, 1, 1.5)", start={"a": 1}), data).params["a"] == pytest.approx(
+        2, 1e-3
+    )

@@ -188,7 +188,6 @@ def test_system_noise_is_an_ornstein_uhlenbeck_process():
     ("arguments", "options", "message"),
     [
         ((THEOPH, pn.regimen(1, [1])), {}, r"needs a value for sigma, sd\(ka\)"),
-        ((LINE.update(fixed="a ~ WT"), visits(2).assign(WT=70)), {}, r"needs a value for a\.WT"),
         ((LINE,), {}, "needs a design"),
         ((visits(1), LINE), {}, "Model or a Fit"),
         ((LINE, visits(1), 0), {}, "whole number"),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import pickle
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -43,6 +43,15 @@ def _fingerprint(module: str) -> str:
     imported = re.findall(r"^from (pynlmeode[\w.]*) import", source, re.MULTILINE)
     parts = [source, str(numba.config.BOUNDSCHECK), *map(_fingerprint, imported)]  # type: ignore[attr-defined]
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:12]
+
+
+def _unsealed(function: Callable[..., Any]) -> dict[Path, Path]:
+    """The kernel's cache files that lack a seal, an empty file named by their digest. numba would run damaged code."""
+    seals = {}
+    for file in Path(FunctionCache(function).cache_path).glob(f"*.{function.__qualname__}-*.nb[ci]"):
+        with suppress(FileNotFoundError):  # another process may just have removed it
+            seals[file] = file.with_name(f"{file.name}.{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}")
+    return {file: seal for file, seal in seals.items() if not seal.exists()}
 
 
 class _Notice(event.Listener):
@@ -83,10 +92,10 @@ class Kernel:
                 struct = function.__globals__[next(iter(function.__annotations__.values()))]
                 function.__qualname__ = f"{function.__name__}_{_fingerprint(function.__module__)}"
                 signature = numba.int64(struct.numba_type, numba.int64)
-                compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
-                try:
-                    self._compiled = compiler(function)
-                except (pickle.UnpicklingError, EOFError, ValueError):  # a damaged cache file
-                    FunctionCache(function).flush()
-                    self._compiled = compiler(function)
+                for file in _unsealed(function):
+                    file.unlink(missing_ok=True)
+                self._compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+                if not self._compiled.cache_hits:
+                    for seal in _unsealed(function).values():
+                        seal.touch()
                 self._call = _PROTOTYPE(self._compiled.address)

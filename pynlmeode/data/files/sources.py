@@ -2,6 +2,7 @@
 
 import csv
 import io
+from contextlib import closing
 from datetime import timedelta
 from importlib import import_module
 from itertools import islice
@@ -78,13 +79,29 @@ def _worksheet(path: Path, sheet: str | int | None) -> Source:
         title = dict(enumerate(sheets)).get(sheet) if isinstance(sheet, int) else sheet
         if title not in sheets:
             raise DataError(f"The workbook has no sheet {sheet!r}. Its sheets are {list(sheets)}.")
-        rows = [[_cell_text(cell) for cell in row] for row in sheets[title].values]
+        cells = list(sheets[title].rows)
+        rows = [[_cell_text(cell.value) for cell in row] for row in cells]
     finally:
         book.close()
+    blank = {c.coordinate for row in cells for c in row if c.value is None and c.data_type == "n" and hasattr(c, "row")}
+    if blank:
+        _refuse_unsaved_formulas(path, str(title), blank)
     width = max(map(len, rows), default=0)
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(row + [""] * (width - len(row)) for row in rows)
     return Source(text.getvalue(), ",", "row", note=f"The data is the sheet {title!r}." if len(sheets) > 1 else None)
+
+
+def _refuse_unsaved_formulas(path: Path, title: str, blank: set[str]) -> None:
+    """A program that writes a formula does not compute it, so its cell would read as empty."""
+    with closing(_optional("openpyxl").load_workbook(path, read_only=True)) as book:
+        book[title].reset_dimensions()
+        for cell in (cell for row in book[title].rows for cell in row):
+            if cell.data_type == "f" and cell.coordinate in blank:
+                raise DataError(
+                    f"Cell {cell.coordinate} has a formula with no saved value. Open the file in a spreadsheet program "
+                    "and save it."
+                )
 
 
 def _data_sheet(sheets: dict[str, Any]) -> str | int:
