@@ -2,13 +2,45 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.jets import Basis
+from pynlmeode.backend.native.jit import Kernel
+from pynlmeode.backend.native.structs import Floats2, Floats3, Ints, Ints2, Struct
+from pynlmeode.problem.design import Design
 from pynlmeode.problem.moments import MEAN, VARIANCE
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Numerics, Seam
+
+
+class Doubling(Struct):
+    design: Design
+    subjects: Ints
+    eta: Floats2
+    source: Floats3
+    origin: Ints  # for each component, its place in the source; -1 for those that are 0
+    slopes: Ints2  # if linear: for each component free of eta, its own place and those of its derivatives in eta
+    jets: Floats3
+
+
+@Kernel
+def double(w: Doubling, count: int) -> int:
+    design = w.design
+    for i in range(count):
+        subject = w.subjects[i]
+        for run in range(design.first_run[subject], design.first_run[subject + 1]):
+            for j in range(design.first_output[run], design.first_output[run + 1]):
+                mean = w.jets[j, MEAN]
+                for c in range(len(mean)):
+                    mean[c] = w.source[j, MEAN, w.origin[c]] if w.origin[c] >= 0 else 0.0
+                for k in range(len(w.slopes)):
+                    for r in range(len(design.carrier)):
+                        slope = mean[w.slopes[k, 1 + design.carrier[r]]]
+                        mean[w.slopes[k, 0]] += slope * design.z[run, r] * w.eta[subject, r]
+    return 0
 
 
 class FrozenSeam(Seam):
@@ -17,47 +49,43 @@ class FrozenSeam(Seam):
     """
 
     def __init__(self, problem: Problem, numerics: Numerics, linear: bool) -> None:
-        self.population = Seam(problem, 2, numerics)
-        self._individual = None if linear else Seam(problem, 2, numerics)
-        inner, source = self.population, self._individual or self.population
-        random, index = inner.basis.random, inner.basis.index
-        self.problem, self.numerics, self.team = problem, numerics, source.team
-        self.theta, self.eta = source.theta, np.zeros_like(inner.eta) if linear else source.eta
+        source = Seam(problem, 2, numerics)
+        self.population, self._individual = (source, None) if linear else (Seam(problem, 1, numerics), source)
+        random = source.basis.random
+        self.problem, self.numerics, self.team, self.system = problem, numerics, copy(source.team), source.system
+        self.theta, self.eta = source.theta, np.zeros_like(source.eta) if linear else source.eta
         self.design = problem.design.replace(
-            owner=problem.design.owner + random, directions=inner.basis.directions + random
+            owner=problem.design.owner + random, directions=source.basis.directions + random
         )
-        self.system = inner.system
-        self.basis = Basis(self.design.directions, random)
-        self.jets = np.zeros((len(problem.rows), 2, len(self.basis.keys)))
-        keys = self.basis.keys
-        self._source = np.array([index[tuple(sorted(d - random * (d >= random) for d in key))] for key in keys])
-        self._without_eta = np.array([all(d >= random for d in key) for key in keys])
-        self._bent = np.array([len(key) == 2 and key[1] < random for key in keys])
-        # For each component free of eta, the components that are its derivatives in eta.
-        self._derivatives = np.array(
-            [[self.basis.index[a, *key] for a in range(random)] for key in keys if all(d >= random for d in key)], int
+        self.basis = basis = Basis(self.design.directions, random)
+        self.jets = np.zeros((len(problem.rows), 2, len(basis.keys)))
+        origin = [
+            -1
+            if linear and len(key) == 2 and key[1] < random
+            else source.basis.index[tuple(sorted(d - random * (d >= random) for d in key))]
+            for key in basis.keys
+        ]
+        free = [key for key in basis.keys if linear and all(d >= random for d in key)]
+        slopes = [[basis.index[key], *(basis.index[a, *key] for a in range(random))] for key in free]
+        self._doubling = Doubling(
+            design=self.design,
+            eta=self.eta,
+            source=source.jets,
+            origin=origin,
+            slopes=np.reshape(slopes, (len(free), 1 + random)),
+            jets=self.jets,
         )
 
     def set_theta(self, theta: NDArray) -> None:
         self.theta[:] = theta
-        with np.errstate(invalid="ignore"):
-            self.jets[:, VARIANCE] = self.population.evaluate(theta)[:, VARIANCE, self._source] * self._without_eta
+        variance, moved, random = self.population.evaluate(theta)[:, VARIANCE], self.basis.directions, self.basis.random
+        self.jets[:, VARIANCE, 0] = variance[:, 0]
+        self.jets[:, VARIANCE, 1 + random : 1 + moved] = variance[:, 1 : 1 + moved - random]
 
     def evaluate_some(self, worker: int, subjects: NDArray, solve: bool = True) -> None:
-        problem, design = self.problem, self.design
-        first, counts = problem.first_output[subjects], np.diff(problem.first_output)[subjects]
-        outputs = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
         if self._individual:
             self._individual.evaluate_some(worker, subjects)
-        mean = (self._individual or self.population).jets[outputs, MEAN][:, self._source]
-        if not self._individual:
-            effects = design.z[problem.run[outputs]] * self.eta[problem.subject[outputs]]
-            mean[:, self._bent] = 0
-            with np.errstate(invalid="ignore"):
-                mean[:, self._without_eta] += (mean[:, self._derivatives[:, design.carrier]] * effects[:, None]).sum(
-                    axis=2
-                )
-        self.jets[outputs, MEAN] = mean
+        double(self._doubling.replace(subjects=subjects), len(subjects))
 
     def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         for seam in filter(None, (self.population, self._individual)):
