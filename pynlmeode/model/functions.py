@@ -48,7 +48,9 @@ def _truth(x: Expr) -> Expr:
 def _oral(dose: Expr, time: Expr, log_ke: Expr, log_ka: Expr, log_cl: Expr) -> Expr:
     # Pinheiro & Bates (2000), appendix C. With the slower decay factored out, ka = ke is an ordinary point.
     ke, ka = exp(log_ke), exp(log_ka)
-    slow = minimum(ka, ke)  # one test serves both factors, so that the derivatives are right at equal rates
+    # One test serves both factors, so the curve is smooth across it. A < would be taken for a kink.
+    gap = log_ka - log_ke
+    slow = ifelse(apply("eq", apply("sqrt", gap * gap), gap), ke, ka)
     decay = exp(-slow * time) * apply("exprel", (2 * slow - ka - ke) * time)
     return dose * exp(log_ke + log_ka - log_cl) * time * decay
 

@@ -88,7 +88,10 @@ def save(
         "data": frame_to_plain(data),
         "names": names,
         "settings": {name: to_plain(value) for name, value in asdict(settings).items()},
-        "estimate": {name: to_plain(value) for name, value in vars(estimate).items()},
+        "estimate": {
+            name: to_plain(value.ravel() if isinstance(value, np.ndarray) else value)
+            for name, value in vars(estimate).items()
+        },
     }
     text = json.dumps(content).encode()
     if len(text) > MAX_BYTES:
