@@ -310,3 +310,14 @@ def test_rows_of_doses_add_up_whatever_their_pattern(seed):
     data = records(*({"TIME": t, "AMT": a} for t, a in zip(times, doses, strict=True)), times=np.sort(samples))
     since = np.sort(samples)[:, None] - times
     assert amounts(DECAY, data) == pytest.approx((np.exp(-0.1 * since) * (since >= 0)) @ doses, rel=1e-11)
+
+
+@pytest.mark.parametrize("solver", ["auto", "implicit"])
+def test_time_above_a_level_wherever_the_crossing_falls(solver):
+    levels = np.exp(
+        -0.1 * np.r_[np.linspace(0.01, 23, 300), 7 + np.geomspace(1e-14, 0.1, 20), 8 - np.geomspace(1e-14, 0.1, 20)]
+    )
+    one = records({"TIME": 0, "AMT": 1}, times=range(1, 25))
+    data = pd.concat([one.assign(ID=k, MIC=level) for k, level in enumerate(levels)])
+    found = amounts(DECAY + "d/dt(above) = x > MIC", data, solver, "DV ~ above")
+    np.testing.assert_allclose(found[23::24], -10 * np.log(levels), atol=1e-6)

@@ -30,7 +30,8 @@ def step_size(w: Engine, active: Mask) -> Lanes:
         generated(w.model.pace, w.x, w.x, w.constants, w.pace)
         for k in range(len(w.pace)):
             h = smaller(larger(1e-4 * left, 1.0 / w.pace[k]), h)
-    return where(active, where(left <= 1.05 * h, left, where(left < 2.0 * h, 0.5 * left, h)), 0.0)
+    whole = left <= smaller(1.05 * h, w.lane[CEILING])
+    return where(active, where(whole, left, where(left < 2.0 * h, 0.5 * left, h)), 0.0)
 
 
 @helper
