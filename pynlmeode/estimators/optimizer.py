@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NOISE = 1e-3  # below this, a change in the objective may be the integrator's error, and the gradient is trusted instead
+STUCK = "no step lowers the objective, which may have a kink"
 
 
 class Objective(Protocol):
@@ -150,17 +151,16 @@ def minimize(
             return Optimum(theta, value, gradient, None, False, iterations, "the model fails close to the estimates")
         step = _bounded_step(matrix, g, radius, low - x, high - x) if bounded else trust_step(matrix, g, radius)
         gain = -step @ (g + 0.5 * matrix @ step)
-        settled = gain < tolerance if enough is None else gain < enough and hessian is not None and radius >= 0.3
+        settled = bool(gain < tolerance if enough is None else gain < enough and hessian is not None and radius >= 0.3)
+        if settled and radius < 0.3:  # rejected steps may have shrunk the radius until none promises anything
+            wide = _bounded_step(matrix, g, 0.3, low - x, high - x)
+            if -wide @ (g + 0.5 * matrix @ wide) > 100 * tolerance:
+                return Optimum(theta, value, gradient, None, False, iterations, STUCK)
         if settled and gain < tolerance:
             return Optimum(theta, value, gradient, hessian, True, iterations)
         if not gain >= tolerance or iterations >= max_iter:
             if hessian is not None or checks >= 8 or iterations >= max_iter:
-                limit = iterations >= max_iter
-                cause = (
-                    f"it reached max_iter = {max_iter}"
-                    if limit
-                    else "no step lowers the objective, which may have a kink"
-                )
+                cause = f"it reached max_iter = {max_iter}" if iterations >= max_iter else STUCK
                 return Optimum(theta, value, gradient, hessian, settled, iterations, "" if settled else cause)
             if review and (lower := review(theta)):
                 objective.accept()

@@ -122,13 +122,19 @@ class Quadrature(FirstOrder):
         design, root = self.seam.design, self.modes.root
         self.tilt[:] = 0
         for k in range(len(root)):
-            change = 0.0
+            changes = []
             for side in (1, -1):
                 self._away.measure(self.modes.u + side * STEP * spread[:, :, k])
-                change = change + side * self._away.sums.curvature[:, design.carrier]
-            self.tilt += np.einsum("nr,nrd->nd", design.z * (weighted[:, :, k] @ root.T)[self._subject], change) / (
-                4 * STEP
-            )
+                changes.append(side * (self._away.sums.curvature - self.modes.sums.curvature)[:, design.carrier])
+            ahead, behind = changes
+            if self.seam.kinked:  # a difference across a kink is a jump; the other side has the slope
+                sizes = [np.abs(change).sum(axis=(1, 2), keepdims=True) for change in changes]
+                ahead, behind = (
+                    np.where(sizes[0] > 2 * sizes[1], behind, ahead),
+                    np.where(sizes[1] > 2 * sizes[0], ahead, behind),
+                )
+            along = design.z * (weighted[:, :, k] @ root.T)[self._subject]
+            self.tilt += np.einsum("nr,nrd->nd", along, ahead + behind) / (4 * STEP)
 
     def remarks(self) -> list[str]:
         problem = self.seam.problem
