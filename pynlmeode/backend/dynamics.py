@@ -10,7 +10,7 @@ from pynlmeode.backend.jets import jacobian
 from pynlmeode.errors import ModelError
 from pynlmeode.model.equations import TIME
 from pynlmeode.model.expression import ONE, ZERO, Expr, apply, dependents, rebuild, substitute, symbol, walk
-from pynlmeode.model.functions import absolute, ifelse, less, maximum
+from pynlmeode.model.functions import absolute, ifelse, less, log, maximum
 
 CLOCK = symbol(("clock",))
 
@@ -135,14 +135,23 @@ def paces(dynamics: Dynamics, switches: Switches) -> list[Expr]:
     Error control cannot see a pulse from afar. These shorten the steps in proportion as one comes near.
     """
     roots = [*dynamics.slopes, *switches.guards.values()]
-    timed, found = dependents(roots, [CLOCK]), []
-    for node in walk(roots):
-        if node.op in ("sin", "cos", "exp", "expit", "erfc", "div") and (inner := node.args[-1]) in timed:
-            reach = 0.25 if node.op in ("sin", "cos") else 2 * absolute(inner)
-            if node.op in ("exp", "expit", "erfc"):
-                reach = maximum(ONE, 0.5 * absolute(inner))
-            found.append(absolute(jacobian([inner], [CLOCK])[0][0]) / reach)
-    return found
+    timed = dependents(roots, [CLOCK])
+    limits: list[tuple[Expr, Expr | float]] = []  # a quantity, and the most that it may change in a step
+
+    def exponent(x: Expr) -> tuple[Expr, Expr]:
+        return x, maximum(ONE, 0.5 * absolute(x))
+
+    for node in (node for node in walk(roots) if node.args and node in timed):
+        first, last = node.args[0], node.args[-1]
+        if node.op in ("sin", "cos"):
+            limits.append((last, 0.25))
+        elif node.op in ("exp", "expit", "erfc"):
+            limits.append(exponent(last))
+        elif node.op in ("div", "log"):
+            limits.append((last, 2 * absolute(last)))
+        elif node.op == "pow":
+            limits.append(exponent(last * log(first)) if last in timed else (first, 4 * absolute(first / last)))
+    return [absolute(jacobian([x], [CLOCK])[0][0]) / most for x, most in limits if CLOCK in walk([x])]
 
 
 def _flag(test: Expr, by_state: bool, switches: Switches) -> Expr:

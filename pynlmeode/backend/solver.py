@@ -76,7 +76,7 @@ class Solver:
         main.advance = (propagate if model.linear else radau if implicit else dormand_prince).address
         main.weights = [math.prod(inverse[d] for d in key) * SLACK[len(key)] for _, key in system.layout.order]
         main.scale, main.delay = rows(system.size), rows(len(model.slot))
-        main.guard = rows(model.guard_count * (2 + len(model.slot)))
+        main.guard, main.guard_before = rows(2, model.guard_count * (2 + len(model.slot)))
         main.pace = rows(system.pace_rows)
         main.work, main.matrices = rows(10, system.size), rows(6, 4 * model.states**2)
         if model.linear:

@@ -253,7 +253,8 @@ class System:
     @cached_property
     def jacobian(self) -> Module:
         """The states' Jacobian, compiled only if the system turns out to be stiff."""
-        entries = self._values(entry for row in self.partials for entry in row)
+        clock = self.tables.clock  # is exact without Newton's method, and a slope in it may be infinite at t = 0
+        entries = self._values(ZERO if j == clock else entry for row in self.partials for j, entry in enumerate(row))
         return Module({"jacobian": (dict(enumerate(entries)), self._all_places)})
 
 

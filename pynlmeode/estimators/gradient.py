@@ -10,6 +10,7 @@ from __future__ import annotations
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Struct
 from pynlmeode.problem.algebra import cholesky, clear, dot, invert, multiply, sandwich, solve, transform
+from pynlmeode.problem.density import row_information
 from pynlmeode.problem.newton import (
     ALONG,
     CURVATURE,
@@ -177,8 +178,9 @@ def expected_information(w: Scores, count: int) -> int:
             clear(local)
             for j in range(design.first_output[run], design.first_output[run + 1]):
                 m, v = search.jets[j, 0], search.jets[j, 1]
+                i_mm, i_mr, i_rr = row_information(search.y[j], m[0], v[0], search.censoring[j])
                 for d in range(design.directions):
-                    by_mean, by_variance = m[1 + d] / v[0], 0.5 * v[1 + d] / (v[0] * v[0])
+                    by_mean, by_variance = i_mm * m[1 + d] + i_mr * v[1 + d], i_mr * m[1 + d] + i_rr * v[1 + d]
                     for e in range(design.directions):
                         local[d, e] += by_mean * m[1 + e] + by_variance * v[1 + e]
             for c in range(p):

@@ -21,6 +21,8 @@ from pynlmeode.problem.seam import Numerics, Seam
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import quantile
 
+FEW_DRAWS = 50
+
 
 class Likelihood(NamedTuple):
     """``llf`` and ``ofv`` as in a fit, the Monte Carlo standard error of each, and the fewest effective draws."""
@@ -50,6 +52,12 @@ def importance_likelihood(fit: Fit, draws: int = 2000, seed: int = 0) -> Likelih
             sums = np.logaddexp(sums, np.outer([1, 2], proposal.draw(rng)[1]))
             bar.advance()
     effective = np.exp(2 * sums[0] - sums[1])
+    if effective.min() < FEW_DRAWS:
+        warn(
+            f"One subject has only {effective.min():.0f} effective draws, so the error may be greater than stated. "
+            "Ask for more draws.",
+            ConvergenceWarning,
+        )
     ofv = -2 * float(np.sum(sums[0] - math.log(draws)))
     se = math.sqrt(max(np.sum(1 / effective - 1 / draws), 0))
     return Likelihood(

@@ -34,6 +34,7 @@ class Coding:
     def __init__(self, columns: Columns, rows: NDArray) -> None:
         self._columns, self._rows = columns, rows
         self.levels: dict[Expr, list[str]] = {}
+        self.measured: set[str] = set()  # the columns that are taken as numbers, with no test that might handle a code
 
     def design(self, terms: Terms, parameter: str) -> list[Column]:
         """Treatment contrasts by R's rule: a factor loses its first level if the term without it is in the model."""
@@ -109,9 +110,10 @@ class Coding:
             if reduced and len(levels) < 2:
                 raise DataError(f"The factor {name} has only the level {levels[0]!r}. Remove it from the formula.")
             return [(f"{name}[{'T.' * reduced}{text}]", level(x, text)) for text in levels[reduced:]]
-        if not any(node.op in ("lt", "le", "eq", "level") for node in walk([x])):  # a test may be handling the code
+        if not any(node.op in ("lt", "le", "eq", "level") for node in walk([x])):
             for column in filter(self._columns.data.columns.__contains__, names([x])):
                 self._columns.refuse_missing_code(column, self._rows)
+                self.measured.add(column)
         if kind in ("column", "numeric"):
             return [(name, x)]
         if kind == "raw_poly":

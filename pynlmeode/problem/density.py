@@ -78,3 +78,15 @@ def _between(low: float, high: float, mean: float, variance: float) -> Partials:
         (a2 - a0 + a0 * a1) / (sd * variance),
         0.5 * (a3 - 3.0 * a1 + a1 * a1) / (variance * variance),
     )
+
+
+@inline
+def row_information(y: float, m: float, r: float, censoring: int) -> tuple[float, float, float]:
+    """Half the expected second derivatives in (m, r). A censored row tells only of z = (y - m) / sqrt(r), and little
+    if far from its limit: it gets its own curvature in z.
+    """
+    inverse = 1.0 / r
+    if not censoring:
+        return inverse, 0.0, 0.5 * inverse * inverse
+    weight, lean = 0.5 * censored(y, m, r, censoring, math.nan)[3], 0.5 * (y - m) * inverse
+    return weight, weight * lean, weight * lean * lean

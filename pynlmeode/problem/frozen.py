@@ -50,7 +50,8 @@ class FrozenSeam(Seam):
 
     def __init__(self, problem: Problem, numerics: Numerics, linear: bool) -> None:
         source = Seam(problem, 2, numerics)
-        self.population, self._individual = (source, None) if linear else (Seam(problem, 1, numerics), source)
+        self.population = source if linear else Seam(problem, 1, numerics)
+        self._individual = None if linear else source
         random = source.basis.random
         self.problem, self.numerics, self.team, self.system = problem, numerics, copy(source.team), source.system
         self.theta, self.eta = source.theta, np.zeros_like(source.eta) if linear else source.eta

@@ -11,7 +11,7 @@ import math
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.problem.algebra import cholesky, clear, dot, multiply, sandwich, solve, transform
-from pynlmeode.problem.density import censored, normal
+from pynlmeode.problem.density import censored, normal, row_information
 from pynlmeode.problem.design import Design
 
 MAX_EVALUATIONS = 200
@@ -79,13 +79,13 @@ def accumulate(w: Search, subject: int) -> float:
             value += term
             for d in range(moved):
                 gradient[d] += l_m * m[1 + d] + l_r * r[1 + d]
-            c, inverse = 1 + moved, 1.0 / r[0]
+            c, (i_mm, i_mr, i_rr) = 1 + moved, row_information(w.y[j], m[0], r[0], w.censoring[j])
             for a in range(random):
                 with_m, with_r = l_mm * m[1 + a] + l_mr * r[1 + a], l_mr * m[1 + a] + l_rr * r[1 + a]
                 for d in range(a, moved):
                     curvature[a, d] += l_m * m[c] + l_r * r[c] + with_m * m[1 + d] + with_r * r[1 + d]
                     c += 1
-                with_m, with_r = m[1 + a] * inverse, 0.5 * w.interaction * r[1 + a] * inverse * inverse
+                with_m, with_r = i_mm * m[1 + a] + i_mr * r[1 + a], i_mr * m[1 + a] + w.interaction * i_rr * r[1 + a]
                 for b in range(a, random):
                     fisher[a, b] += with_m * m[1 + b] + with_r * r[1 + b]
         for a in range(random):

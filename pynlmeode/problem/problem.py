@@ -84,6 +84,8 @@ class Problem:
             design = [c.column.expr for c in parameters.fixed if c.owner in self.used]
             design += [e.column.expr for block in parameters.blocks for e in block.effects if e.parameter in self.used]
             parameters.coding.refuse_new_levels(observations.columns, schedule.row, leaves([*design, *self._tests]))
+            for name in sorted(parameters.coding.measured.intersection(names(design), self.data.columns)):
+                observations.columns.refuse_missing_code(name, schedule.row)
         elif fitting:
             self._learn_tested_levels()
         self._records: Records | None = None

@@ -255,6 +255,10 @@ def test_failures_and_refusals_are_named(text, dose, message):
         ("exp(-((t - 130) / 0.2)^2)", lambda t: math.exp(-(((t - 130) / 0.2) ** 2))),
         ("1 / (1 + ((t - 130) / 0.1)^8)", lambda t: 1 / (1 + ((t - 130) / 0.1) ** 8)),
         ("expit(30 * (t - 130)) * expit(30 * (131 - t))", lambda t: expit(30 * (t - 130)) * expit(30 * (131 - t))),
+        ("2^(-(5 * (t - 130))^2)", lambda t: 2 ** -((5 * (t - 130)) ** 2)),
+        ("(1 + (t - 130)^2)^-8", lambda t: (1 + (t - 130) ** 2) ** -8),
+        ("exp(-(300 * log(t / 130))^2)", lambda t: math.exp(-((300 * math.log(t / 130)) ** 2))),
+        ("exp(-(t / 130)^300) * (t / 130)^299", lambda t: math.exp(-((t / 130) ** 300)) * (t / 130) ** 299),
         ("(sin(2 * pi * t / 24) > 0.9)", lambda t: math.sin(2 * math.pi * t / 24) > 0.9),
     ],
 )
@@ -321,3 +325,17 @@ def test_time_above_a_level_wherever_the_crossing_falls(solver):
     data = pd.concat([one.assign(ID=k, MIC=level) for k, level in enumerate(levels)])
     found = amounts(DECAY + "d/dt(above) = x > MIC", data, solver, "DV ~ above")
     np.testing.assert_allclose(found[23::24], -10 * np.log(levels), atol=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["auto", "implicit"])
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [
+        ("(x - 500)^2 < 0.01", 0.2),
+        ("(t - 500)^2 < 0", 0),
+        ("sin(pi * t / 50) > 0.9999", 1000 * math.acos(0.9999) / math.pi),
+    ],
+)
+def test_a_test_that_holds_only_briefly(solver, test, expected):
+    found = amounts(f"d/dt(x) = 1\nd/dt(z) = {test}", records(times=[0, 1000]), solver, "DV ~ z")
+    assert found[1] == pytest.approx(expected, rel=1e-5)

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import integrate, optimize, stats
 
 import pynlmeode as pn
 from pynlmeode.backend.system import compiled
+from pynlmeode.estimators.optimizer import Coordinates, minimize
 from tests.models import ORAL, THEOPH, records, theoph, theoph_nlme
 
 EVERY_METHOD = pytest.mark.parametrize("method", ["focei", "foce", "fo", "laplace", "agq", "lb"])
@@ -516,3 +518,53 @@ def test_a_code_for_missing_is_no_covariate_unless_the_formula_handles_it():
         pn.fit(model, data)
     assert pn.predict(model.update(fixed="a ~ ifelse(x < 0, 7, x)"), data).tolist() == [1, 2, 7]
     assert pn.predict(model, data.assign(x=[-1, 2, -99])).tolist() == [-1, 2, -99]
+
+
+def test_a_random_lag_with_censoring_reaches_one_optimum():
+    truth = {"ka": 1, "CL": 1, "V": 10, "tlag": 0.8, "sigma.add": 0.1, "sigma.prop": 0.1}
+    equations = pn.library.oral(lag=True) + pn.library.compartments(1) + pn.library.linear_elimination()
+    start = truth | {f"sd({name})": 0.3 for name in ("ka", "CL", "V", "tlag")}
+    random = pn.PdDiag("CL + V + ka + tlag ~ 1")
+    model = pn.Model("DV ~ cp", equations, random=random, transform="log", error="combined", start=start, lloq=0.3)
+    data = pn.simulate(model, pn.regimen(100, [0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 24], subjects=40), seed=3)
+    with warnings.catch_warnings(action="ignore", category=pn.ConvergenceWarning):
+        near, far = (pn.fit(model.update(start={k: f * v for k, v in start.items()}), data) for f in (1, 1.8))
+    assert near.converged is True and far.converged is True
+    assert (abs(near.estimates.estimate - far.estimates.estimate) < 0.5 * near.estimates.se).all()
+    assert (abs(far.estimates.estimate - pd.Series(start)) / far.estimates.se < 3.5).all()
+
+
+def test_a_search_that_is_stuck_has_not_converged():
+    class Misled:
+        """Its gradient points uphill, so every step is rejected."""
+
+        def evaluate(self, x):
+            return 50 * x @ x, -100 * x
+
+        def accept(self):
+            pass
+
+        def information(self):
+            return np.array([[100.0]])
+
+    plain = Coordinates(np.ones(1), np.zeros(1, bool), np.array([[-np.inf], [np.inf]]))
+    found = minimize(Misled(), np.ones(1), plain, tolerance=0.01, enough=None, max_iter=50)
+    assert found.converged is False and "no step lowers" in found.cause
+
+
+def test_a_code_for_missing_is_refused_in_new_data_too():
+    data = theoph()
+    fit = pn.fit(THEOPH.update(fixed="CL ~ I(Wt - 70)"), data)
+    for call in (fit.predict, fit.individualize, lambda new: pn.simulate(fit, new)):
+        with pytest.raises(pn.DataError, match="'Wt' is -99"):
+            call(data.iloc[:4].assign(Wt=-99))
+
+
+@pytest.mark.parametrize("options", [{}, {"reml": True}])
+def test_the_threaded_linear_model_is_the_plain_one(options, monkeypatch):
+    model = THEOPH.update(error="proportional", start={"sigma": 0.1} | {f"sd({k})": 0.3 for k in ("ka", "CL", "V")})
+    data = pn.simulate(model, pn.regimen(300, [0.5, 2, 6, 24], subjects=1100), seed=1)
+    one, three = (pn.fit(model, data, "lb", threads=count, **options) for count in (1, 3))
+    assert one.ofv == three.ofv and one.bse.equals(three.bse)
+    monkeypatch.setattr("pynlmeode.estimators.shares.MAX_SHARES", 1)
+    np.testing.assert_allclose(pn.fit(model, data, "lb", **options).estimates, one.estimates, rtol=1e-5)

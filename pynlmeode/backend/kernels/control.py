@@ -87,16 +87,22 @@ def judge(w: Engine, active: Mask, h: Lanes, y: Rows, error: Lanes) -> Mask:
 def _guarded(w: Engine, good: Mask, h: Lanes, y: Rows, least: Lanes) -> Mask:
     """Reject steps that go well past a change of guard, and aim the next just beyond it by Newton's method."""
     model, lane = w.model, w.lane
+    generated(model.guards, w.x, w.x, w.constants, w.guard_before)
     generated(model.guards, y, w.x, w.constants, w.guard)
     width = 2 + len(model.slot)  # for each guard: its truth, its rate of change, and its jet
-    past = spread(-1.0)
+    past, grazed = spread(-1.0), good & ~good
     for k in range(model.guard_count):
         flag = w.constants[model.first_flag + len(model.thresholds) + k]
         since = w.guard[k * width + 2] / w.guard[k * width + 1]
+        # The test may have changed and changed back, if the tangents at the step's two ends meet beyond its zero.
+        until = -w.guard_before[k * width + 2] / w.guard_before[k * width + 1]
+        grazed = grazed | ((w.guard[k * width] == flag) & (until > 0.0) & (since > 0.0) & (until + since < h))
         since = where((since >= 0.0) & (since < h), since, 0.9 * h)
         past = where(w.guard[k * width] == flag, past, larger(past, since))
     near = 1e3 * least
     crossed, far = good & (past >= 0.0), (past > near) & (h > 2.0 * near)
     lane[CEILING] = where(crossed & far, larger(h - past, 0.01 * h) + 0.5 * near, lane[CEILING])
-    lane[CROSSED] = where(crossed & ~far, 1.0, lane[CROSSED])
-    return good & ~(crossed & far)
+    grazed = good & grazed & (h > 2.0 * near)
+    lane[CEILING] = where(grazed, smaller(0.5 * h, lane[CEILING]), lane[CEILING])
+    lane[CROSSED] = where(crossed & ~far & ~grazed, 1.0, lane[CROSSED])
+    return good & ~(crossed & far) & ~grazed

@@ -133,6 +133,7 @@ class Engine(Struct):
     delay: Rows  # the jet of an event's time, less its value
     observed: Rows
     guard: Rows
+    guard_before: Rows
     pace: Rows
     work: Blocks  # each the size of x
     matrices: Blocks
