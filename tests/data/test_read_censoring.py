@@ -51,3 +51,12 @@ def test_flagged_rows_with_mdv_need_no_limit_but_are_warned_of(read_text):
 def test_faults(read_text, text, message):
     with pytest.raises(DataError, match=message):
         read_text(text)
+
+
+def test_a_logarithm_does_not_take_a_limit_on_the_natural_scale(read_text):
+    text = "ID,DVID,DV,BLQ,LLOQ\n1,1,-2.3,1,.1\n1,1,-1.5,0,.1\n1,1,1.4,0,.1\n"
+    with pytest.raises(DataError, match=r"logarithm.*line 2.*lloq='DV'"):
+        read_text(text)
+    assert read_text(text, lloq="DV")["DV"][0] == -2.3
+    for old, new in (("1,-1.5", "2,-1.5"), ("-1.5", "0.05"), ("-2.3", "0")):
+        assert read_text(text.replace(old, new))["DV"][0] == 0.1

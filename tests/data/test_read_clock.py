@@ -4,7 +4,7 @@ from pynlmeode.errors import DataError
 
 
 def test_clock_times_count_from_each_subjects_first_row(read_text):
-    data = read_text("ID,TIME,II\n1,8:10,12:30\n1,20:10,0\n1,32:10:36,.\n2,12:15 AM,6\n2,1:45 pm,0\n2,14.25,0\n")
+    data = read_text("ID,TIME,II\n1,8:10,12:30\n1,20:10,0\n1,32:10:36,.\n2,12:15 AM,6\n2,1:45 pm,0\n2,14:15,0\n")
     assert data["TIME"].tolist() == [0, 12, 24.01, 0, 13.5, 14]
     assert data["II"].fillna(0).tolist() == [12.5, 0, 0, 6, 0, 0]
 
@@ -15,6 +15,8 @@ def test_clock_times_count_from_each_subjects_first_row(read_text):
         ("DATE", "1/2/2024", "1/3/2024", 1, {}),
         ("DAT1", "1/2/2024", "1/3/2024", 29, {}),
         ("DAT1", "31.12.99", "01.01.00", 1, {}),
+        ("DATE", "12.01.2024", "13.01.2024", 1, {}),
+        ("DATE", "02.01.2024", "03.01.2024", 1, {"date_order": "dmy"}),
         ("DAT2", "24-02-01", "24-03-01", 29, {}),
         ("DAT3", "2024-02-01", "2024-03-01", 1, {}),
         ("DATE", "2023-02-01", "2023-03-01", 28, {}),
@@ -32,7 +34,9 @@ def test_dates(read_text, name, first, second, days, options):
 
 
 def test_timestamps_with_zones(read_text):
-    data = read_text("ID,TIME\n1,2024-03-30T08:00+01:00\n1,2024-03-31T08:00+02:00\n2,2024-01-01\n2,2024-01-02 06:00\n")
+    data = read_text(
+        "ID,TIME\n1,2024-03-30T08:00+01:00\n1,2024-03-31T08:00+02:00\n2,2024-01-01 0:00\n2,2024-01-02 06:00\n"
+    )
     assert data["TIME"].tolist() == [0, 23, 0, 30]
 
 
@@ -62,10 +66,39 @@ def test_clock_times_without_an_id(read_text):
         ("ID,DATE,TIME\n1,13/2/2024,8:00\n", "order 'mdy': line 2.*13/2/2024"),
         ("ID,DATE,TIME\n1,1/2/2024,8:00\n1,.,9:00\n", "date is missing: line 3"),
         ("ID,DATE,TIME\n1,2/28,8:00\n1,3/1,9:00\n", "without a year.*line 3"),
-        ("ID,TIME\n1,23:00\n1,1:00\n", "goes back.*line 3"),
+        ("ID,TIME\n1,23:00\n1,1:00\n", "goes back.*line 3.*columns="),
+        ("ID,TIME\n1,2024-01-02\n1,2024-01-02T09:00\n", "no time of day.*line 2"),
+        ("ID;DATE;TIME\n1;02.01.2024;8:00\n1;03.01.2024;9:30\n", "day or the month first"),
+        ("ID,TIME\n1,8:00\n1,8.30\n1,9:00\n", "decimal number among clock times.*line 3"),
         ("ID,TIME\n1,8:00\n1,8:75\n", "cannot be read as a time: line 3"),
     ],
 )
 def test_faults(read_text, text, message):
     with pytest.raises(DataError, match=message):
         read_text(text)
+
+
+@pytest.mark.parametrize(("name", "first", "last"), [("DRAWN", "2024-01-02", "2024-01-05"), ("StudyDay", 1, 4)])
+def test_a_date_under_another_name_is_not_ignored(read_text, name, first, last):
+    text = f"ID,{name},TIME,EVID\n1,{first},8:00,1\n1,{first},9:30,0\n1,{last},10:00,0\n"
+    with pytest.raises(DataError, match=rf"{name}' changes within a subject: line 4.*'DATE': None"):
+        read_text(text)
+    assert read_text(text, columns={"DATE": name})["TIME"].tolist() == [0, 1.5, 74]
+    assert read_text(text, columns={"DATE": None})["TIME"].tolist() == [0, 1.5, 2]
+    assert read_text(text.replace("10:00", "82:00"))["TIME"].tolist() == [0, 1.5, 74]
+    assert read_text(text.replace("10:00,0", "10:00,4"))["TIME"].tolist() == [0, 1.5, 2]
+
+
+def test_a_numeric_time_must_keep_step_with_its_dates(read_text):
+    text = "ID,DATE,TIME\n1,1/2/2024,{}\n1,1/2/2024,{}\n1,1/30/2024,{}\n"
+    for elapsed in ([0, 1.5, 674], [0, 0.1, 28], [0, 90, 40440], [48, 50, 720], [24, 30, 0]):
+        assert read_text(text.format(*elapsed))["TIME"].tolist() == elapsed
+    clock = text.format("0800", "0930", "1000").replace("1/30", "1/3")
+    for columns in ({}, {"DATE": "DATE"}):
+        with pytest.raises(DataError, match=r"line.*0930 as 9:30.*'DATE': None"):
+            read_text(clock, columns=columns)
+    assert read_text(clock, columns={"DATE": None})["TIME"].tolist() == [800, 930, 1000]
+
+
+def test_dates_alone_are_whole_days(read_text):
+    assert read_text("ID,TIME\n1,2024-01-02\n1,2024-01-05\n")["TIME"].tolist() == [0, 72]

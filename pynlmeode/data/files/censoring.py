@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import Table, numeric, to_number
+from pynlmeode.data.columns import USUAL_CODES, Table, distinct, numeric, to_number
 from pynlmeode.data.files.cells import Notation, each, is_text
 from pynlmeode.data.files.log import Log
 from pynlmeode.errors import DataError
@@ -72,6 +72,7 @@ def censor(table: Table, side: NDArray[np.float64], lloq: Limit, log: Log) -> No
         "A response is marked as above the limit of quantification, but the limit is not given",
         "Write it in the cell, as '>100', or add a column ULOQ.",
     )
+    _refuse_other_scale(table, response, flagged & (limit > 0), (side == 0) & (given != 1) & ~unused)
     if (excluded := unused & (side != 0)).any():
         log.cautions.append(
             f"Censored responses with MDV=1 stay out of the fit: {table.tell(excluded)}. Set MDV to 0 to use them."
@@ -83,6 +84,23 @@ def censor(table: Table, side: NDArray[np.float64], lloq: Limit, log: Log) -> No
     table.data[table.roles["DV"]] = np.where(needed & ~unknown, limit, response)
     table.data[column] = np.where(side != 0, side, np.nan_to_num(given))
     log.notes.append(f"Censored responses are marked in {column}, and {table.roles['DV']} holds their limit.")
+
+
+def _refuse_other_scale(
+    table: Table, response: NDArray[np.float64], replaced: NDArray[np.bool_], measured: NDArray[np.bool_]
+) -> None:
+    """A response that is negative both where it is flagged and where it is measured is a logarithm."""
+    negative = (response < 0) & ~np.isin(response, USUAL_CODES)
+    if not (negative & replaced).any():
+        return
+    endpoint = distinct(table.data[table.roles["DVID"]])[0] if "DVID" in table.roles else np.zeros(len(response))
+    table.refuse(
+        negative & replaced & np.isin(endpoint, endpoint[negative & measured & (table.filled("EVID") == 0)]),
+        "The response seems to be a logarithm, as measured values are negative too, but its limit is positive",
+        f"Give lloq= on the response's scale, or lloq={table.roles['DV']!r} if the flagged rows hold the limit. "
+        "If the limit is right, empty the response on those rows.",
+        "DV",
+    )
 
 
 def blq_flags(table: Table) -> NDArray[np.bool_]:
