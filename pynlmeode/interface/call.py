@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import find_column
+from pynlmeode.data.columns import find_column, find_columns
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.interface.ode import BUILT_IN, SystemFunction
 from pynlmeode.model.expression import Expr, evaluate, names
@@ -39,6 +39,11 @@ class Call:
         self.options = {name: given.pop(name) for name in _FIT_OPTIONS if name in given}
         given.pop("verbose", None)
         weights, start = given.pop("weights", None), given.pop("start", None)
+        if weights is not None and given.get("error", "additive") != "additive":
+            raise ModelError(
+                "weights and error both give the residual variance. Keep one; to multiply two, write "
+                "weights=pn.VarComb(...), in which pn.VarPower(fixed=1) is a proportional error."
+            )
         self.arguments: dict[str, Any] = given | {
             "formula": formula,
             "error": VarFixed(weights) if isinstance(weights, str) else weights or given.get("error", "additive"),
@@ -105,13 +110,20 @@ class Call:
         }
         return list(dict.fromkeys(token.value for token in tokens if token.value in used))
 
-    def select(self, model: Model, subset: Any, na_action: str | None, na_pattern: Any) -> pd.DataFrame:
-        """The rows to fit. Those outside ``na_pattern`` stay, as doses may, but are no observations."""
+    def select(
+        self, model: Model, subset: Any, na_action: str | None, na_pattern: Any, apart: Sequence[str] = ()
+    ) -> pd.DataFrame:
+        """The rows to fit, together or by the groups of ``apart``. A dose that is left out loses only its sample."""
         action = str(na_action).removeprefix("na.").removeprefix("na_").lower()
         if action not in ("fail", "omit", "exclude", "pass", "include", "none"):
             raise ModelError(f'na_action must be "fail", "omit" or "pass", not {na_action!r}.')
-        data = self.data if subset is None else self.data[_chosen(subset, self.data, "subset")]
+        chosen = None if subset is None else _chosen(subset, self.data, "subset")
+        data = self.data if chosen is None else self.data[chosen]
         observed = np.ones(len(data), bool) if na_pattern is None else _chosen(na_pattern, data, "na_pattern")
+        if chosen is not None and model.states and (doses := _needed_doses(model, self.data, chosen, apart)).any():
+            sampled = chosen.copy()
+            sampled[chosen] = observed
+            data, observed = self.data[chosen | doses], sampled[chosen | doses]
         if model.states:  # a row with no response may still be a dose, and stays
             used, lost = [model.endpoints[0].column], np.zeros(len(data), bool)
             if used[0] in data.columns and data[used[0]].isna().any():
@@ -135,10 +147,38 @@ class Call:
         return data.assign(**{column: 1 * (~kept | (data.get(column, 0) == 1))})
 
 
+def _needed_doses(model: Model, data: pd.DataFrame, chosen: NDArray, apart: Sequence[str]) -> NDArray:
+    """Marks the doses and resets that are not ``chosen``, though other rows of the same run of the system are."""
+    roles = find_columns(data, ("ID", "TIME", "EVID", "AMT", "SS"), model.columns)
+
+    def numbers(role: str) -> pd.Series:
+        return pd.Series(
+            pd.to_numeric(data[roles[role]], errors="coerce").to_numpy(float) if role in roles else 0.0,
+            range(len(data)),
+        )
+
+    identifier, unit = roles.get("ID"), model.grouping[:1]
+    if identifier in model.grouping:
+        unit = model.grouping[: model.grouping.index(identifier) + 1]
+    elif identifier and ("ID" in model.columns or not unit):
+        unit = (*unit, identifier)
+    keys = [np.zeros(len(data)), *(pd.factorize(data[name])[0] for name in (*apart, *unit) if name in data.columns)]
+    period = (numbers("TIME").groupby(keys).diff() < 0).groupby(keys).cumsum()
+    dose = numbers("EVID").isin([1, 3, 4]) | (numbers("AMT") > 0) | (numbers("SS") > 0)
+    return (dose & pd.Series(chosen).groupby([*keys, period]).transform("any")).to_numpy() & ~chosen
+
+
 def _chosen(condition: Any, data: pd.DataFrame, what: str) -> NDArray:
     """Truth by row, from booleans, a function of the data, or text such as ``"~ !is.na(conc)"``."""
     if not isinstance(condition, str):
-        chosen = np.asarray(condition(data) if callable(condition) else condition)
+        given = condition(data) if callable(condition) else condition
+        if isinstance(given, pd.Series) and not given.index.equals(data.index):
+            if not (given.index.is_unique and data.index.isin(given.index).all()):
+                raise DataError(
+                    f"{what} is a Series whose index is not the data's. To go by position, give .to_numpy()."
+                )
+            given = given.reindex(data.index)
+        chosen = np.asarray(given)
         if chosen.dtype != bool or chosen.shape != (len(data),):
             raise DataError(f"{what} needs True or False for each of the {len(data)} rows.")
         return chosen

@@ -54,6 +54,7 @@ def nlme(
 
     ``random`` defaults to every parameter, with a general covariance. Missing values are an error unless
     ``na_action="omit"``, or ``na_pattern`` (such as ``"~ !is.na(conc)"``) says which rows are observations.
+    A dose outside ``subset`` loses only its observation, if its subject keeps other rows.
     ``control={"sigma": 1}`` holds sigma. ``functions``, and other arguments of ``Model`` and ``fit``, pass through.
     """
     if str(method).upper() not in ("ML", "REML"):
@@ -65,7 +66,7 @@ def nlme(
         )
         start, more, model = (
             model.params.median().to_dict() if start is None else start,
-            model.arguments | more,
+            model.arguments | ({} if weights is None else {"error": "additive"}) | more,
             model.formula,
         )
     if isinstance(random, Mapping):
@@ -105,6 +106,7 @@ def gnls(
     call = Call(
         model, data, (), more | {"start": start, "weights": weights, "correlation": correlation, "control": control}
     )
+    call.arguments.setdefault("groups", call.subject)
     built = Model(**call.arguments, fixed=_intercepts(_parameters(call)) if params is None else params)
     return fit(built, call.select(built, subset, na_action, na_pattern), "lb", **call.options)
 
@@ -134,23 +136,37 @@ class NlsList:
 
     @property
     def sigma(self) -> float:
-        """The residual SD, pooled over the groups."""
+        """``sigma`` pooled over the groups; NaN if each has other parameters of its variance, or none of that name."""
         fits = [one for one in self.fits.values() if one]
+        free = {c.name for one in fits for c in one.problem.parameters.residual if c.endpoint >= 0 and not c.held}
+        if free - {"sigma"} or "sigma" not in fits[0].problem.parameters.names:
+            return np.nan
         return float(
-            np.sqrt(sum((one.resid**2).sum() for one in fits) / sum(one.nobs - len(one.params) for one in fits))
+            np.sqrt(
+                np.average([_sigma(one) ** 2 for one in fits], weights=[one.nobs - len(one.params) for one in fits])
+            )
         )
 
     @property
     def bse(self) -> pd.DataFrame:
-        """Standard errors of ``params``, with the pooled ``sigma`` as in R."""
+        """Standard errors of ``params``, with the pooled ``sigma`` as in R; where there is none, each fit's own."""
         sigma = self.sigma
         return self._table(
-            {group: one.bse * sigma / one.estimates.at["sigma", "estimate"] for group, one in self.fits.items() if one}
+            {
+                group: one.bse * (1 if np.isnan(sigma) else sigma / _sigma(one))
+                for group, one in self.fits.items()
+                if one
+            }
         )
 
     def __repr__(self) -> str:
         failed = "".join(f"\n{group}: {cause}" for group, cause in self.failures.items())
-        return f"{self.formula}\n{self.params}\nPooled residual SD {self.sigma:.4g}{failed}"
+        pooled = "" if np.isnan(sigma := self.sigma) else f"\nPooled sigma {sigma:.4g}"
+        return f"{self.formula}\n{self.params}{pooled}{failed}"
+
+
+def _sigma(one: Fit) -> float:
+    return one.estimate.values[one.problem.parameters.names.index("sigma")]
 
 
 def nls_list(
@@ -168,8 +184,8 @@ def nls_list(
     if not grouping:
         raise ModelError('nls_list needs groups, as in "conc ~ SSfol(Dose, Time, lKe, lKa, lCl) | Subject".')
     call = Call(formula, data, grouping, more | {"start": start})
-    built = Model(**call.arguments, fixed=_intercepts(_parameters(call)))
-    rows = call.select(built, subset, na_action, None)
+    built = Model(**call.arguments, fixed=_intercepts(_parameters(call)), groups=call.subject)
+    rows = call.select(built, subset, na_action, None, grouping)
     fits: dict[Any, Fit | None] = {}
     failures = {}
     for _, own in rows.groupby(group_codes(rows, grouping)):

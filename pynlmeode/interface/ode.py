@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pynlmeode.data.columns import find_column, group_codes, numeric
-from pynlmeode.errors import ModelError
-from pynlmeode.model.expression import ZERO
+from pynlmeode.errors import DataError, ModelError
+from pynlmeode.model.expression import ZERO, label
 from pynlmeode.model.functions import FUNCTIONS
 from pynlmeode.model.parser import Parser, parse
 
@@ -49,7 +49,15 @@ def _texts(given: Any) -> list[str]:
 
 
 class OdeFunction(SystemFunction):
-    def __init__(self, spec: Mapping[str, Any], log_parms: bool, rtol: float | None, interpolation: Mapping[str, str]):
+    def __init__(
+        self,
+        spec: Mapping[str, Any],
+        log_parms: bool,
+        rtol: float | None,
+        interpolation: Mapping[str, str],
+        data: pd.DataFrame | None,
+    ):
+        self.data = data
         if missing := [key for key in ("DiffEq", "ObsEq", "States", "Parms") if key not in spec]:
             raise ModelError(f"The model list needs DiffEq, ObsEq, States, Parms and Init; it has no {missing[0]}.")
         self.slopes, self.states, self.parms = (_texts(spec[key]) for key in ("DiffEq", "States", "Parms"))
@@ -106,9 +114,33 @@ class OdeFunction(SystemFunction):
                 value = f"ifelse(`{kind}` == {k}, {own(text)}, {value})"
         columns: dict[str, str | None] = {"TIME": time, "ID": unit}
         columns["AMT"] = find_column(data, "DOSE", {}) or find_column(data, "AMT", {})
+        if self.data is not None and self.data is not data and (amount := columns["AMT"]):
+            _refuse_lost_doses(self.data, data, list(dict.fromkeys([subject, unit])), time, amount)
         return Translation(
             value, "\n".join(lines), data, columns, subject, self.interpolation, self.rtol, every_row_observed=True
         )
+
+
+def _refuse_lost_doses(given: pd.DataFrame, fitted: pd.DataFrame, unit: list[str], time: str, amount: str) -> None:
+    """nlmeODE takes the doses from its own data, so a script may fit rows that lack some."""
+    if not {*unit, time, amount} <= set(given.columns):
+        return
+
+    def doses(data: pd.DataFrame) -> list[tuple[tuple[str, ...], float, float]]:
+        rows = data.loc[numeric(data, amount) > 0, [*unit, time, amount]].itertuples(index=False)
+        return [(tuple(map(label, who)), float(when), float(size)) for *who, when, size in rows]
+
+    if not (lost := set(doses(given)) - set(doses(fitted))):
+        return
+    ends = fitted.assign(**{time: numeric(fitted, time)}).groupby(unit, observed=True, as_index=False)[time].max()
+    last = {tuple(map(label, who)): when for *who, when in ends.itertuples(index=False)}
+    for who, when, size in sorted(lost):
+        if when <= last.get(who, -np.inf):
+            raise DataError(
+                f"The data given to nlme_ode has a dose of {size:g} at {time} {when:g} ({'/'.join(unit)} "
+                f"{'/'.join(who)}) that the fit's data lacks. To leave out samples and keep their doses, fit all the "
+                "rows with subset=. If the fit's doses are right, give nlme_ode no data."
+            )
 
 
 def nlme_ode(
@@ -124,14 +156,17 @@ def nlme_ode(
 
     Call it in the formula with the ``Parms`` in order, then the time, the subject and, if several states are observed,
     the type. With ``log_parms`` every one of those parameters is a logarithm. The doses are read from the fit's data,
-    so ``data`` is not needed. ``rtol`` can tighten the solver's tolerance of 1e-6. ``atol``, ``jac``, ``seq``,
-    ``tcrit``, ``hmin`` and ``hmax`` are accepted, and have nothing left to control.
+    so ``data`` is not needed; if it is given, a fit that lacks one of its subjects' doses is refused. ``rtol`` can
+    tighten the solver's tolerance of 1e-6. ``atol``, ``jac``, ``seq``, ``tcrit``, ``hmin`` and ``hmax`` are accepted,
+    and have nothing left to control.
     """
     options = {name.lower(): value for name, value in solver_options.items()}
     log_parms = options.pop("logparms", data if isinstance(data, bool) else log_parms)
     if unknown := sorted(options.keys() - {"atol", "jac", "seq", "tcrit", "hmin", "hmax"}):
         raise ModelError(f"nlme_ode has no option {unknown[0]!r}.")
-    return OdeFunction(model, bool(log_parms), rtol, interpolation or {})
+    return OdeFunction(
+        model, bool(log_parms), rtol, interpolation or {}, data if isinstance(data, pd.DataFrame) else None
+    )
 
 
 class Phenobarbital(SystemFunction):

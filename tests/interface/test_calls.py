@@ -155,3 +155,63 @@ def test_nlme_ode_end_of_infusion_and_occasions():
     twice = {"Time": [0, 10, 0, 10], "Dose": [1, 0, 2, 0], "Occ": [1, 1, 2, 2]}
     for options in ({"groups": "ID/Occ"}, {"call": "M(k, Time, ID, Occ)"}):
         assert ode_prediction(twice, **options) == pytest.approx([1, 1 / math.e, 2, 2 / math.e])
+
+
+BOLUS = {"DiffEq": ["-k * A"], "ObsEq": ["A / V"], "States": ["A"], "Parms": ["k", "V"], "Init": [0]}
+
+
+def bolus_fit(data, call="M(k, V, Time, Subject)", given=None, how=pn.gnls, **options):
+    return how(f"conc ~ {call}", data, functions={"M": pn.nlme_ode(BOLUS, given)}, start=[-2, 2], **options)
+
+
+def boluses(occasions=1):
+    """Doses at 0 and 12 h, with k = 0.1 and V = 10."""
+    index = pd.MultiIndex.from_product([[1, 2, 3], range(1, occasions + 1), [0, 1, 4, 8, 12, 13, 16, 24]])
+    data = index.to_frame(index=False, name=["Subject", "Occ", "Time"])
+    exact = 10 * data.Occ * np.exp(-0.1 * data.Time) * (1 + (data.Time >= 12) * math.exp(1.2))
+    noise = np.random.default_rng(0).normal(0, 0.001, len(data))
+    return data.assign(Dose=100 * data.Occ * data.Time.isin([0, 12]), conc=exact + noise)
+
+
+def test_leaving_out_a_sample_keeps_its_dose():
+    data = boluses()
+    fit = bolus_fit(data, given=data, subset="Time != 12 & Subject != 2", na_pattern="~ Time != 4")
+    assert np.exp(fit.params).tolist() == pytest.approx([0.1, 10], rel=1e-3)
+    assert fit.nobs == 12 and set(fit.data.Subject) == {1, 3}
+    apart = bolus_fit(data, how=pn.nls_list, groups="Subject", subset="Time != 12")
+    np.testing.assert_allclose(np.exp(apart.params), [[0.1, 10]] * 3, rtol=1e-3)
+    # A period in which the time starts again takes its doses with it.
+    assert np.exp(bolus_fit(boluses(2), subset="Occ == 2").params).tolist() == pytest.approx([0.1, 10], rel=1e-3)
+    with pytest.raises(pn.DataError, match=r"dose of 100 at Time 12 \(Subject 1\).*subset="):
+        bolus_fit(data[data.Time != 12], given=data)
+    assert bolus_fit(data.query("Time < 12 and Subject > 1"), given=data).nobs == 8
+
+
+def test_occasions_nest_within_subjects_without_random_effects():
+    data, call = boluses(2).assign(Arm=1), "M(k, V, Time, Subject, Occ)"
+    for fit in (bolus_fit(data, call), bolus_fit(data, call, how=pn.nls_list, groups="Arm").fits[1]):
+        assert np.exp(fit.params).tolist() == pytest.approx([0.1, 10], rel=1e-3)
+
+
+def test_nls_list_pools_sigma_on_its_own_scale():
+    data = pn.datasets.load("theoph").query("Time > 0 and Subject < 4")
+    formula = "conc ~ SSfol(Dose, Time, lKe, lKa, lCl) | Subject"
+    fits = pn.nls_list(formula, data, error="proportional")
+    squares = np.array([((one.resid / one.fittedvalues) ** 2).sum() for one in fits.fits.values()])
+    assert fits.sigma == pytest.approx(math.sqrt(squares.sum() / 21), rel=1e-4)
+    np.testing.assert_allclose(fits.bse.loc[1], fits.fits[1].bse * math.sqrt(squares.mean() / squares[0]), rtol=1e-4)
+    powers = pn.nls_list(formula, data.query("Subject == 1"), weights=pn.VarPower())
+    assert math.isnan(powers.sigma) and "Pooled" not in repr(powers)
+    assert powers.bse.loc[1].tolist() == powers.fits[1].bse.tolist()
+
+
+def test_a_series_chooses_rows_by_its_index():
+    time = pn.datasets.load("theoph").Time
+    assert theoph_nlme(subset=time.sort_values() > 0).data.Time.equals(time[time > 0])
+    with pytest.raises(pn.DataError, match="index is not the data's"):
+        theoph_nlme(subset=(time > 0).set_axis(time.index + 1))
+
+
+def test_error_and_weights_are_not_both_taken():
+    with pytest.raises(pn.ModelError, match="Keep one"):
+        theoph_nlme(error="proportional", weights=pn.VarIdent(form="~ 1 | Subject"))
