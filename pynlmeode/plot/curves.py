@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import find_with_aliases, numeric
+from pynlmeode.data.columns import Table, find_with_aliases, numeric
 from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.expression import label
+from pynlmeode.model.expression import label, names
 from pynlmeode.model.model import Model
 from pynlmeode.plot import marks, style
 from pynlmeode.problem.grid import Grid
@@ -45,19 +45,19 @@ def data(
     ``by="ID"`` gives each subject a panel. The columns are those of the fit or ``model``; with neither, they are
     found by their usual names, or given as ``x``, ``y`` and ``groups``.
     """
-    observed = _observed(source, model, y, groups)
+    observed = _observed(source, model, x, y, groups)
     along, chosen = observed.along(x), observed.chosen(endpoint)
     strata = [(keys, own) for keys, own in observed.strata(column_names(by)) if observed.endpoint[own[0]] in chosen]
     across = len(strata) // len(chosen) if 1 < len(strata) / len(chosen) <= 5 and len(chosen) > 1 else None
     figure, axes = style.panels(len(strata), across, (3.6, 2.8) if len(strata) < 5 else (2.3, 1.9), sharex=True)
     units = [*observed.observations.grouping, *(["SIM"] if "SIM" in observed.data.columns else [])]
     table = observed.labels([*column_names(by), *units])
-    line = (
-        table.assign(**{"the period": observed.period})
-        .groupby([*table, "the period"], observed=True)
-        .ngroup()
-        .to_numpy()
-    )
+    period = observed.period
+    if not observed.model.states:  # its records have no resets, but the data may
+        resets = Table(observed.data, (), observed.observations.events.roles).filled("EVID") >= 3
+        order = observed.observations.events.row
+        period = pd.Series(np.cumsum(resets[order]), order)[observed.rows].to_numpy()
+    line = table.assign(**{"the period": period}).groupby([*table, "the period"], observed=True).ngroup().to_numpy()
     leaders: dict[int, Any] = {}
     for ax, (keys, own) in zip(axes, strata, strict=True):
         k, own = observed.endpoint[own[0]], own[np.lexsort([along[own], line[own]])]
@@ -83,7 +83,9 @@ def _name_axes(figure: Figure, x: str, model: Model, chosen: list[int]) -> None:
     figure.supylabel(style.text(", ".join(dict.fromkeys(model.endpoints[k].column for k in chosen))), fontsize=10)
 
 
-def _observed(source: pd.DataFrame | Fit, model: Model | None, y: str | None, groups: str | None) -> Observed:
+def _observed(
+    source: pd.DataFrame | Fit, model: Model | None, x: str | None, y: str | None, groups: str | None
+) -> Observed:
     if isinstance(source, Fit):
         return marks.observed_in(source)
     if not isinstance(source, pd.DataFrame) or not isinstance(model, Model | None):
@@ -93,11 +95,17 @@ def _observed(source: pd.DataFrame | Fit, model: Model | None, y: str | None, gr
         if not (y := y or roles.get("DV")):
             raise DataError("The data has no DV column. Say which is the response, with y=.")
         if "AMT" in roles and "EVID" not in roles:
-            source = source[~((numeric(source, roles["AMT"]) > 0) & (numeric(source, y) == 0))]
+            response = numeric(source, y)
+            source = source.assign(
+                **{y: np.where((numeric(source, roles["AMT"]) > 0) & (response == 0), np.nan, response)}
+            )
         formula, several = f"`{y}` ~ 0", "DVID" in roles
         keys = sorted(source[roles["DVID"]].dropna().unique()) if several else []
         formulas = dict.fromkeys(keys, formula) if several else formula
         model = Model(formulas, endpoint=roles.get("DVID"), groups=groups or roles.get("ID"))
+        if x == "TAD" and x not in source.columns and "AMT" in roles:  # only a model with a state reads the doses
+            unused = dict.fromkeys(["CMT", "TINF"])
+            model = model.update(equations="d/dt(`any dose`) = 0", columns=unused, same_row="observe_first")
     return Observed(Observations(model, source, fitting=False))
 
 
@@ -118,8 +126,8 @@ def individuals(
     observed = marks.observed_in(fit)
     chosen, x, outer = observed.chosen(endpoint), x or observed.primary, list(observed.observations.grouping[:1])
     along, (codes, first) = observed.along(x), np.unique(observed.subject, return_index=True)
-    names = [label(name) for name in fit.data[outer[0]].iloc[observed.rows[first]]] if outer else [""]
-    shown, note = _page(names, subjects, page, max(PAGE // len(chosen), 1))
+    labels = [label(name) for name in fit.data[outer[0]].iloc[observed.rows[first]]] if outer else [""]
+    shown, note = _page(labels, subjects, page, max(PAGE // len(chosen), 1))
     count = len(shown) * len(chosen)
     across = len(chosen) * max(round(min(count**0.5 + 0.5, 6) / len(chosen)), 1)
     figure, axes = style.panels(count, across, (2.1, 1.65) if count > 4 else (3.2, 2.6), sharex=True)
@@ -141,7 +149,7 @@ def individuals(
                 typical, individual = (curve[name].where(curve[name] > floor) for name in ("PRED", "IPRED"))
                 ax.plot(curve[x], individual, label="Individual", **style.CURVE)
                 ax.plot(curve[x], typical, "--", color=style.RED, linewidth=1, label="Population")
-            title = [f"{outer[0]} {names[i]}" if outer else "", marks.endpoint_caption(observed, k)]
+            title = [f"{outer[0]} {labels[i]}" if outer else "", marks.endpoint_caption(observed, k)]
             style.label(ax, title=", ".join(filter(None, title)))
         for ax, i in zip(own_axes, shown, strict=True):
             own = (observed.subject == codes[i]) & (observed.endpoint == k)
@@ -151,29 +159,36 @@ def individuals(
     return style.finish(figure, pd.concat(tables, ignore_index=True), axes)
 
 
-def _page(names: list[str], subjects: Sequence[Any] | None, page: int, size: int) -> tuple[list[int], str]:
+def _page(labels: list[str], subjects: Sequence[Any] | None, page: int, size: int) -> tuple[list[int], str]:
     """The positions of the subjects to show, and a note if there are other pages."""
     if subjects is not None:
-        wanted = list(dict.fromkeys(map(label, np.ravel(subjects))))
-        if unknown := [name for name in wanted if name not in names]:
-            raise DataError(f"No subject with measurements is called {unknown[0]}. The first are {names[:5]}.")
-        return [names.index(name) for name in wanted], ""
-    pages = -(-len(names) // size)
+        return [labels.index(name) for name in marks.chosen_subjects(labels, subjects)], ""
+    pages = -(-len(labels) // size)
     if whole_number(page, "page") > pages:
         raise ModelError(f"page runs from 1 to {pages}, not {page}.")
-    return list(range(len(names))[(page - 1) * size : page * size]), f"   (page {page} of {pages})" * (pages > 1)
+    return list(range(len(labels))[(page - 1) * size : page * size]), f"   (page {page} of {pages})" * (pages > 1)
 
 
-def _curves(fit: Fit, grid: Grid, endpoint: int) -> tuple[pd.DataFrame, NDArray]:
-    """PRED and IPRED on an even grid, made finer where the records are dense; and each point's stretch."""
+def _points(grid: Grid) -> tuple[NDArray, NDArray]:
+    """An even grid, made finer where the records are dense, as arguments for ``Grid.frame``."""
     recorded, points = grid.observations.columns.numbers(str(grid.column)), []
     subject, rows = grid.observations.groups[0], grid.observations.events.row
     for who, (start, end) in zip(grid.subject, grid.spans, strict=True):
         knots = np.unique(np.clip(recorded[rows[subject == who]], start, end))
         between = np.linspace(knots[:-1], knots[1:], 7).ravel()
         points.append(np.unique(np.r_[np.linspace(start, end, 301), between, knots[1:] - 1e-6 * np.diff(knots)]))
-    stretch = np.repeat(np.arange(len(points)), list(map(len, points)))
-    model, frame, new = grid.frame(stretch, np.concatenate(points), endpoint)
+    return np.repeat(np.arange(len(points)), list(map(len, points))), np.concatenate(points)
+
+
+def _curves(fit: Fit, grid: Grid, endpoint: int) -> tuple[pd.DataFrame, NDArray]:
+    """PRED and IPRED along the grid's column, and each point's stretch."""
+    model, frame = fit.model, grid.observations.data
+    timed = "t" in names([model.endpoints[endpoint].mean]) and grid.column == grid.observations.events.roles.get("TIME")
+    if model.states or timed or grid.column in model.data_names():
+        stretch, values = _points(grid)
+        model, frame, new = grid.frame(stretch, values, endpoint)
+    else:  # the model says nothing of what lies between the measurements
+        stretch, new = grid.measured(endpoint)
     problem = fit.predictor.bind(frame, model=model)
     kept = dict.fromkeys([*grid.observations.grouping, *filter(None, [model.endpoint]), grid.column])
     curves = frame[list(kept)].iloc[new]

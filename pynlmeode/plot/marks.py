@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import label
 from pynlmeode.plot import style
 from pynlmeode.results.fit import Fit
@@ -100,3 +100,12 @@ def normal_quantiles(ax: Axes, z: NDArray) -> NDArray:
     ax.axline((0, 0), slope=1, **style.GUIDE)
     dots(ax, expected, z)
     return expected
+
+
+def chosen_subjects(labels: Iterable[str], subjects: Any) -> list[str]:
+    """Those of the ``labels`` that ``subjects`` names; by default the first four."""
+    known = list(dict.fromkeys(labels))
+    wanted = known[:4] if subjects is None else list(dict.fromkeys(map(label, np.ravel(subjects))))
+    if unknown := [name for name in wanted if name not in known]:
+        raise DataError(f"No subject to show is called {unknown[0]}. The first are {known[:5]}.")
+    return wanted

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pynlmeode.errors import DataError, ModelError
+from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import label
 from pynlmeode.model.parser import suggest
-from pynlmeode.plot import style
+from pynlmeode.plot import marks, style
 from pynlmeode.results.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -72,27 +72,26 @@ def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figu
     return style.finish(figure, pd.concat(tables, ignore_index=True), axes if len(posteriors) > 1 else ())
 
 
-def bands(posterior: Posterior, subjects: Any = None, *, primary: str | None = None, interval: float = 0.95) -> Figure:
+def bands(posterior: Posterior, subjects: Any = None, *, x: str | None = None, interval: float = 0.95) -> Figure:
     """Observations and the median curve with its credible band: a column for each subject, a row for each endpoint.
 
-    ``subjects`` lists their labels, by default the first four. ``primary`` is the horizontal axis, by default the time.
+    ``subjects`` lists their labels, by default the first four. ``x`` is the horizontal axis, by default the time.
     """
     _chosen([posterior], [])
-    curves = posterior.curves(primary, interval=interval)
+    curves = posterior.curves(x, interval=interval)
     along, group = curves.columns[-4], posterior.stages[-1].problem.observations.grouping[:1]
     owners = curves[group[0]].map(label) if group else pd.Series("", curves.index)
-    wanted = list(owners.unique()[:4]) if subjects is None else [label(key) for key in np.atleast_1d(subjects)]
-    if unknown := [key for key in wanted if key not in set(owners)]:
-        raise DataError(f"There is no subject {unknown[0]!r} in this analysis.")
+    wanted = marks.chosen_subjects(owners, subjects)
     rows = [(stage.problem, k) for stage in posterior.stages for k in stage.endpoints]
     figure, axes = style.panels(len(rows) * len(wanted), len(wanted), (2.6, 2.2), sharex=True, sharey="row")
     for at, ax in enumerate(axes):
         (problem, k), subject = rows[at // len(wanted)], wanted[at % len(wanted)]
         endpoint, column, data = problem.model.endpoints[k], problem.model.endpoint, problem.data.iloc[problem.rows]
         curve = curves[(owners == subject) & (curves[column] == endpoint.key if column else True)]
-        x, (median, lower, upper) = curve[along], curve.iloc[:, -3:].where(np.isfinite).to_numpy().T
-        ax.fill_between(x, lower, upper, label=f"{100 * interval:g}% credible band", **style.BAND)
-        ax.plot(x, median, label="Median", **style.CURVE)
+        for _, part in curve.groupby((curve[along].diff() < 0).cumsum()):
+            median, lower, upper = part.iloc[:, -3:].where(np.isfinite).to_numpy().T
+            ax.fill_between(part[along], lower, upper, label=f"{100 * interval:g}% credible band", **style.BAND)
+            ax.plot(part[along], median, label="Median", **style.CURVE)
         own = problem.observations.endpoint[problem.rows] == k
         own &= data[group[0]].map(label).to_numpy() == subject if group else True
         for censored, name in enumerate(("Observed", "Censored, at its limit")):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pynlmeode.errors import DataError
 from pynlmeode.model.expression import label
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
@@ -31,9 +30,7 @@ def states(
     observed, names = marks.observed_in(fit), output_names(output) or list(fit.model.states)
     outer, time = observed.observations.grouping[:1], observed.primary
     labels = fit.data[outer[0]].map(label) if outer else fit.data[time].map(lambda _: "")
-    shown = list(labels.unique()[:4]) if subjects is None else list(map(label, subjects))
-    if unknown := [name for name in shown if name not in set(labels)]:
-        raise DataError(f"The fit has no subject {unknown[0]!r}.")
+    shown = marks.chosen_subjects(labels, subjects)
     table = fit.states(kind, 200, output, fit.data[labels.isin(shown).to_numpy()])
     figure, axes = style.panels(len(names) * len(shown), len(shown), (2.3, 1.9), sharex=True, sharey="row")
     for column, subject in enumerate(shown):

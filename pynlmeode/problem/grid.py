@@ -48,6 +48,11 @@ class Grid:
         stretch, which = np.nonzero(values >= self.spans[:, :1])
         return stretch, values[which]
 
+    def measured(self, endpoint: int) -> tuple[NDArray, NDArray]:
+        """The stretch and the row in the data of each of an endpoint's measurements."""
+        own = self.observations.measured[self._order] & (self.observations.endpoint[self._rows] == endpoint)
+        return self._stretch[own], self._rows[own]
+
     def frame(
         self, stretch: NDArray, values: NDArray, endpoint: int | None = None
     ) -> tuple[Model, pd.DataFrame, NDArray]:

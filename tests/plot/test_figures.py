@@ -157,3 +157,21 @@ def test_bad_requests_are_refused(fit):
     ]:
         with pytest.raises((pn.ModelError, pn.DataError), match=message):
             call()
+
+
+def test_data_without_a_model_knows_its_resets_and_doses():
+    data = pd.DataFrame({"ID": 1, "TIME": [0, 1, 4] * 2, "AMT": [100, 0, 0] * 2, "DV": [0, 5, 3, 0, 16, 14]})
+    line = pn.plot.data(data.assign(EVID=[1, 0, 0, 4, 0, 0], CMT=2)).axes[0].lines[0]
+    np.testing.assert_array_equal(line.get_ydata(), [np.nan, 5, 3, np.nan, 16, 14])
+    later = data.assign(TIME=[0, 1, 4, 12, 13, 17], CMT=2)
+    for frame in (later, later.assign(EVID=later.AMT // 100)):
+        assert pn.plot.data(frame, x="TAD").table["x"].tolist() == [1, 4, 1, 5]
+
+
+def test_a_model_that_does_not_use_the_time_has_its_fitted_values_joined():
+    data = pd.DataFrame({"ID": np.repeat([1, 2], 6), "TIME": [1, 5, 11, 13, 17, 23] * 2, "TAD": [1, 5, 11] * 4})
+    data["DV"] = 10 * np.exp(-0.2 * data.TAD) + np.random.default_rng(0).normal(0, 0.1, 12)
+    fit = pn.fit(pn.Model("DV ~ A * exp(-k * TAD)", start={"A": 10, "k": 0.2}), data)
+    exact = fit.params["A"] * np.exp(-fit.params["k"] * data.TAD[6:])
+    assert is_drawn(pn.plot.individuals(fit, [2]).axes[0], data.TIME[6:], exact)
+    assert len(pn.plot.individuals(fit, [2], x="TAD").table) > 300
