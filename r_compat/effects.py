@@ -101,9 +101,8 @@ class Effects:
         self.reported |= {block.names[i]: f"random_sd(fit, {block.level + 1}, {k})" for i, k in at.items()}
         for name, (i, j) in zip(block.names[block.size :], block.pairs, strict=True):
             self.reported[name] = f"random_cor(fit, {block.level + 1}, {at[i]}, {at[j]})"
-        sd, cor = np.array([self._start.get(name, np.nan) for name in block.names[: block.size]]), np.eye(block.size)
-        for name, (i, j) in zip(block.names[block.size :], block.pairs, strict=True):
-            cor[i, j] = cor[j, i] = self._start.get(name, 0)
+        sd = np.array([self._start.get(name, np.nan) for name in block.names[: block.size]])
+        cor = block.correlation(np.array([self._start.get(name, 0) for name in block.names[block.size :]]))
         relative = (cor * np.outer(sd, sd) / self._sigma**2)[np.ix_(list(at), list(at))]
         value = None
         # pdIdent takes no start before it has names.

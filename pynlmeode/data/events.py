@@ -101,6 +101,17 @@ def read_events(
     )
 
 
+def for_first_states(data: pd.DataFrame, events: Events, count: int) -> tuple[pd.DataFrame, NDArray[np.bool_]]:
+    """Return the data for a model of the first `count` states, and the rows to keep: not doses into later ones."""
+    later, kept = (events.cmt >= count) & (count > 0), np.ones(len(data), dtype=bool)
+    kept[events.row[later & ~events.reset]] = False
+    if (later & events.reset).any():  # the reset stays, without its dose
+        rows = np.isin(np.arange(len(data)), events.row[later & events.reset])
+        cells = {name: 3 * (role == "EVID") for role, name in events.roles.items() if role in ("EVID", *DOSE_ROLES)}
+        data = data.assign(**{name: data[name].astype(object).mask(rows, cell) for name, cell in cells.items()})
+    return data, kept
+
+
 def _roles(data: pd.DataFrame, columns: Columns, dosing: bool) -> dict[str, str]:
     roles = find_columns(data, ("TIME", "EVID", "MDV", *(DOSE_ROLES if dosing else ())), columns)
     # Beside RATE, a column that happens to be called TINF is usually the input of dur(x) or a note.

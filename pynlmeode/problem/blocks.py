@@ -87,11 +87,15 @@ class Block:
     def count(self) -> int:
         return len(self._basis if self._free is None else self._free)
 
+    def correlation(self, entries: NDArray) -> NDArray:
+        """The matrix with these entries for the ``pairs``."""
+        matrix = np.eye(self.size, dtype=np.result_type(entries, float))
+        for (i, j), value in zip(self.pairs, entries, strict=True):
+            matrix[i, j] = matrix[j, i] = value
+        return matrix
+
     def _covariance(self, values: NDArray) -> tuple[NDArray, NDArray]:
-        correlation = np.eye(self.size, dtype=values.dtype)
-        for (i, j), value in zip(self.pairs, values[self.size :], strict=True):
-            correlation[i, j] = correlation[j, i] = value
-        return values[: self.size], correlation
+        return values[: self.size], self.correlation(values[self.size :])
 
     def least_eigenvalue(self, correlations: NDArray) -> float:
         """Of the correlation matrix with these entries."""

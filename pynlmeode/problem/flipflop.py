@@ -14,7 +14,7 @@ from pynlmeode.problem.problem import Problem
 
 
 def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
-    """The absorption and elimination rates of each first-order depot that feeds a lone compartment."""
+    """The absorption and elimination rates of each first-order depot that feeds a lone, observed compartment."""
     for call in problem.model.curves:
         if call.name == "SSfol":
             ke, ka = substitute([problem.model.system.resolve(arg) for arg in call.args[2:4]], problem.layout.meanings)
@@ -30,7 +30,8 @@ def _rate_pairs(problem: Problem) -> Iterator[tuple[Expr, Expr]]:
         return  # what is observed is no depot
     rates, depot = jacobian(dynamics.slopes, dynamics.states), dosed[0]
     for central, row in enumerate(rates):
-        if central != depot and [j for j, rate in enumerate(row) if rate is not ZERO] == sorted((depot, central)):
+        observed = dynamics.states[central] in leaves(dynamics.outputs)
+        if observed and [j for j, rate in enumerate(row) if rate is not ZERO] == sorted((depot, central)):
             yield -rates[depot][depot], -row[central]
 
 

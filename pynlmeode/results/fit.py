@@ -22,7 +22,7 @@ from pynlmeode.problem.seam import PREDICTION_RTOL, Numerics
 from pynlmeode.results import inference, saving
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.individual import Individual
-from pynlmeode.results.prediction import Output, Predictor, effect_tables, on_rows
+from pynlmeode.results.prediction import Output, Predictor, effect_tables, on_rows, refuse_chance_match
 from pynlmeode.results.residuals import Residuals
 from pynlmeode.results.states import states
 from pynlmeode.results.summary import Summary, summarise
@@ -277,6 +277,8 @@ class Fit:
         seen has a population value only. ``output`` names other quantities, as in ``pn.predict``.
         """
         problem = self.predictor.bind(self.data if data is None else data, output)
+        if np.any(np.asarray(level) != 0):
+            refuse_chance_match(self.problem, data)
         if isinstance(level, Sequence) and not isinstance(level, str):
             return pd.concat(
                 [on_rows(problem, self.predictor.values(problem, k), output) for k in level], axis=1, keys=level

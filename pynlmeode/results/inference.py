@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,3 +66,9 @@ def denominator_df(problem: Problem, slopes: NDArray, terms: Sequence[str]) -> N
     else:
         df[0] -= 1
     return np.maximum(np.r_[df.max(), df][depth], 0).astype(float)
+
+
+def fraction(value: Any, what: str) -> float:
+    if not (isinstance(value, float | np.floating) and 0 < value < 1):
+        raise ModelError(f"{what} must lie between 0 and 1, not {value!r}.")
+    return float(value)

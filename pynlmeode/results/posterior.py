@@ -11,18 +11,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.data.columns import listing
+from pynlmeode.data.events import for_first_states
 from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import label
 from pynlmeode.problem.grid import Grid
+from pynlmeode.problem.observations import Observations
+from pynlmeode.results.inference import fraction
 from pynlmeode.results.posterior_draws import Draws
-from pynlmeode.results.prediction import effect_tables
+from pynlmeode.results.prediction import effect_tables, refuse_chance_match
 
 MAX_R_HAT, MIN_ESS = 1.05, 100
 
 
 def _tails(level: float) -> list[float]:
-    if not (isinstance(level, float | np.floating) and 0 < level < 1):
-        raise ModelError(f"A credible interval's probability lies between 0 and 1, not {level!r}.")
+    level = fraction(level, "A credible interval's probability")
     return [0.5, 0.5 - level / 2, 0.5 + level / 2]
 
 
@@ -135,24 +137,20 @@ class Posterior:
         and ``level=0`` gives the typical subject. ``output`` names another quantity, as in ``pn.predict``. Under a cut,
         PK rows are predicted by the PK stage, and PD rows and any ``output`` by the PD stage.
         """
+        if level != 0:
+            refuse_chance_match(self.stages[-1].problem, data)
         data = self.data if data is None else data
         table = np.full((len(data), 3), np.nan)
         for stage in self.stages if output is None else self.stages[-1:]:
-            model, own = stage.problem.model, data
-            if stage is not self.stages[-1]:
-                model, own = self._for_first_stage(data)
-            rows, bands = self._bands(stage, model, own, level, output, interval, draws, seed)
-            table[rows] = bands
+            model, own, kept = stage.problem.model, data, np.ones(len(data), bool)
+            if stage is not self.stages[-1] and model.states:
+                events = Observations(self.model, data, fitting=False).events
+                own, kept = for_first_states(data, events, len(model.states))
+            rows, bands = self._bands(
+                stage, model, own if kept.all() else own[kept], level, output, interval, draws, seed
+            )
+            table[np.flatnonzero(kept)[rows]] = bands
         return pd.DataFrame(table, data.index, ["median", "lower", "upper"])
-
-    def _for_first_stage(self, data: pd.DataFrame) -> tuple[Any, pd.DataFrame]:
-        """The PK model, and the data without the compartments that only the PD model has."""
-        model = self.stages[0].problem.model
-        events = Grid(self.model, data).observations.events if model.states else None
-        if events is None or not (foreign := (events.cmt >= len(model.states)) & ~events.dose).any():
-            return model, data
-        column = data[events.roles["CMT"]].astype(object)
-        return model, data.assign(**{str(column.name): column.mask(np.isin(range(len(data)), events.row[foreign]), 0)})
 
     def _bands(
         self, stage: Draws, model: Any, data: Any, level: Any, output: Any, interval: float, draws: int, seed: int

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pynlmeode.data.columns import listing
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.expression import Expr, label
 from pynlmeode.model.model import Model
@@ -18,6 +19,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import PREDICTION_RTOL, Numerics, Seam
 
 Output = str | Sequence[str] | None
+NUMBERED = "pynlmeode.numbered"  # in a regimen's attrs: how many subjects it numbered itself, from 1
 
 
 def output_names(output: Output) -> list[str]:
@@ -83,6 +85,27 @@ def predict(
 
 def _keys(index: pd.Index) -> list[tuple[str, ...]]:
     return [tuple(map(label, key if isinstance(key, tuple) else (key,))) for key in index]
+
+
+def refuse_chance_match(fitted: Problem, data: pd.DataFrame | None) -> None:
+    """The IDs that ``regimen`` makes up would pass for those of fitted subjects, and get their random effects."""
+    model = fitted.model
+    if not (isinstance(data, pd.DataFrame) and NUMBERED in data.attrs and "ID" in data.columns and model.levels):
+        return
+    if (model.grouping or [model.columns.get("ID", "ID")])[0] != "ID":
+        return
+    own, blank = data["ID"].unique(), data.filter([e.column for e in model.endpoints]).isna().all(axis=None)
+    known = set(map(label, fitted.slots(0)[0]))
+    if (
+        blank
+        and set(own) == set(range(1, data.attrs[NUMBERED] + 1))
+        and (both := [k for k in own if label(k) in known])
+    ):
+        raise DataError(
+            f"pn.regimen numbered these subjects itself, and ID {listing(both)} would be taken for the study's own. "
+            'For typical values, use level=0. Otherwise give pn.regimen subjects=pd.DataFrame({"ID": [...]}), with '
+            "the labels of fitted subjects to mean them, or with new labels for new subjects."
+        )
 
 
 def effect_tables(problem: Problem, eta: NDArray) -> dict[str, pd.DataFrame]:

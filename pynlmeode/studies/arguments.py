@@ -8,18 +8,13 @@ from typing import Any
 import numpy as np
 
 from pynlmeode.errors import ModelError
+from pynlmeode.problem.parameters import Parameters
 
 
 def whole_number(value: Any, what: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ModelError(f"{what} must be a whole number from {least}, not {value!r}.")
     return int(value)
-
-
-def fraction(value: Any, what: str) -> float:
-    if not (isinstance(value, float | np.floating) and 0 < value < 1):
-        raise ModelError(f"{what} must lie between 0 and 1, not {value!r}.")
-    return float(value)
 
 
 def column_names(given: str | Sequence[str] | None) -> list[str]:
@@ -31,3 +26,13 @@ def generator(seed: Any) -> np.random.Generator:
         return np.random.default_rng(seed)
     except (TypeError, ValueError):
         raise ModelError(f"seed must be a whole number from 0, a NumPy generator or None; not {seed!r}.") from None
+
+
+def recoded(first: Parameters, second: Parameters) -> str | None:
+    """A parameter with a term that the two code differently, so that its coefficients mean other things."""
+    terms: list[dict[tuple[str, str, str], set[Any]]] = [{}, {}]
+    for found, side in zip(terms, (first, second), strict=True):
+        effects = [(e.parameter, "random", e.column) for block in side.blocks for e in block.effects]
+        for owner, part, column in [*((c.owner, "fixed", c.column) for c in side.fixed), *effects]:
+            found.setdefault((owner, part, column.term), set()).add(column.expr)
+    return next((key[0] for key, columns in terms[0].items() if terms[1].get(key, columns) != columns), None)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import DataError
+from pynlmeode.results.prediction import NUMBERED
 from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.simulator import MAX_VALUES
 
@@ -39,6 +40,7 @@ def regimen(
     steady_state: the first dose follows endless earlier ones, one ``every`` so often.
     per: a covariate that multiplies the amount, such as ``"WT"`` for mg/kg.
     subjects: how many, or a table with a row of covariates for each. Other keywords are covariates too.
+        Without an ``ID`` they are numbered from 1, and individual predictions refuse to take them for fitted subjects.
     endpoints: the values of ``DVID`` to sample at each time.
 
     A sample at the time of the first dose is taken just after it; at any later dose, just before: a trough.
@@ -93,6 +95,8 @@ def regimen(
     if duration is not None:
         records = records.rename(columns={"TINF": "RATE"})
         records["RATE"] = (records["AMT"] / records["RATE"]).where(records["RATE"] > 0, 0.0)
+    if "ID" not in covariates and "ID" not in getattr(subjects, "columns", ()):
+        records.attrs[NUMBERED] = size
     return records
 
 

@@ -234,3 +234,33 @@ def test_further_doses_keep_the_course_of_a_covariate_and_need_states():
     closed = theoph_nlme()
     with pytest.raises(pn.ModelError, match="without states"):
         closed.individualize(closed.data[closed.data.Subject == 1]).predict([31], doses=trace)
+
+
+def test_a_regimens_own_numbers_are_not_the_studys_subjects(tmp_path):
+    fit, design = pn.fit(THEOPH, theoph()), pn.regimen(320, [24])
+    for frame, level in (
+        (design, None),
+        (pickle.loads(pickle.dumps(design)), 1),
+        (pd.concat([design[:1], design[1:]]), [0, 1]),
+    ):
+        with pytest.raises(pn.DataError, match=r"ID 1 would be taken.*level=0.*subjects="):
+            fit.predict(frame, level)
+
+    def exact(logs):
+        ka, cl, v = np.exp(logs[["log(ka)", "log(CL)", "log(V)"]])
+        return 320 * ka / (v * ka - cl) * (np.exp(-24 * cl / v) - np.exp(-24 * ka))
+
+    assert fit.predict(design, level=0).iloc[1] == pytest.approx(exact(fit.params))
+    for meant in (pn.regimen(320, [24], subjects=pd.DataFrame({"ID": [1]})), design.assign(ID=2), design.assign(DV=0)):
+        assert fit.predict(meant).iloc[1] == pytest.approx(exact(fit.coef().loc[meant.ID[0]]))
+    many = pn.regimen(320, [0.5, 1, 2, 6, 24], subjects=30)
+    again = pn.fit(THEOPH, many.assign(DV=pn.simulate(fit, many, seed=1).DV))
+    again.save(tmp_path / "fit")
+    assert pn.load(tmp_path / "fit").predict(again.data).equals(again.predict())
+
+
+def test_a_transit_rate_is_not_taken_for_elimination():
+    equations = THEOPH.equations.replace("(central) = ka * depot", "(central) = ktr * gut")
+    equations += "d/dt(gut) = ka * depot - ktr * gut"
+    fit = pn.fit(THEOPH.update(equations=equations, random=pn.PdDiag("ka + CL ~ 1"), hold={"ktr": 10}), theoph())
+    assert fit.estimates.at["ka", "estimate"] < 10 and not fit.messages

@@ -1,5 +1,6 @@
 """Studies against exact sampling theory, and against fitting their replicates by hand."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -186,3 +187,24 @@ def test_likelihoods_on_different_scales_are_not_tested():
 def test_bad_requests_are_refused_before_any_fit(fit, options, message):
     with pytest.raises((pn.ModelError, pn.DataError), match=message):
         pn.bootstrap(fit, **options)
+
+
+def test_a_new_design_must_keep_the_fits_coding(fit):
+    data = fit.data.assign(ARM=pd.Categorical(np.where(fit.data.ID % 2, "b", "a"), ["b", "a"]))
+    coded = pn.fit(THEOPH.update(fixed=["V ~ center(Wt)", "ka ~ ARM"]), data)
+    for design, name in ((data.assign(Wt=data.Wt - 30), "V"), (data.astype({"ARM": str}), "ka")):
+        with pytest.raises(pn.DataError, match=f"{name} are coded differently in the fit and in the new design"):
+            pn.bootstrap(coded, 1, data=design, seed=1)
+    assert pn.bootstrap(coded, 1, data=data.assign(AMT=2 * data.AMT), seed=1).failures.empty
+
+
+def test_a_change_of_method_is_announced(fit):
+    limited = pn.fit(THEOPH.update(lloq=0.01), fit.data.query("EVID == 1 or TIME > 0"), "lb")
+    with pytest.warns(pn.DataWarning, match='"laplace", not by the fit\'s "lb"'):
+        assert pn.bootstrap(limited, 1, seed=1).arms == ["laplace"]
+
+
+def test_a_study_can_be_pickled(study):
+    again = pickle.loads(pickle.dumps(study))
+    pd.testing.assert_frame_equal(again.summary(), study.summary())
+    pd.testing.assert_frame_equal(again.data(3), study.data(3))

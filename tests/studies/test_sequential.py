@@ -164,3 +164,29 @@ def test_a_fit_of_other_subjects_is_refused(linear):
     others = pn.fit(LEVEL, linear[linear.DVID == 1].assign(ID=linear.ID + 100))
     with pytest.raises(pn.DataError, match="none of this data's values of ID"):
         pn.sequential.fit(others, EFFECT, linear, "IPP")
+
+
+def test_ipp_needs_the_modes_of_all_who_have_pk_rows(linear):
+    some = pn.fit(LEVEL, linear.query("DVID == 1 and ID != 5"))
+    for approach in ("IPP", "IPPSE"):
+        with pytest.raises(pn.DataError, match="PK observations of ID 5, but the PK fit has none"):
+            pn.sequential.fit(some, EFFECT, linear, approach)
+    unmeasured = linear.assign(MDV=1 * linear.eval("DVID == 1 and ID == 5"))
+    assert pn.sequential.fit(some, EFFECT, unmeasured, "IPP").converged
+    assert pn.sequential.fit(some, EFFECT, linear.query("DVID == 2"), "IPP").converged
+
+
+def test_the_joint_model_starts_at_the_pooled_estimates(linear):
+    found = pn.sequential.fit(LEVEL, EFFECT.update(transform="log"), linear, "IPP", imputations=3)
+    start, pooled = found.model.start, found.estimates["estimate"]
+    assert [np.exp(start["log(b)"]), start["sigma[2]"]] == pytest.approx([pooled["b"], pooled["sigma[2]"]])
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_diffusion_is_held_at_its_estimate():
+    start = {"k": 0.2, "s": 0.5, "sigma": 0.2}
+    pk = pn.Model("DV ~ x", "d/dt(x) = -k * x\ndiffusion(x) = s", transform="log", start=start)
+    effect = pn.Model("DV ~ b", start={"b": 1, "sigma": 0.1})
+    design = pn.regimen(10, range(1, 9), subjects=8, endpoints=[1, 2])
+    found = pn.sequential.fit(pk, effect, pn.simulate(pn.sequential.joint(pk, effect), design, seed=1))
+    assert found.pd.estimates.estimate["s"] == pytest.approx(found.pk.estimates.estimate["s"])

@@ -146,3 +146,30 @@ def test_figures_show_the_numbers(posteriors):
     cuts = graph().table.query("cut").set_index("approach")["from"].to_dict()
     assert cuts == {"PPP": "population PK", "PPP&D": "population PK", "IPP": "individual PK"}
     plt.close("all")
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_crossover_with_doses_into_a_pd_state():
+    start = {"k": 0.1, "sd(k)": 0.2, "sigma": 0.1}
+    pk = pn.Model("DV ~ A", "d/dt(A) = -k * A", random="k ~ 1", transform="log", start=start)
+    effect = pn.Model("DV ~ b + A + B", "d/dt(B) = -B", start={"b": 1, "sigma": 0.1})
+    period = pn.regimen([1, 10], [1, 4], into=[2, 1], subjects=5, endpoints=[1, 2])
+    again = period.assign(EVID=period.EVID.mask(period.CMT == 2, 4))
+    design = pd.concat([period, again]).sort_values("ID", kind="stable", ignore_index=True)
+    data = pn.simulate(pn.sequential.joint(pk, effect), design, seed=1)
+    posterior = pn.sequential.sample(pk, effect, data, "IPP", draws=20, chains=2, warmup=50, inner_steps=2, seed=1)
+    median, own = posterior.predict()["median"], data.eval("EVID == 0 and DVID == 1")
+    assert median.isna().equals(data.EVID > 0)
+    rate = posterior.draws["k"].median()
+    typical = posterior.predict(design, level=0)["median"]
+    np.testing.assert_allclose(typical[own], 10 * np.exp(-rate * data.TIME[own]), rtol=0.01)
+    with pytest.raises(pn.DataError, match="numbered these subjects itself"):
+        posterior.predict(design)
+    assert posterior.predict(design.assign(ID=design.ID + 100), draws=5)["median"].isna().equals(data.EVID > 0)
+
+    plt.switch_backend("agg")
+    medians = [
+        line.get_xdata() for line in bands(posterior, [1], x="TIME").axes[0].lines if line.get_label() == "Median"
+    ]
+    assert len(medians) == 2 and all((np.diff(x) > 0).all() for x in medians)
+    plt.close("all")

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
-from pynlmeode.studies.arguments import column_names, fraction
+from pynlmeode.results.inference import fraction
+from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.checks.replication import Replication, against_simulations
 from pynlmeode.studies.nca import STATISTICS, Interval, Profiles
 from pynlmeode.studies.observed import split

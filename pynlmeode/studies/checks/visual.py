@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
-from pynlmeode.studies.arguments import column_names, fraction, whole_number
+from pynlmeode.results.inference import fraction
+from pynlmeode.studies.arguments import column_names, whole_number
 from pynlmeode.studies.checks.replication import Replication, against_simulations
 
 SIDES = {"below": 1, "above": -1}

@@ -21,6 +21,7 @@ class Parametric:
     """New subjects and measurements on the same design, censored as the data is."""
 
     def __init__(self, source: Model | Fit, data: pd.DataFrame | None) -> None:
+        self._arguments = source, data
         solver = source.settings.solver if isinstance(source, Fit) else "auto"
         self._simulator = simulator = Simulator(source, data, numerics=Numerics(RTOL, solver, 1))
         self.design, self.censors = simulator.data, simulator.assay.censors
@@ -28,6 +29,9 @@ class Parametric:
         self.truth = pd.Series(parameters.natural(parameters.values(simulator.theta())[0]), parameters.names)
         if simulator.model.system.lines["diffusion"]:  # the first path settles the step, whichever replicate is next
             self.draw(np.random.default_rng(0))
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Parametric, self._arguments
 
     def draw(self, rng: np.random.Generator) -> pd.DataFrame:
         return self._simulator.frame(self._simulator.measurements(1, rng))

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from pynlmeode.errors import ConvergenceWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
@@ -47,8 +47,9 @@ def bootstrap(
 
     source: a fit; or, for a simulation study, a model whose ``start`` is the truth, with a design in ``data``.
     kind: ``"parametric"`` simulates on the design; ``"case"`` draws subjects with replacement, within any ``strata``.
-    methods: by default the fit's. One may be a callable ``method(model, data)`` with a ``name``, whose result has
-        ``estimates``, ``converged`` and ``llf``.
+    methods: by default the fit's, or FOCEI for a model; but Laplace if the simulation censors, unless the fit is by
+        AGQ. One may be a callable ``method(model, data)`` with a ``name``, whose result has ``estimates``,
+        ``converged`` and ``llf``.
     models: rivals by name, in place of the source's model. A fit starts from its estimates, a model from its ``start``.
     seed: gives the same numbers on any number of workers. ``study.seed`` holds the one that was used.
     n_jobs: worker processes, or -1 for one on each core. Within ``joblib.parallel_config(backend="dask")``, the
@@ -69,6 +70,12 @@ def bootstrap(
     if methods is None:
         methods = source.method if isinstance(source, Fit) else "focei"
         methods = "laplace" if sampler.censors and methods != "agq" else methods
+        if isinstance(source, Fit) and methods != source.method:
+            warn(
+                f'Replicates may be censored, so they are fitted by "laplace", not by the fit\'s "{source.method}"; '
+                'the bias in summary() includes the difference of methods. Bootstrap a fit by "laplace" to avoid that.',
+                DataWarning,
+            )
     example = source.data if isinstance(source, Fit) and data is None else draw(1)
     arms = make_arms(source, models, methods, options, example)
     if kind == "case":

@@ -13,8 +13,8 @@ from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.results.comparison import anova, count_variances, likelihood_ratio
 from pynlmeode.results.fit import Fit
-from pynlmeode.results.inference import p_value, quantile
-from pynlmeode.studies.arguments import fraction, whole_number
+from pynlmeode.results.inference import fraction, p_value, quantile
+from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.resampling.arms import COLUMNS, Arm, Record
 
 Key = str | tuple[str, str] | None

@@ -69,8 +69,7 @@ def sample(
             f"{approach} cuts between the population's PK parameters and each subject's, but the PK model has no "
             "random effects. For a single subject, use SIM or IPP."
         )
-    if approach in ("PPP", "IPP") and pk.system.lines["diffusion"]:
-        raise ModelError(f"{approach} drops the PK data, which a PK model with diffusion needs. Use PPP&D or SIM.")
+    pair.refuse_unserved(approach)
     second = bind(pair.model(with_pk_rows=approach in ("SIM", "PPP&D")), data)
     first = second if approach == "SIM" else Problem(pair.pk, pair.pk_data(), sequential=True)
     plan.admit(second)

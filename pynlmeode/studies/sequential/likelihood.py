@@ -53,13 +53,14 @@ def fit(
     pair = Pair(pk.model if isinstance(pk, Fit) else pk, pd, data, endpoint, keys)
     if approach in ("SIM", "PPP&D"):
         pair.model(with_pk_rows=True)  # refuse before any work
-    if approach != "SIM" and pair.pk.system.lines["diffusion"] and approach != "PPP&D":
-        raise ModelError(f"{approach} drops the PK data, which a PK model with diffusion needs. Use PPP&D or SIM.")
+    pair.refuse_unserved(approach)
     options["seed"] = seed
     if approach == "SIM":
         return _simultaneous(pair, pk, options)
     first = pk if isinstance(pk, Fit) else fitting.fit(pair.pk, pair.pk_data(), **options)
     model, rows = _stage(pair, first, first.estimate.values, approach)
+    if isinstance(pk, Fit) and approach.startswith("IPP") and pk.model.levels:
+        pair.refuse_unfitted(pk.problem)
     second = fitting.fit(model, rows, **options)
     return SequentialFit(approach, first, second, pair, _imputed(pair, first, second, approach, imputations, options))
 

@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pynlmeode.data.columns import find_column
+from pynlmeode.data.columns import find_column, listing
+from pynlmeode.data.events import for_first_states
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.covariance import PdBlocked
 from pynlmeode.model.expression import label, symbol
 from pynlmeode.model.model import Model, by_endpoint
+from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.schedule import starts_of
+from pynlmeode.studies.arguments import recoded
 
 _RESIDUAL = re.compile(r"(sigma(?:\.[^\[]+)?|error\.[^\[]+)(\[.*)?")
 
@@ -61,11 +65,10 @@ def holding(model: Model, values: Mapping[str, float]) -> Model:
 
 def labelled(parameters: Parameters, values: Sequence[float] | Any) -> dict[str, float]:
     """``Parameters.values`` by name, fit to be held: a correlation matrix on its boundary is moved just inside."""
-    found = dict(zip(parameters.labels, map(float, values), strict=True))
+    unlogged = {c.label: c.name for c in parameters.fixed if c.transform is FOLDED}  # a diffusion is estimated so
+    found = {unlogged.get(name, name): float(value) for name, value in zip(parameters.labels, values, strict=True)}
     for block in parameters.blocks:
-        correlation = np.eye(block.size)
-        for (i, j), name in zip(block.pairs, block.names[block.size :], strict=True):
-            correlation[i, j] = correlation[j, i] = found[name]
+        correlation = block.correlation(np.array([found[name] for name in block.names[block.size :]]))
         if (lack := 1e-8 - np.linalg.eigvalsh(correlation)[0]) > 0:
             found |= {name: found[name] / (1 + lack) for name in block.names[block.size :]}
     return found
@@ -77,18 +80,12 @@ def formulas(model: Model) -> list[str]:
 
 def refuse_recoding(own: Parameters, again: Parameters) -> None:
     """The PK coefficients must mean in the PD stage what they meant in the PK stage."""
-    for name in own.model.parameters.keys() & again.model.parameters.keys():
-        first, second = (
-            [c.column.expr for c in side.fixed if c.owner == name]
-            + [e.column.expr for block in side.blocks for e in block.effects if e.parameter == name]
-            for side in (own, again)
+    if name := recoded(own, again):
+        raise DataError(
+            f"The covariates of {name} are coded differently on the PK rows and on the PD rows: scale(), center() "
+            "and poly() depend on the rows, and a factor needs the same levels on both. Write the constants "
+            "out, as in I(WT - 70), and a level as I(SEX == 'F')."
         )
-        if first != second:
-            raise DataError(
-                f"The covariates of {name} are coded differently on the PK rows and on the PD rows: scale(), center() "
-                "and poly() depend on the rows, and a factor needs the same levels on both. Write the constants "
-                "out, as in I(WT - 70), and a level as I(SEX == 'F')."
-            )
 
 
 class Pair:
@@ -192,15 +189,29 @@ class Pair:
             tied = np.r_[(np.diff(events.time) == 0) & ~first[1:] & ~spare[1:], False]
             spare &= ~(first & ~tied) & ~np.isin(subject, varying)
         kept = ~spare & np.isin(subject, subject[is_pk & events.observed])
-        kept_rows = np.unique(events.row[kept])
-        found = data.iloc[kept_rows]
-        if self.pk.states and (column := events.roles.get("CMT")):  # it may name a state of the PD model
-            foreign = np.isin(kept_rows, events.row[events.cmt >= len(self.pk.states)])
-            doses = np.isin(kept_rows, events.row[events.dose])
-            if (foreign & ~doses).any():
-                found = found.assign(**{column: found[column].astype(object).where(~foreign | doses, 0)})
-            found = found[~(foreign & doses)]
-        return found
+        data, own = for_first_states(data, events, len(self.pk.states))
+        return data.iloc[np.unique(events.row[kept & own[events.row]])]
+
+    def refuse_unserved(self, approach: str) -> None:
+        if approach not in ("SIM", "PPP&D") and self.pk.system.lines["diffusion"]:
+            raise ModelError(f"{approach} drops the PK data, which a PK model with diffusion needs. Use PPP&D or SIM.")
+
+    def refuse_unfitted(self, fitted: Problem) -> None:
+        """Under IPP, a group whose PK rows the PK fit has not seen would pass for a typical one."""
+        seen = Observations(self._merged(self.pk, [self.pk, self.pd], None), self.data, fitting=False)
+        grouping, rows = fitted.observations.grouping[: len(self.pk.levels)], seen.events.row[seen.measured]
+        is_pk, subject = seen.endpoint[rows] < len(self.pk.endpoints), seen.groups[0][seen.measured]
+        rows = rows[is_pk & np.isin(subject, subject[~is_pk])]
+        known, needed = (
+            dict.fromkeys("/".join(map(label, key)) for key in data[list(grouping)].iloc[at].itertuples(index=False))
+            for data, at in ((fitted.data, fitted.rows), (seen.data, rows))
+        )
+        if lost := [key for key in needed if key not in known]:
+            raise DataError(
+                f"The data has PK observations of {'/'.join(grouping)} {listing(lost)}, but the PK fit has none; its "
+                f"labels are {listing(list(known))}. Make the labels agree, or give the PK Model in place of the fit. "
+                "To treat them as typical, set MDV = 1 on their PK rows."
+            )
 
 
 def joint(pk: Model, pd: Model, *, endpoint: str | None = None, keys: Sequence[Any] = (1, 2)) -> Model:

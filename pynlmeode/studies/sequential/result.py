@@ -86,10 +86,14 @@ class SequentialFit:
 
     @cached_property
     def model(self) -> Model:
-        """One model of both endpoints that starts at the estimates, for ``pn.simulate`` and ``pn.predict``."""
+        """One model of both endpoints that starts at ``estimates``, for ``pn.simulate`` and ``pn.predict``."""
         pair = Pair(*self._models, *self._arguments)
         first = labelled(self.pk.problem.parameters, self.pk.estimate.values)
-        second = labelled(self.pd.problem.parameters, self.pd.estimate.values)
+        parameters, found = self.pd.problem.parameters, self.pd.estimate.values.copy()
+        for k in np.flatnonzero(~parameters.held) if self.imputations else ():
+            pooled = self._tables[1]["estimate"][parameters.names[k]]
+            found[k] = parameters.fixed[k].transform.forward(pooled) if k < len(parameters.fixed) else pooled
+        second = labelled(parameters, found)
         own = [key for key, name in zip(second, self.pd.estimates.index, strict=True) if name in self._tables[1].index]
         values = qualified(first, self.pk.model, self._key) | {key: second[key] for key in own}
         zero = {name: 0.0 for name, value in values.items() if value == 0 and name.startswith(("sd(", "sigma"))}
