@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,12 @@ def _correlation(found: dict[str, Any]) -> Cor:
     return _kind(found)(found["value"], found["form"][0], fixed=found["fixed"][0], **options)
 
 
+def _name(coefficient: str) -> str:
+    """R calls the levels of ``factor(x > 5)`` FALSE and TRUE; here they are 0 and 1."""
+    name = coefficient.removesuffix(".(Intercept)").replace("as.factor(", "factor(")
+    return re.sub(r"([<>=!][^:]*\))(TRUE|FALSE)(?=:|$)", lambda m: f"{m[1]}{int(m[2] == 'TRUE')}", name)
+
+
 def from_nlme(source: Any, **arguments: Any) -> pn.Model:
     """The model of an R ``nlme`` or ``gnls`` object, from rpy2 or an ``.rds`` file, starting at R's estimates.
 
@@ -78,7 +85,7 @@ def from_nlme(source: Any, **arguments: Any) -> pn.Model:
             f"R coded {', '.join(found['other_contrasts'])} with other than treatment contrasts, so its coefficients "
             "have no meaning here. Fit it in R with unordered factors and contr.treatment."
         )
-    start = {name.removesuffix(".(Intercept)"): value for name, (value,) in found["coefficients"].items()}
+    start = {_name(name): value for name, (value,) in found["coefficients"].items()}
     hold, (sigma,) = dict.fromkeys(found["only_random"], 0.0), found["sigma"]
     # Unless one of its parameters is fixed, a varConstProp has no sigma beside it.
     absorbing = [f for f in found["variance"] if f["class"][0] == "varConstProp" and not any(f["held"])][:1]

@@ -2,9 +2,8 @@
 
 text <- function(x) paste(trimws(deparse(x, width.cutoff = 500, backtick = TRUE)), collapse = " ")
 
-# The formulas in an argument of the call, or NULL if it was computed. A name is looked up in the workspace.
+# The formulas in an argument of the call, or NULL if it was computed or named: a variable may have changed since.
 formulas <- function(x) {
-  if (is.name(x)) x <- get0(as.character(x), globalenv())
   if (is.call(x) && identical(x[[1]], quote(`~`))) return(text(x))
   if (is.call(x) && text(x[[1]]) %in% c("list", "c")) x <- as.list(x)[-1]
   found <- if (is.list(x)) lapply(unname(x), formulas)

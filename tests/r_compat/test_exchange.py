@@ -33,6 +33,8 @@ FITS = [
                            varExp(form = ~I(conc / 1000) | Treatment, fixed = c(chilled = 0.1))))""",
     f"""gnls({SOYBEAN}, list(Asym ~ Variety, xmid + scal ~ 1), c(17, 0, 52, 7.5),
          corAR1(0.2, ~1 | Plot), varPower(0.9))""",
+    f"""nlme({CO2}, fixed = list(Asym ~ factor(Type == "Quebec") * as.factor(Treatment == "chilled"), lrc + c0 ~ 1),
+         start = c(32, 0, 0, 0, -4.5, 50))""",
     "nlme(nlsList(circumference ~ SSlogis(age, Asym, xmid, scal), Orange), random = Asym ~ 1)",
     """nlme(current ~ A + B * voltage^p, Wafer, A + B + p ~ 1, list(Wafer = A ~ 1, Site = B ~ 1),
          start = c(-4, 5, 1.3))""",
@@ -114,6 +116,15 @@ def test_nothing_in_an_r_call_is_run(r):
         r_compat.from_nlme(theirs)
     assert not r('exists("ran")')[0]
     assert r_compat.from_nlme(theirs, formula=OVARY.partition(",")[0]).start["w"] == pytest.approx(1, abs=0.2)
+
+
+def test_a_formula_is_not_looked_up_in_the_workspace(r):
+    formula, _, rest = OVARY.partition(",")
+    theirs = r(f"form <- {formula}; local({{f <- nlme(form, {rest}); form <<- follicles ~ A + B * w; f}})")
+    with pytest.raises(pn.ModelError, match="Give formula="):
+        r_compat.from_nlme(theirs)
+    r("rm(form)")
+    assert r_compat.from_nlme(theirs, formula=formula).formula == formula
 
 
 def test_the_manuals_call_from_r(r, tmp_path):
