@@ -89,9 +89,10 @@ def refuse_unread_routes(table: Table, doses: Doses, columns: Columns) -> None:
     found = find_columns(table.data, ("TINF", "DUR", "ADM"), columns)
     unread = Table(table.data, table.subject, found)
     for role in () if "TINF" in {*stated, *table.roles} else ("TINF", "DUR"):
-        if role in found and pd.api.types.is_numeric_dtype(series(table.data, found[role])):
+        if role in found:
+            durations = pd.to_numeric(series(table.data, found[role]), errors="coerce").to_numpy(float, na_value=0)
             unread.refuse(
-                given & (doses.rate == 0) & (unread.filled(role) > 0),
+                given & (doses.rate == 0) & (durations > 0),
                 f"Column {found[role]!r} gives a duration to a dose that would be a bolus",
                 f"Pass columns={{'TINF': {found[role]!r}}} for an infusion, or columns={{'TINF': None}} for a bolus.",
             )

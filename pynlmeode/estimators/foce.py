@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.estimators.gradient import Scores, expected_information, first_order_scores
-from pynlmeode.estimators.information import covariance_information, differenced, joined
+from pynlmeode.estimators.information import covariance_information, differenced, joined, without_jumps
 from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.seam import Seam
 
+STEP = 0.3  # of the differences, in about standard errors
 SAMPLE = 1000  # subjects that the information is taken from
 
 
@@ -21,6 +22,7 @@ class Snapshot(NamedTuple):
     values: NDArray
     scores: NDArray
     information: NDArray
+    modes: NDArray
     eta: NDArray
     covariances: NDArray
     remarks: list[str]
@@ -88,6 +90,23 @@ class FirstOrder:
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         return differenced(self.evaluate, theta, steps)
 
+    def hessian_between_kinks(self, theta: NDArray, state: Snapshot) -> NDArray:
+        """The expected information, since differences are erratic where modes sit on kinks.
+
+        It overstates what is known of the residual parameters, though, which hardly move a mode. They are differenced.
+        """
+        own = np.arange(self.seam.problem.parameters.n_fixed, len(self.seam.design.owner))
+        hessian, sizes = state.information.copy(), 1 / np.sqrt(np.diag(state.information) + 1e-300)
+        for k in own:
+            step, changes = np.eye(len(theta))[k] * min(STEP * sizes[k], 0.01), []
+            for side in (1, -1):
+                if not np.isfinite(self.evaluate(theta + side * step, state.modes)[0]):
+                    return state.information
+                changes.append(side * ((self.scores - state.scores) * sizes)[:, own])
+            hessian[k, own] = without_jumps(*changes).sum(axis=0) / sizes[own] / step[k]
+        hessian = 0.5 * (hessian + hessian.T)
+        return hessian if np.linalg.eigvalsh(hessian * np.outer(sizes, sizes))[0] > 0 else state.information
+
     def mode_covariances(self) -> NDArray:
         """Of each subject's eta, given its data."""
         return self.modes.root @ self.inverse @ self.modes.root.T
@@ -97,7 +116,6 @@ class FirstOrder:
         return []
 
     def snapshot(self) -> Snapshot:
-        covariances = self.mode_covariances()
-        return Snapshot(
-            self.values.copy(), self.scores.copy(), self.information(), self.modes.eta, covariances, self.remarks()
-        )
+        modes, covariances = self.modes, self.mode_covariances()
+        own = self.values.copy(), self.scores.copy()
+        return Snapshot(*own, self.information(), modes.u + modes.step, modes.eta, covariances, self.remarks())

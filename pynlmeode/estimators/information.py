@@ -55,3 +55,9 @@ def differenced(evaluate: Callable[[NDArray], tuple[float, NDArray]], theta: NDA
             (a, first), (b, second) = points.items()
             columns[k] = (first[1] - second[1]) / ((a - b) * steps[k])
     return 0.5 * (columns + columns.T)
+
+
+def without_jumps(ahead: NDArray, behind: NDArray) -> NDArray:
+    """The mean of each row's two one-sided differences; or the smaller, if the other has crossed a kink."""
+    first, second = (np.abs(d).sum(axis=tuple(range(1, d.ndim)), keepdims=True) for d in (ahead, behind))
+    return np.where(first > 2 * second, behind, np.where(second > 2 * first, ahead, 0.5 * (ahead + behind)))

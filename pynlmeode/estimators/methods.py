@@ -131,7 +131,7 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
             break
         first = lower or objective.evaluate(best.theta, review.modes)
     if kinked and settings.max_iter:
-        best = best._replace(hessian=state.information)
+        best = best._replace(hessian=objective.hessian_between_kinks(best.theta, state))
     scores = state.scores if settings.covariance != "hessian" else None
     found = diagnose(
         seam.problem.parameters, best.theta, coordinates, best.hessian, state.information, scores, settings.covariance

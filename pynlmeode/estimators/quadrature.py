@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.foce import FirstOrder
 from pynlmeode.estimators.gradient import exact_hessian_scores
+from pynlmeode.estimators.information import without_jumps
 from pynlmeode.problem.modes import Modes
 from pynlmeode.problem.seam import Seam
 
@@ -126,15 +127,9 @@ class Quadrature(FirstOrder):
             for side in (1, -1):
                 self._away.measure(self.modes.u + side * STEP * spread[:, :, k])
                 changes.append(side * (self._away.sums.curvature - self.modes.sums.curvature)[:, design.carrier])
-            ahead, behind = changes
-            if self.seam.kinked:  # a difference across a kink is a jump; the other side has the slope
-                sizes = [np.abs(change).sum(axis=(1, 2), keepdims=True) for change in changes]
-                ahead, behind = (
-                    np.where(sizes[0] > 2 * sizes[1], behind, ahead),
-                    np.where(sizes[1] > 2 * sizes[0], ahead, behind),
-                )
+            change = without_jumps(*changes) if self.seam.kinked else 0.5 * (changes[0] + changes[1])
             along = design.z * (weighted[:, :, k] @ root.T)[self._subject]
-            self.tilt += np.einsum("nr,nrd->nd", along, ahead + behind) / (4 * STEP)
+            self.tilt += np.einsum("nr,nrd->nd", along, change) / (2 * STEP)
 
     def remarks(self) -> list[str]:
         problem = self.seam.problem

@@ -111,7 +111,10 @@ class Block:
         """The parameters for these SDs and correlations, and the size against which each is small (0 if none)."""
         sd, correlation = self._covariance(values)
         if self.least_eigenvalue(values[self.size :]) < -1e-12:
-            raise ModelError(f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix.")
+            raise ModelError(
+                f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix. One that is not "
+                "given starts at 0: give it a start that suits the others."
+            )
         if self._free is not None:
             angles = np.arcsin(correlation)
             if self._vine:

@@ -568,3 +568,16 @@ def test_the_threaded_linear_model_is_the_plain_one(options, monkeypatch):
     assert one.ofv == three.ofv and one.bse.equals(three.bse)
     monkeypatch.setattr("pynlmeode.estimators.shares.MAX_SHARES", 1)
     np.testing.assert_allclose(pn.fit(model, data, "lb", **options).estimates, one.estimates, rtol=1e-5)
+
+
+def test_the_residual_error_of_a_model_with_a_random_lag_has_the_objectives_curvature():
+    """No sample is near a lag here, so the objective is smooth and can be differenced."""
+    start = {"ka": 0.5, "CL": 1, "V": 10, "tlag": 0.5, "sd(CL)": 0.3, "sd(V)": 0.3, "sd(tlag)": 0.3, "sigma": 0.1}
+    equations = pn.library.oral(lag=True) + pn.library.compartments(1) + pn.library.linear_elimination()
+    model = pn.Model("DV ~ cp", equations, random=pn.PdDiag("CL + V + tlag ~ 1"), transform="log", start=start)
+    data = pn.simulate(model, pn.regimen(100, [2, 3, 5, 8, 12, 24], subjects=60), seed=1)
+    fit = pn.fit(model, data, covariance="hessian")
+    sigma, se = fit.estimates.loc["sigma", ["estimate", "se"]]
+    at = model.update(start=fit.start_values())
+    low, high = (pn.fit(at.update(start={"sigma": sigma + step}), data, max_iter=0).ofv for step in (-se, se))
+    assert (low + high) / 2 - fit.ofv == pytest.approx(1, rel=0.05)
