@@ -134,6 +134,11 @@ def test_other_programs_routes_can_be_mapped_or_switched_off():
     assert_fields(events(data | {"RATE": [25, 0], "CMT": [2, 1]}), rate=[25, 0], cmt=[1, 0])
 
 
+def test_a_duration_among_dots_is_not_overlooked():
+    with pytest.raises(DataError, match="would be a bolus"):
+        events({"TIME": [0, 1], "AMT": ["100", "."], "DUR": ["4", "."]})
+
+
 def test_placebo_is_an_empty_bolus():
     assert_fields(events({"TIME": [0], "EVID": [1], "AMT": [0], "RATE": [-2]}), dose=[1], rate=[0])
 
