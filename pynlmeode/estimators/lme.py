@@ -67,7 +67,6 @@ class LinearMixed:
             vectors=np.zeros((3, q + p)),
         )
         self._shares = Shares(self.system, seam.numerics.threads)
-        self._variance = seam.jets[:, VARIANCE, 0]
 
     def linearise(self) -> None:
         least_squares.linearise(self._linearisation)
@@ -79,6 +78,7 @@ class LinearMixed:
         seam.revise(seam.theta)
         system.root[:], self._slopes = seam.problem.layout.root(seam.theta)
         system.transposed[:] = system.root.T
+        self._variance = seam.jets[:, VARIANCE, 0].copy()
         self._weights, logdet = 1 / np.sqrt(self._variance), np.log(self._variance).sum()
         if self._whitening:
             return logdet + self._whitening.set(seam.problem.parameters.correlation(seam.theta))

@@ -49,7 +49,7 @@ class Shares:
     def solve(self, tasks: int) -> None:
         """As the kernel of that name does for all the subjects."""
         system = self._system
-        if not self._parts:
+        if not self._parts or tasks == SUBSTITUTE:  # which alone is too light to share
             solve(system, tasks)
             return
         at_once = tasks & HOLD and not tasks & RESTRICT  # no share then waits for the others' sums

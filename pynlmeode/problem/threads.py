@@ -18,7 +18,7 @@ from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 
 CHUNK = 32 * LANES  # subjects whose working arrays stay in the cache
-WORTHWHILE = 4e-4  # seconds of work for each thread; handing over costs a good part of that
+WORTHWHILE = 2.5e-4  # seconds of work for each thread; handing over costs a good part of that
 Piece = TypeVar("Piece")
 
 
@@ -35,45 +35,50 @@ def _pool(process: int) -> ThreadPoolExecutor:
 class Crew:
     """Runs ``job(worker, piece)`` over pieces of work. With ``threads=None``, on as many as repaid the last run."""
 
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, threads: int | None, least: float = WORTHWHILE) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise ModelError(f"threads must be a positive whole number or None, not {threads!r}.")
-        self._threads, self._seconds = threads, 0.0
+        self._threads, self._least, self._seconds, self._last = threads, least, 0.0, 0.0
 
     def size(self, most: int) -> int:
-        worthwhile = int(self._seconds / WORTHWHILE)
+        worthwhile = int(self._seconds / self._least)
         return max(min(self._threads or (min(available(), worthwhile) if worthwhile > 1 else 1), most), 1)
 
     def share(self, job: Callable[[int, Piece], object], pieces: Sequence[Piece]) -> None:
-        count, left, began = self.size(len(pieces)), deque(pieces), time.perf_counter()
+        count, left = self.size(len(pieces)), deque(pieces)
 
-        def work(worker: int) -> None:
+        def work(worker: int) -> float:
+            """Gives its time for a piece."""
+            began, done = time.perf_counter(), 0
             try:
                 while True:
                     try:
                         piece = left.popleft()
                     except IndexError:
-                        return
+                        return (time.perf_counter() - began) / max(done, 1)
                     job(worker, piece)
+                    done += 1
             finally:
                 left.clear()  # so that the others stop too, as on Ctrl-C
 
         others = [_pool(os.getpid()).submit(copy_context().run, work, worker) for worker in range(1, count)]
         try:
-            work(0)
+            seconds = work(0) * len(pieces)
         finally:
             if started := [other for other in others if not other.cancel()]:
                 wait(started)
         for other in started:
             other.result()
-        self._seconds = (time.perf_counter() - began) * (1 + len(started))
+        # One slow run, such as the first, says little unless it is very slow.
+        self._seconds, self._last = max(min(seconds, self._last), 0.1 * seconds), seconds
 
 
 class Team(Crew):
     """Runs ``job(worker, subjects)`` over all subjects."""
 
     def __init__(self, sizes: NDArray, threads: int | None) -> None:
-        super().__init__(threads)
+        # With few subjects, a job is many short calls, between which the threads wait for Python's lock.
+        super().__init__(threads, WORTHWHILE * max(1, CHUNK / max(len(sizes), LANES)))
         self._subjects = np.argsort(-sizes, kind="stable")  # neighbouring lanes then finish together
         self._chunks: dict[int, list[NDArray]] = {}
 

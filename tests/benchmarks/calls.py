@@ -9,14 +9,14 @@ import numpy as np
 
 import pynlmeode as pn
 from pynlmeode import library
-from tests.benchmarks.designs import ORAL, SATURABLE, seconds, study
+from tests.benchmarks.designs import ORAL, SATURABLE, in_turn, seconds, study
 
 SIZES = (12, 120, 1200, 12000)
 
 
 def _calls(subjects, folder):
     model, data = study(subjects=subjects)
-    fit, text, saved = pn.fit(model, data), folder / "data.csv", folder / "a.fit"
+    fit, text, saved = pn.fit(model, data), folder / f"{subjects}.csv", folder / f"{subjects}.fit"
     data.to_csv(text, index=False)
     noisy = study(SATURABLE + "diffusion(central) = w", subjects=subjects, start={"w": 1})
 
@@ -56,14 +56,12 @@ def _calls(subjects, folder):
 
 def by_size(sizes=SIZES):
     matplotlib.use("agg")
-    table = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for subjects in sizes:
-            for name, call in _calls(subjects, Path(folder)).items():
-                table.setdefault(name, {})[subjects] = 1e3 * seconds(call, 0.3)
     yield ["Milliseconds, by subjects", *(f"{size:,}" for size in sizes)]
-    for name, row in table.items():
-        yield [name, *(row.get(size, "") for size in sizes)]
+    with tempfile.TemporaryDirectory() as folder:
+        columns = [_calls(subjects, Path(folder)) for subjects in sizes]
+        for name in columns[0]:
+            times = 1e3 * in_turn([calls[name] for calls in columns if name in calls], 20 if "fit," in name else 3)
+            yield [name, *times, *[""] * (len(sizes) - len(times))]
 
 
 def _two_doses(design):
@@ -114,7 +112,7 @@ def _shapes():
 
 def _milliseconds(model, data, method):
     fits = []
-    taken = 1e3 * seconds(lambda: fits.append(pn.fit(model, data, method, threads=1).converged), 0.3)
+    taken = 1e3 * seconds(lambda: fits.append(pn.fit(model, data, method, threads=1).converged), 3)
     return taken if all(fits) else "not converged"
 
 

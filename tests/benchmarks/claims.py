@@ -5,13 +5,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 import pynlmeode as pn
 from pynlmeode import library
-from tests.benchmarks.designs import seconds, study
+from tests.benchmarks.designs import in_turn, seconds, study
 
 PRELUDE = "import resource, time, pynlmeode as pn; from tests.benchmarks.designs import *\n"
 PEAK = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024"
@@ -47,10 +48,10 @@ def parallel():
     for subjects in (12, 120, 1200):
         model, data = study(subjects=subjects)
         for method in ("focei", "lb"):
-            one, two, default = (seconds(lambda n=n: pn.fit(model, data, method, threads=n), 2) for n in (1, 2, None))  # noqa: B023
+            one, two, default = in_turn([partial(pn.fit, model, data, method, threads=n) for n in (1, 2, None)], 10)
             yield [f"{method}, {subjects:,} subjects", one / two, one / default]
     fit = pn.fit(*study())
-    one, two = (seconds(lambda n=n: pn.bootstrap(fit, 100, seed=1, n_jobs=n), 2) for n in (1, 2))
+    one, two = in_turn([partial(pn.bootstrap, fit, 100, seed=1, n_jobs=n) for n in (1, 2)], 30)
     yield ["Bootstrap of 100", one / two, ""]
 
 
@@ -77,21 +78,21 @@ def instruction_sets():
 def dosing():
     from tests.models import seam_for, start_of
 
-    def cost(model, steady, order, intervals):
+    def work(model, steady, order, intervals):
         rows = pd.DataFrame(
             {"TIME": 11.3 * np.repeat(np.arange(40), 2) + [0, 1.7] * 40, "EVID": [1, 0] * 40, "DV": 1.0}
         )
         rows = rows.assign(AMT=100 * rows.EVID, SS=steady * rows.EVID, II=steady * np.resize(intervals, 80))
         seam = seam_for(model, pd.concat([rows.assign(ID=k) for k in range(200)]), order, threads=1)
         theta = start_of(seam_for(model, rows.assign(ID=1)))
-        return seconds(lambda: [seam.evaluate(theta) for _ in range(20)])
+        return partial(seam.evaluate, theta)
 
     yield ["A steady-state dose and a sample, in plain ones", "Prediction", "Lindstrom-Bates", "FOCEI"]
     for size in (1, 3):
         equations = library.oral() + library.compartments(size) + library.linear_elimination()
         model = study(equations, "ka + V + CL", 12)[0]
         for name, intervals in (("one interval", [11.3, 0]), ("a new interval each time", [11.3, 0, 7.9, 0])):
-            ratios = [cost(model, 1, order, intervals) / cost(model, 0, order, intervals) for order in range(3)]
+            ratios = [np.divide(*in_turn([work(model, ss, order, intervals) for ss in (1, 0)])) for order in range(3)]
             yield [f"Oral, {size} compartment{'s' * (size > 1)}, {name}", *ratios]
 
 

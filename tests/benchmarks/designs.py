@@ -29,12 +29,17 @@ def study(equations=SATURABLE, varying="ka + V + Vmax", subjects=120, times=RICH
     return model.update(start={name: 1.3 * value for name, value in truth.items()}), data
 
 
-def seconds(call, budget=1.0):
-    """The least time of two to seven calls, since the first may compile; of one, if that takes over 20 seconds."""
+def in_turn(calls, budget=1.0):
+    """Each call's least time. They take turns, at least twice and for this long, so that all meet the same load."""
     times = []
     with warnings.catch_warnings(action="ignore"):
-        while len(times) < 2 + 5 * (sum(times) < budget) and min(times, default=0) < 20:
-            began = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - began)
-    return min(times)
+        while len(times) < 2 * len(calls) or sum(times) < budget:
+            for call in calls:
+                began = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - began)
+    return np.reshape(times, (-1, len(calls))).min(axis=0)
+
+
+def seconds(call, budget=1.0):
+    return in_turn([call], budget)[0]
