@@ -188,6 +188,8 @@ class Alternation:
         while self.iterations < max_iter:
             tolerance = min(0.1 * slack, 0.03 * distance) if self.iterations else slack
             self.pnls(tolerance, tempered=follows and self.iterations < TEMPERED)
+            if follows and not self.iterations and np.isfinite(self.lme.weigh(self.variation)) and self.lme.temper():
+                self.pnls(tolerance, tempered=True)  # or a few residuals would decide the first variances
             if self.seam.kinked and self.iterations < 10 and self._cross_kinks():
                 self.pnls(0.1)
             distance = self.lme_step(min(1e-2, 1e-3 * distance), damping)

@@ -85,14 +85,18 @@ class LinearMixed:
         system.weights[:] = self._weights
         return logdet
 
-    def temper(self) -> None:
-        """Lower the weights of the few residuals that dwarf the rest, as where a fitted value is near zero."""
+    def temper(self) -> bool:
+        """Lower the weights of the few residuals that dwarf the rest, as where a fitted value is near zero.
+
+        Says whether those outweighed all the rest.
+        """
         sizes = np.abs(self.seam.problem.y - self.seam.jets[:, MEAN, 0]) * self._weights
         middle = len(sizes) * 3 // 4
         if (limit := OUTLYING * np.partition(sizes, middle)[middle]) > 0:
             self._weights *= limit / np.maximum(sizes, limit)
         if not self._whitening:
             self.system.weights[:] = self._weights
+        return bool(np.sum(sizes**2) > 2 * np.sum(np.minimum(sizes, limit) ** 2))
 
     def squares(self) -> float:
         """The weighted sum of squares at the seam's current predictions."""
