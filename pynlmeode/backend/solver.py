@@ -15,7 +15,7 @@ from pynlmeode.backend.kernels.implicit import radau
 from pynlmeode.backend.kernels.linear import LEVELS, propagate
 from pynlmeode.backend.kernels.queue import TIMING
 from pynlmeode.backend.kernels.records import solve_runs
-from pynlmeode.backend.kernels.repeats import skip_cycles
+from pynlmeode.backend.kernels.repeats import FEWEST, skip_cycles
 from pynlmeode.backend.kernels.steady import steady_state
 from pynlmeode.backend.kernels.timeline import travel
 from pynlmeode.backend.native.lanes import LANES
@@ -87,7 +87,7 @@ class Solver:
             self._room = Cycles(
                 main=main, engine=self._engines[1], work=rows(3, system.size), matrix=rows(model.states**2)
             )
-        if system.autonomous and records.repeats.any():
+        if system.autonomous and records.repeats.max(initial=0) > FEWEST:
             main.skip, main.marked = skip_cycles.address, rows(system.size)
         if implicit:
             self._allow_implicit()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pynlmeode.backend.kernels.engine import DOSE, Records
+from pynlmeode.backend.kernels.repeats import FEWEST
 
 BY_RECORD = ("time", "action", "output", "covariates", "state", "amount", "rate", "interval", "repeats", "steady")
 
@@ -19,7 +20,8 @@ def as_trains(records: Records) -> Records:
     linked &= (gap > 0) & (np.diff(r.state) == 0) & (np.diff(r.amount) == 0) & (np.diff(r.rate) == 0)
     even = np.abs(np.diff(gap)) <= 1e-15 * np.abs(r.time[1:-1])
     inner = np.r_[False, linked[:-1] & linked[1:] & even, False]
-    kept = np.flatnonzero(~inner)
+    counts = np.diff(np.flatnonzero(~inner))
+    kept = np.flatnonzero(~inner | np.r_[np.repeat(counts <= 2 * FEWEST, counts), True])  # short ones stay rows
     columns = {name: getattr(r, name)[kept] for name in BY_RECORD}
     counts = np.diff(kept)
     heads = np.flatnonzero(counts > 1)

@@ -308,8 +308,8 @@ def test_a_long_train_is_its_doses_one_by_one(text, rate):
 @pytest.mark.parametrize("seed", range(5))
 def test_rows_of_doses_add_up_whatever_their_pattern(seed):
     rng = np.random.default_rng(seed)
-    times = np.cumsum(np.repeat(rng.choice([0, 0.1, 6, 12], 30), rng.integers(1, 6, 30)))
-    doses = np.repeat(rng.choice([50, 100], len(times)), 7)[: len(times)]
+    times = np.cumsum(np.repeat(rng.choice([0, 0.1, 6, 12], 30), rng.integers(1, 40, 30)))
+    doses = np.repeat(rng.choice([50, 100], len(times)), 45)[: len(times)]
     samples = np.sort(rng.choice(times, 8)) + rng.choice([0, 0.01], 8)
     data = records(*({"TIME": t, "AMT": a} for t, a in zip(times, doses, strict=True)), times=np.sort(samples))
     since = np.sort(samples)[:, None] - times

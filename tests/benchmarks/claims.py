@@ -14,8 +14,9 @@ import pynlmeode as pn
 from pynlmeode import library
 from tests.benchmarks.designs import in_turn, seconds, study
 
-PRELUDE = "import resource, time, pynlmeode as pn; from tests.benchmarks.designs import *\n"
-PEAK = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024"
+PRELUDE = "import re, time, pynlmeode as pn; from tests.benchmarks.designs import *\n"
+# Linux's own figure, since ru_maxrss would start from the parent's.
+PEAK = "int(re.search('VmHWM:(.+)kB', open('/proc/self/status').read())[1]) / 1024"
 
 
 def _run(code, **environment):

@@ -9,6 +9,8 @@ from pynlmeode.backend.kernels.queue import ENDS, FIRST, GIVEN, LEFT, RECORD, WH
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.lanes import LANES
 
+FEWEST = 8  # cycles that are worth looking to pass over
+
 
 @Kernel
 def skip_cycles(w: Engine, unused: int) -> int:
@@ -26,12 +28,12 @@ def _skip(w: Engine, lane: int) -> None:
             return
         if not queue[at, ENDS]:
             train = at
-    if train < 0 or queue[train, LEFT] < 2.0 or w.lane[FAILURE, lane]:
+    if train < 0 or queue[train, LEFT] < FEWEST or w.lane[FAILURE, lane]:
         return
     event, time = queue[train], w.lane[TIME, lane]
     interval = w.records.interval[int(event[RECORD])]
     cycles = min(event[LEFT], math.floor((w.lane[TARGET, lane] - time) / interval - 0.01))
-    if cycles < 2.0 or time != event[FIRST] + (event[GIVEN] - 1.0) * interval:
+    if cycles < FEWEST or time != event[FIRST] + (event[GIVEN] - 1.0) * interval:
         return
     if w.lane[MARK, lane] == event[GIVEN] - 1.0 and _settled(w, lane, cycles):
         event[GIVEN] += cycles
