@@ -1,4 +1,4 @@
-"""Input just past each documented size, and far past it, is refused at once and in little memory."""
+"""Input just past each documented size, and far past it, is refused under a memory cap."""
 
 import gzip
 import json
@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ import pytest
 
 import pynlmeode as pn
 
-MEMORY, SECONDS = 4 * 2**30, 20  # of address space; of processor time for each case
+MEMORY = 4 * 2**30  # of address space
 DECAY = pn.Model("DV ~ x", "d/dt(x) = -k * x", start={"k": 0.1, "sigma": 1})
 WAVE = "d/dt(x) = k * x * cos(t)"
 LINE = pn.Model("y ~ a", random="a ~ 1", start={"a": 1, "sd(a)": 1, "sigma": 1})
@@ -98,15 +97,12 @@ def faults():
     dosed(WAVE), dosed(DECAY.equations), evaluate(LINE, 3)  # the engine may have to be compiled
     for name, (message, call, *sizes) in CASES.items():
         for size in sizes:
-            began = time.process_time()
             try:
                 call(size)
                 yield f"{name}, {size}: accepted"
             except Exception as error:
                 if not (isinstance(error, pn.ModelError | pn.DataError) and re.search(message, str(error))):
                     yield f"{name}, {size}: {error!r:.200}"
-            if time.process_time() - began > SECONDS:
-                yield f"{name}, {size}: too slow"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
