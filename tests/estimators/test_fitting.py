@@ -14,7 +14,10 @@ from scipy import integrate, optimize, stats
 
 import pynlmeode as pn
 from pynlmeode.backend.system import compiled
+from pynlmeode.estimators.diagnosis import diagnose
 from pynlmeode.estimators.optimizer import Coordinates, minimize
+from pynlmeode.problem.problem import Problem
+from tests.benchmarks.designs import study
 from tests.models import ORAL, THEOPH, records, theoph, theoph_nlme
 
 EVERY_METHOD = pytest.mark.parametrize("method", ["focei", "foce", "fo", "laplace", "agq", "lb"])
@@ -581,3 +584,20 @@ def test_the_residual_error_of_a_model_with_a_random_lag_has_the_objectives_curv
     at = model.update(start=fit.start_values())
     low, high = (pn.fit(at.update(start={"sigma": sigma + step}), data, max_iter=0).ofv for step in (-se, se))
     assert (low + high) / 2 - fit.ofv == pytest.approx(1, rel=0.05)
+
+
+def test_an_alternation_without_a_fixed_point_says_so():
+    """Three samples after one dose level: PNLS drives Km to zero."""
+    model, data = study(times=np.array([1, 6, 20]))
+    with pytest.warns(pn.ConvergenceWarning):
+        fit = pn.fit(model, data, "lb")
+    assert not fit.converged and "do not settle" in fit.messages[0]
+
+
+def test_a_saddle_is_named_though_the_sandwich_looks_fine():
+    model = pn.Model("y ~ a + b * x", start={"a": 1, "b": 1, "sigma": 1})
+    parameters = Problem(model, pd.DataFrame({"x": [1, 2, 3], "y": [1.0, 2, 4]})).parameters
+    plain = Coordinates(np.ones(3), np.zeros(3, bool), parameters.limits())
+    found = diagnose(parameters, np.ones(3), plain, np.diag([50.0, -50, 50]), 50 * np.eye(3), np.eye(3), "sandwich")
+    assert found.saddle and "saddle, not a minimum, in b" in found.messages[0]
+    assert np.isnan(found.covariance[1, 1])
