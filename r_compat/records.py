@@ -12,6 +12,8 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.schedule import starts_of
 from r_compat import syntax
 
+AS_READ = ("time", "amt", "rate", "tinf", "ii", "addl", "ss")
+
 
 class Records:
     """``columns`` for R, and the ``derived`` lines that compute more. The script's own names begin with a dot."""
@@ -32,7 +34,7 @@ class Records:
                 ".observed": 1 * self.observed,
                 ".reset": 1 * events.reset[event],
                 ".cmt": events.cmt[event] + 1,
-                **{f".{role}": getattr(events, role)[event] for role in ("time", "amt", "rate", "ii", "addl", "ss")},
+                **{f".{role}": getattr(events, role)[event] for role in AS_READ},
             }
 
     def number(self, column: str) -> str:

@@ -23,6 +23,7 @@ class Dosing(NamedTuple):
     rate: Expr = ZERO
     duration: Expr = ZERO
     infused: bool = False
+    fixed_duration: bool = False  # some record gives a duration, so that the fraction scales its rate
 
 
 class Noise(NamedTuple):

@@ -125,7 +125,7 @@ class System:
         flows = {}
         for i, dose in enumerate(dynamics.dosing):
             if dose.infused:
-                inputs = leaves([dose.rate, _ratio(dose.fraction, dose.duration)])
+                inputs = leaves([dose.rate, _ratio(dose.fraction, dose.duration), dose.fraction * dose.fixed_duration])
                 flows[i] = basis.within(reach(inputs + leaves([dose.lag] * (TIME in inputs))))
         self.inflows = Layout(flows, first=self.layout.count[2])
         self.size = self.inflows.count[2] + 1  # the last row holds 1

@@ -7,7 +7,8 @@ import numpy as np
 from pynlmeode.backend.kernels.engine import DOSE, Records
 from pynlmeode.backend.kernels.repeats import FEWEST
 
-BY_RECORD = ("time", "action", "output", "covariates", "state", "amount", "rate", "interval", "repeats", "steady")
+SHAPE = ("state", "amount", "rate", "duration")
+BY_RECORD = ("time", "action", "output", "covariates", *SHAPE, "interval", "repeats", "steady")
 
 
 def as_trains(records: Records) -> Records:
@@ -17,7 +18,7 @@ def as_trains(records: Records) -> Records:
     if not (linked := plain[:-1] & plain[1:]).any():
         return records
     gap = np.diff(r.time)
-    linked &= (gap > 0) & (np.diff(r.state) == 0) & (np.diff(r.amount) == 0) & (np.diff(r.rate) == 0)
+    linked &= (gap > 0) & np.all([np.diff(getattr(r, name)) == 0 for name in SHAPE], axis=0)
     even = np.abs(np.diff(gap)) <= 1e-15 * np.abs(r.time[1:-1])
     inner = np.r_[False, linked[:-1] & linked[1:] & even, False]
     counts = np.diff(np.flatnonzero(~inner))

@@ -13,6 +13,7 @@ from pynlmeode.errors import DataError
 ROLES = (
     *("ID", "TIME", "AMT", "RATE", "TINF", "EVID", "MDV", "CMT", "II", "ADDL", "SS"),
     *("DV", "DVID", "CENS", "LIMIT", "BLQ", "LLOQ", "ULOQ", "DATE", "DAT1", "DAT2", "DAT3"),
+    *("DUR", "ADM"),  # other programs' names for TINF and CMT: refused until mapped or switched off
 )
 # Other names that a file may use for a role, tried in this order.
 ALIASES = {

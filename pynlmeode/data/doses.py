@@ -18,6 +18,7 @@ class Doses(NamedTuple):
     dose: NDArray[np.bool_]
     amt: NDArray[np.float64]
     rate: NDArray[np.float64]
+    tinf: NDArray[np.float64]
     ii: NDArray[np.float64]
     addl: NDArray[np.int64]
     ss: NDArray[np.int64]
@@ -26,9 +27,9 @@ class Doses(NamedTuple):
 
 def no_doses(n: int) -> Doses:
     """Return `n` rows of which none is a dose."""
-    amt, rate, ii = np.zeros((3, n))
+    amt, rate, tinf, ii = np.zeros((4, n))
     addl, ss = np.zeros((2, n), dtype=np.int64)
-    return Doses(np.zeros(n, dtype=bool), amt, rate, ii, addl, ss, np.full(n, -1, dtype=np.int64))
+    return Doses(np.zeros(n, dtype=bool), amt, rate, tinf, ii, addl, ss, np.full(n, -1, dtype=np.int64))
 
 
 def read_doses(table: Table, evid: NDArray[np.float64], states: Sequence[str]) -> Doses:
@@ -48,8 +49,10 @@ def read_doses(table: Table, evid: NDArray[np.float64], states: Sequence[str]) -
             "The data has doses but no AMT column",
             "Name the column of amounts with columns={'AMT': ...}.",
         )
+    tinf = np.zeros(len(amt))
     if "TINF" in table.roles:
-        rate = _rate_from_duration(table, amt, rate)
+        tinf = _durations(table, amt, rate)
+        np.divide(amt, tinf, out=rate, where=tinf > 0)
 
     steady, empty = ss > 0, amt == 0
     constant = steady & empty & (ii == 0)
@@ -80,28 +83,29 @@ def read_doses(table: Table, evid: NDArray[np.float64], states: Sequence[str]) -
     )
     rate[placebo] = 0.0
     ss[ss == 3] = 1
-    return Doses(dose, amt, rate, ii, addl.astype(np.int64), ss.astype(np.int64), _compartments(table, dose, states))
+    cmt = _compartments(table, dose, states)
+    return Doses(dose, amt, rate, tinf, ii, addl.astype(np.int64), ss.astype(np.int64), cmt)
 
 
 def refuse_unread_routes(table: Table, doses: Doses, columns: Columns) -> None:
     """Other programs give a dose's duration and route in columns that, if ignored, would leave plain boluses."""
-    stated, given = {role.upper() for role in columns}, doses.amt > 0
+    given = doses.amt > 0
     found = find_columns(table.data, ("TINF", "DUR", "ADM"), columns)
     unread = Table(table.data, table.subject, found)
-    for role in () if "TINF" in {*stated, *table.roles} else ("TINF", "DUR"):
+    for role in () if "TINF" in table.roles else ("TINF", "DUR"):
         if role in found:
             durations = pd.to_numeric(series(table.data, found[role]), errors="coerce").to_numpy(float, na_value=0)
             unread.refuse(
                 given & (doses.rate == 0) & (durations > 0),
                 f"Column {found[role]!r} gives a duration to a dose that would be a bolus",
-                f"Pass columns={{'TINF': {found[role]!r}}} for an infusion, or columns={{'TINF': None}} for a bolus.",
+                f"Pass columns={{'TINF': {found[role]!r}}} for an infusion, or columns={{{role!r}: None}} for a bolus.",
             )
-    if "ADM" in found and "CMT" not in {*stated, *table.roles}:
+    if "ADM" in found and "CMT" not in table.roles:
         routes = distinct(series(table.data, found["ADM"]))[0]
         unread.refuse(
             given & (routes != routes[given.argmax()]),
             f"The doses differ in {found['ADM']}, but would all enter the first state",
-            f"Pass columns={{'CMT': {found['ADM']!r}}} if it numbers the dosed states, or columns={{'CMT': None}}.",
+            f"Pass columns={{'CMT': {found['ADM']!r}}} if it numbers the dosed states, or columns={{'ADM': None}}.",
         )
 
 
@@ -133,12 +137,12 @@ def not_whole(values: NDArray[np.float64], largest: int) -> NDArray[np.bool_]:
     return (values < 0) | (values > largest) | (values != np.floor(values))
 
 
-def _rate_from_duration(table: Table, amt: NDArray[np.float64], rate: NDArray[np.float64]) -> NDArray[np.float64]:
+def _durations(table: Table, amt: NDArray[np.float64], rate: NDArray[np.float64]) -> NDArray[np.float64]:
     duration = np.where(amt > 0, table.filled("TINF"), 0.0)
     fault = "The infusion duration must be finite and not negative"
     table.refuse((duration < 0) | np.isinf(duration), fault, "Correct it; 0 means a bolus.", "TINF")
     table.refuse((duration > 0) & (rate != 0), "A dose has both a RATE and a duration", "Keep one of them.", "TINF")
-    return np.divide(amt, duration, out=rate, where=duration > 0)
+    return duration
 
 
 def _compartments(table: Table, dose: NDArray[np.bool_], states: Sequence[str]) -> NDArray[np.int64]:

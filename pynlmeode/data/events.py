@@ -26,8 +26,9 @@ class Events:
     dose: NDArray[np.bool_]  # EVID 1 or 4
     predicted: NDArray[np.bool_]  # EVID 0 or 2, whatever MDV says
     observed: NDArray[np.bool_]  # enters the likelihood: EVID 0, MDV 0, response present
-    amt: NDArray[np.float64]  # this and the next four are 0 where the record is not a dose
+    amt: NDArray[np.float64]  # this and the next five are 0 where the record is not a dose
     rate: NDArray[np.float64]
+    tinf: NDArray[np.float64]  # a duration that the data gives: bioavailability then scales the rate
     ii: NDArray[np.float64]
     addl: NDArray[np.int64]
     ss: NDArray[np.int64]  # 0, 1 or 2
@@ -92,6 +93,7 @@ def read_events(
         observed=observed[row] & ~dose,
         amt=np.where(dose, doses.amt[row], 0.0),
         rate=np.where(dose, doses.rate[row], 0.0),
+        tinf=np.where(dose, doses.tinf[row], 0.0),
         ii=np.where(dose, doses.ii[row], 0.0),
         addl=np.where(dose, doses.addl[row], 0),
         ss=np.where(dose, doses.ss[row], 0),

@@ -104,7 +104,7 @@ def _observed(
         formulas = dict.fromkeys(keys, formula) if several else formula
         model = Model(formulas, endpoint=roles.get("DVID"), groups=groups or roles.get("ID"))
         if x == "TAD" and x not in source.columns and "AMT" in roles:  # only a model with a state reads the doses
-            unused = dict.fromkeys(["CMT", "TINF"])
+            unused = dict.fromkeys(["CMT", "ADM", "TINF", "DUR"])
             model = model.update(equations="d/dt(`any dose`) = 0", columns=unused, same_row="observe_first")
     return Observed(Observations(model, source, fitting=False))
 

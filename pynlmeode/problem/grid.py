@@ -94,8 +94,9 @@ class Grid:
         )
         spelt = {"EVID": by_row(kind, 2), "MDV": by_row(~events.observed, 1)}
         if model.states:
-            spelt |= {role: by_row(getattr(events, role.lower()), 0) for role in ("AMT", "RATE", "II", "ADDL", "SS")}
+            spelt |= {role: by_row(getattr(events, role.lower()), 0) for role in ("AMT", "TINF", "II", "ADDL", "SS")}
+            spelt["RATE"] = by_row(events.rate * (events.tinf == 0), 0)
             spelt["CMT"] = by_row(events.cmt + 1, 0)
         frame = frame.assign(**{f"{role} of the record": codes for role, codes in spelt.items()})
-        roles = {**model.columns, **events.roles, **{role: f"{role} of the record" for role in spelt}, "TINF": None}
+        roles = {**model.columns, **events.roles, **{role: f"{role} of the record" for role in spelt}}
         return model.update(columns=roles), frame, position

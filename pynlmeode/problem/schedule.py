@@ -185,12 +185,6 @@ class Schedule:
                     )
                 modelled.append(lines[kind][state] if len(rows) else ZERO)
             fraction, lag = lines["f"].get(state, ONE), lines["alag"].get(state, ZERO)
-            if "TINF" in events.roles and fraction is not ONE and len(rows := events.row[doses[own & (rates > 0)]]):
-                raise ModelError(
-                    f"f({state}) would change the duration that {events.roles['TINF']} gives at "
-                    f"{self.columns.place(rows)}. To keep the duration, use RATE = -2 and dur({state}); to keep the "
-                    "rate, give it in RATE."
-                )
             amount = events.roles.get("AMT")
             later = lag is not ZERO or events.addl[doses[own]].any()
             if later and amount in names([fraction, *modelled]) and amount not in self.model.interpolation:
@@ -198,7 +192,8 @@ class Schedule:
                     f"The doses into {state} depend on {amount}, but a lagged or repeated dose would read it from a "
                     "later row. Use a column that holds the amount on every row."
                 )
-            found[state] = Dosing(fraction, lag, modelled[0], modelled[1], bool(rates[own].any()))
+            infused, fixed_duration = bool(rates[own].any()), bool(events.tinf[doses[own]].any())
+            found[state] = Dosing(fraction, lag, modelled[0], modelled[1], infused, fixed_duration)
         return found
 
     def steady_rows(self, kind: int = 0) -> NDArray:
@@ -230,6 +225,7 @@ class Schedule:
             state=position[events.cmt[event]],
             amount=amount,
             rate=events.rate[event],
+            duration=events.tinf[event],
             interval=np.where(self.carrier, self.gathering, events.ii[event]),
             repeats=events.addl[event],
             steady=events.ss[event] * dose,

@@ -36,7 +36,7 @@ def regimen(
 
     amount, at: one dose or several, and when. ``every`` and ``count`` repeat them all: ``count`` times in total.
     duration, rate: make infusions; a ``rate`` of -1 or -2 leaves it to the model. into: the state, by name or number.
-        A duration is written as a ``RATE``, so that, as in NONMEM, a bioavailability scales it.
+        A bioavailability keeps whichever of the two is given, and scales the other.
     steady_state: the first dose follows endless earlier ones, one ``every`` so often.
     per: a covariate that multiplies the amount, such as ``"WT"`` for mg/kg.
     subjects: how many, or a table with a row of covariates for each. Other keywords are covariates too.
@@ -92,9 +92,6 @@ def regimen(
     records = records.merge(people, on="ID")
     if per is not None:
         records["AMT"] *= records[per]
-    if duration is not None:
-        records = records.rename(columns={"TINF": "RATE"})
-        records["RATE"] = (records["AMT"] / records["RATE"]).where(records["RATE"] > 0, 0.0)
     if "ID" not in covariates and "ID" not in getattr(subjects, "columns", ()):
         records.attrs[NUMBERED] = size
     return records

@@ -35,6 +35,7 @@ dose_shape <- function(system, records, dose, p) {
   code <- records$.rate[dose]
   amount <- records$.amt[dose] * own("f", 1)
   rate <- ifelse(code == -1, own("rate"), ifelse(code == -2, amount / own("dur"), code))
+  rate <- ifelse(records$.tinf[dose] > 0, amount / records$.tinf[dose], rate)
   list(amount = amount, rate = rate, duration = ifelse(code == 0 | amount == 0, 0, amount / rate))
 }
 

@@ -137,6 +137,16 @@ RULES = {
         [UNDER_WAY, {"AMT": 1, "SS": 2, "II": 3}],
         left(1, *ENDLESS) + left(100, 1, 7) - left(100, -4, 2),
     ),
+    "F keeps a given duration": (
+        "f(x) = 0.5\nalag(x) = 1",
+        [{"AMT": 12, "TINF": 2, "II": 4, "ADDL": 1}, {"TIME": 2, "AMT": 8, "TINF": 0}],
+        left(30, 3, 7) - left(30, 1, 5) + left(4, 3),
+    ),
+    "and keeps it at steady state": (
+        "f(x) = 0.5",
+        [{"AMT": 24, "TINF": 4, "II": 3, "SS": 1}],
+        left(30, *ENDLESS + 4) - left(30, *ENDLESS),
+    ),
     "a constant infusion has no F or lag": ("f(x) = 0.5\nalag(x) = 2", [{"RATE": 3, "SS": 1}], left(30, 0)),
     "nor has a modelled one": ("f(x) = 0.5\nalag(x) = 2\nrate(x) = 3", [{"RATE": -1, "SS": 1}], left(30, 0)),
 }
@@ -236,7 +246,6 @@ def test_degarelix_typical_predictions(reference):
         (DECAY, {"RATE": -1}, r"no line rate\(x\)"),
         (DECAY + "f(x) = 1 / (1 + AMT)\nalag(x) = 1", {}, "depend on AMT"),
         (DECAY + "f(x) = 1 / (1 + AMT)", {"II": 2, "ADDL": 1}, "depend on AMT"),
-        (DECAY + "f(x) = 0.5", {"TINF": 2}, "would change the duration"),
         ("d/dt(x) = -k * x^2", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = 1 - k * x", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = -k * x * t", {"SS": 1, "II": 5}, "depend on the time"),

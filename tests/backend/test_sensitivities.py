@@ -125,6 +125,15 @@ def test_a_dose_property_in_time_moves_with_the_lag(line, rate):
     assert_derivatives(model, records({"TIME": 0, "AMT": 3, "RATE": rate}, times=[1, 4, 6], DV=1.0))
 
 
+@pytest.mark.parametrize("repeats", [{}, {"II": 1.7, "ADDL": 2}, {"II": 1.7, "SS": 1}])
+@pytest.mark.parametrize("line", ["", "alag(x) = F / 2", "d/dt(y) = x^2 - y"])
+def test_bioavailability_scales_the_rate_of_a_given_duration(line, repeats):
+    text = f"d/dt(x) = -k * x\nf(x) = F\n{line}"
+    formula = "DV ~ x + y" if "y" in line else "DV ~ x"
+    model = pn.Model(formula, text, random="k + F ~ 1", transform="log", start={"k": 0.4, "F": 0.7})
+    assert_derivatives(model, records({"TIME": 0, "AMT": 3, "TINF": 2.2, **repeats}, times=[1, 4.1, 6], DV=1.0))
+
+
 @pytest.mark.parametrize("driver", ["x", "c"])
 def test_an_inverted_hill_function_has_derivatives_at_zero(driver):
     text = "d/dt(d) = -d\nd/dt(c) = d - c\nd/dt(e) = {} - e\ne(0) = 1"

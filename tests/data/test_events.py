@@ -121,7 +121,7 @@ def test_without_states_rows_may_interleave_and_nothing_is_a_dose():
 
 def test_infusion_duration_becomes_a_rate():
     data = {"TIME": [0, 1, 2], "AMT": [100, 0, 10], "TINF": [4, 4, "."]}
-    assert_fields(events(data), rate=[25, 0, 0])
+    assert_fields(events(data), rate=[25, 0, 0], tinf=[4, 0, 0])
     assert_fields(events(data | {"RATE": [-2, 0, 0]}), rate=[-2, 0, 0])
     with pytest.raises(DataError, match="both a RATE and a duration"):
         events(data | {"RATE": [-2, 0, 0]}, columns={"TINF": "TINF"})
@@ -130,7 +130,7 @@ def test_infusion_duration_becomes_a_rate():
 def test_other_programs_routes_can_be_mapped_or_switched_off():
     data = {"TIME": [0, 1], "AMT": [100, 10], "DUR": [4, 0], "ADM": [2, 1]}
     assert_fields(events(data, columns={"TINF": "DUR", "CMT": "ADM"}), rate=[25, 0], cmt=[1, 0])
-    assert_fields(events(data, columns={"TINF": None, "CMT": None}), rate=[0, 0], cmt=[0, 0])
+    assert_fields(events(data, columns={"DUR": None, "ADM": None}), rate=[0, 0], cmt=[0, 0])
     assert_fields(events(data | {"RATE": [25, 0], "CMT": [2, 1]}), rate=[25, 0], cmt=[1, 0])
 
 

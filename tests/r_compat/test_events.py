@@ -39,11 +39,12 @@ def test_random_regimens(r, saturable, how):
     assert found == pytest.approx(pn.predict(model, data).iloc[rows].tolist(), rel=1e-6, abs=1e-8)
 
 
-def test_steady_state_with_a_long_infusion_and_a_lag(r):
+@pytest.mark.parametrize("shape", [{"AMT": 600, "TINF": 30}, {"AMT": 600, "RATE": 10}])
+def test_steady_state_with_a_long_infusion_and_a_lag(r, shape):
     """Endless lagged infusions of 30 h every 12 h, by superposition."""
     times, k = np.array([0.5, 5, 19, 40.0]), 0.1
-    rows = [{"TIME": 0, "EVID": 1, "AMT": 300, "RATE": 10, "II": 12, "SS": 1}, *({"TIME": t} for t in times)]
-    model = pn.Model("DV ~ x", "d/dt(x) = -k * x\nalag(x) = 2", start={"k": k, "sigma": 1})
+    rows = [{"TIME": 0, "EVID": 1, **shape, "II": 12, "SS": 1}, *({"TIME": t} for t in times)]
+    model = pn.Model("DV ~ x", "d/dt(x) = -k * x\nalag(x) = 2\nf(x) = 0.5", start={"k": k, "sigma": 1})
     since = np.maximum(times[:, None] - 2 + 12 * np.arange(100), 0)
     expected = (10 / k * (np.exp(-k * np.maximum(since - 30, 0)) - np.exp(-k * since))).sum(axis=1)
     assert in_r(model, pd.DataFrame(rows).fillna(0).assign(ID=1, DV=1))[0] == pytest.approx(expected, rel=1e-7)

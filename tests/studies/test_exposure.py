@@ -26,6 +26,14 @@ def test_a_loading_dose_an_infusion_and_doses_by_weight():
     np.testing.assert_allclose(typical(design)["DV"].dropna(), [50 * expected, 100 * expected])
 
 
+def test_an_infusion_lasts_as_long_as_asked_whatever_the_bioavailability():
+    model = pn.Model("DV ~ x", "d/dt(x) = 0\nf(x) = F", start={"F": 0.5, "sigma": 1})
+    design = pn.regimen(8, [1, 2, 4, 5], duration=4)
+    assert pn.predict(model, design).dropna().tolist() == pytest.approx([1, 2, 4, 4])
+    patient = pn.fit(model, design.assign(DV=[np.nan, 1.1, 1.9, 4.2, 3.9]), max_iter=0).individualize(design[:1])
+    assert patient.predict([3, 6], output=["x"])["x"].tolist() == pytest.approx([3, 4])
+
+
 def test_a_table_of_subjects_and_several_endpoints():
     people = pd.DataFrame({"ID": ["b", "a"], "SEX": ["f", "m"]})
     design = pn.regimen(5, [1, 2], subjects=people, endpoints=[1, 2])

@@ -100,6 +100,7 @@ class Records(Struct):
     state: Ints
     amount: Floats
     rate: Floats
+    duration: Floats  # 0 unless the record gives it
     interval: Floats
     repeats: Ints
     steady: Ints

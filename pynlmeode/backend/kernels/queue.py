@@ -68,6 +68,8 @@ def schedule(w: Engine, lane: int, record: int, time: float, repeats: int) -> No
 def infusion(w: Engine, record: int) -> tuple[float, int, float, int]:
     """The duration and the rate, each as a factor and a dose property. F changes the one that is not given."""
     amount, rate = w.records.amount[record], w.records.rate[record]
+    if w.records.duration[record] > 0.0:
+        return w.records.duration[record], UNIT, rate, FRACTION
     if rate > 0.0:
         return amount / rate, FRACTION, rate, UNIT
     if rate == -1.0:
