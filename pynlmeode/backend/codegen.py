@@ -15,7 +15,7 @@ from numba import config
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
-from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE
+from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE, multiplies_out
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 from pynlmeode.model.expression import Expr, walk
@@ -25,7 +25,7 @@ Place = tuple[str, int]
 
 _V, _I, _B = f"<{LANES} x double>", f"<{LANES} x i64>", f"<{LANES} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_INTRINSICS = ("sqrt", "floor")
+_INTRINSICS = {"sqrt": 1, "floor": 1, "pow": 2}  # and their argument counts
 _LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")
 
 
@@ -74,11 +74,10 @@ class _Body:
             x = self.math("fmul", x, x)
         return terms[0]
 
-    def call(self, name: str, a: str) -> str:
+    def call(self, name: str, *args: str) -> str:
         self.calls.add(name)
-        return self.emit(
-            f"call {_V} @{f'llvm.{name}.v{LANES}f64' if name in _INTRINSICS else f'lanes.{name}'}({_V} {a})"
-        )
+        function = f"llvm.{name}.v{LANES}f64" if name in _INTRINSICS else f"lanes.{name}"
+        return self.emit(f"call {_V} @{function}({', '.join(f'{_V} {arg}' for arg in args)})")
 
     def operation(self, node: Expr, args: list[str]) -> str:
         op, a = node.op, args[0]
@@ -92,7 +91,7 @@ class _Body:
         if op == "select":
             chosen = self.select(self.test("one", a, 0.0), args[1], args[2])
             return self.select(self.test("uno", a, 0.0), math.nan, chosen)
-        if op == "pow":  # a whole exponent: differentiation has rewritten the others
+        if op == "pow" and multiplies_out(node.args[1]):
             power, result = int(node.args[1].value), a
             for bit in bin(abs(power))[3:]:
                 result = self.math("fmul", result, result)
@@ -102,7 +101,7 @@ class _Body:
             return self.math(
                 "fdiv", _number(1.0), self.math("fadd", self.call("exp", self.emit(f"fneg {_V} {a}")), 1.0)
             )
-        return self.call(op, a)
+        return self.call(op, *args)
 
 
 _LN2_HIGH = 726817 / 2**20  # few enough bits that whole multiples are exact
@@ -141,7 +140,7 @@ def _log(f: _Body, x: str) -> str:
 def _support(name: str) -> str:
     """The definition of a function that models call."""
     if name in _INTRINSICS:
-        return f"declare {_V} @llvm.{name}.v{LANES}f64({_V})"
+        return f"declare {_V} @llvm.{name}.v{LANES}f64({', '.join([_V] * _INTRINSICS[name])})"
     f, declaration = _Body(), ""
     if name in _LIBM:  # lane by lane; numba has registered these symbols with LLVM
         result, declaration = "poison", f"declare double @{name}(double)\n"

@@ -13,7 +13,19 @@ from dataclasses import dataclass
 from functools import cache, cached_property, reduce
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.expression import ONE, ZERO, Expr, apply, constant, mul, rebuild, substitute, symbol, walk
+from pynlmeode.model.expression import (
+    ONE,
+    ZERO,
+    Expr,
+    apply,
+    constant,
+    dependents,
+    mul,
+    rebuild,
+    substitute,
+    symbol,
+    walk,
+)
 from pynlmeode.model.functions import absolute, exp, ifelse, less, log
 
 MAX_OPERATIONS = 2_000_000
@@ -64,11 +76,14 @@ def propagate(roots: Sequence[Expr], seeds: Mapping[Expr, Jet], basis: Basis, fi
     jets: dict[Expr, Jet] = {}
     nodes = walk(roots, seeds.__contains__)
     _refuse_huge(nodes, seeds, basis)
+    varying = dependents([node for node in nodes if node.op == "pow"], seeds)
     for node in nodes:
         if node in seeds:
             jets[node] = seeds[node]
         elif not node.args or node.op == "level":
             jets[node] = {(): node}
+        elif node.op == "pow" and node not in varying:  # of data alone: 10^n must be exact, for floor() and ==
+            jets[node] = {(): rebuild(node, [jets[arg][()] for arg in node.args])}
         else:
             jets[node] = _jet(node, [jets[arg] for arg in node.args], basis, final)
     return [jets[root] for root in roots]
@@ -101,7 +116,7 @@ def _jet(node: Expr, args: list[Jet], basis: Basis, final: bool) -> Jet:
     op, values = node.op, [arg[()] for arg in args]
     keys = basis.within({key[0] for arg in args for key in arg if len(key) == 1})[1:]
     a, b = args[0], args[-1]
-    if op == "pow" and not (values[1].op == "const" and values[1].value.is_integer() and abs(values[1].value) <= 64):
+    if op == "pow" and not multiplies_out(values[1]):
         out = _chain(*_power(values[0], values[1], final), args, keys)
     elif op in _EXPANSIONS or (keys and op in _SLOPES):
         value, first, second = substitute(_unary(op), {_X: values[0]})
@@ -127,6 +142,10 @@ def _jet(node: Expr, args: list[Jet], basis: Basis, final: bool) -> Jet:
             x, n = values[0], values[1].value
             out = _chain(value, [n * x ** (n - 1)], [[n * (n - 1) * x ** (n - 2)]], args[:1], keys)
     return {key: expr for key, expr in out.items() if expr is not ZERO or not key}
+
+
+def multiplies_out(exponent: Expr) -> bool:
+    return exponent.op == "const" and exponent.value.is_integer() and abs(exponent.value) <= 64
 
 
 def _may_overflow(denominator: Expr) -> bool:

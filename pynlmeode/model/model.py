@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from textwrap import dedent, indent
 from types import MappingProxyType
 from typing import Any
@@ -17,7 +17,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.correlation import Cor
 from pynlmeode.model.covariance import Pd, PdSymm
 from pynlmeode.model.equations import Equations
-from pynlmeode.model.expression import Expr, label, names
+from pynlmeode.model.expression import Expr, dependents, label, names, symbol, walk
 from pynlmeode.model.formula import Terms, group_names, one_grouping, parameter_formulas
 from pynlmeode.model.functions import Function
 from pynlmeode.model.parser import Call, Parser, suggest
@@ -259,6 +259,16 @@ class Model:
         return list(
             dict.fromkeys([*(name for name in names(exprs) if isinstance(name, str) and name not in taken), *groups])
         )
+
+    @cached_property
+    def plain_covariates(self) -> frozenset[str]:
+        """The data names that the equations take as they come: no test of the data picks out or replaces a value."""
+        roots = [*self.system.expressions(), *(endpoint.mean for endpoint in self.endpoints)]
+        own = [symbol(name) for name in ("t", *self.parameters, *self.states)]
+        modelled = dependents(roots, own)
+        tests = [node for node in walk(roots) if node.op in ("lt", "le", "eq", "level") and node not in modelled]
+        taken = walk(roots, lambda node: node.op == "select" and node.args[0] not in modelled)
+        return frozenset(node.value for node in taken if node.op == "symbol").difference(names([*own, *tests]))
 
     def arguments(self) -> dict[str, Any]:
         """Keyword arguments that build this model again."""

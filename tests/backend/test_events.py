@@ -279,6 +279,12 @@ def test_a_state_at_rest_feels_a_pulse_in_time(solver, text, pulse):
     assert found == pytest.approx([10, 10 + gathered], rel=1e-6)
 
 
+def test_a_power_of_data_is_exact():
+    data = pd.DataFrame([(b, n, b**n) for b in range(-3, 11) for n in range(15)], columns=["b", "n", "whole"])
+    for text, expected in (("floor(b^n)", data.whole), ("(b^n == whole)", 1), ("floor((b^2)^0.5)", data.b.abs())):
+        assert (pn.predict(pn.Model(f"DV ~ a * {text}", start={"a": 1}), data) == expected).all()
+
+
 def test_a_negative_state_keeps_a_whole_power_that_is_not_a_literal():
     found = amounts(DECAY + "x(0) = -1\nd/dt(y) = x^n", records(times=[0, 5], n=3), formula="DV ~ y")
     assert found[1] == pytest.approx(math.expm1(-1.5) / 0.3)

@@ -523,6 +523,22 @@ def test_a_code_for_missing_is_no_covariate_unless_the_formula_handles_it():
     assert pn.predict(model, data.assign(x=[-1, 2, -99])).tolist() == [-1, 2, -99]
 
 
+def test_a_code_for_missing_is_no_covariate_unless_the_equations_handle_it():
+    data = pd.DataFrame({"x": [1, 2, -99], "absent": [0, 0, 1], "y": [1, 2, 3]})
+
+    def predicted(line):
+        return pn.predict(pn.Model("y ~ z", f"z = {line}", start={"a": 1}), data).tolist()
+
+    for line in ("a * x", "max(a * x, 0)", "x + ifelse(absent, a, x)"):
+        with pytest.raises(pn.DataError, match="'x' is -99 at row 2"):
+            predicted(line)
+    for line in ("ifelse(x == -99, 7, a * x)", "ifelse(absent, 7, a * x)", "a * x * (x > 0) + 7 * absent"):
+        assert predicted(line) == [1, 2, 7]
+    with pytest.raises(pn.DataError, match=r"'Wt' is -99.*ID 2"):
+        model = THEOPH.update(equations=THEOPH.equations.replace("CL * cp", "CL * (1 + Wt / 700) * cp"))
+        pn.fit(model, theoph().assign(Wt=lambda d: d.Wt.mask(d.ID == 2, -99)))
+
+
 def test_a_random_lag_with_censoring_reaches_one_optimum():
     truth = {"ka": 1, "CL": 1, "V": 10, "tlag": 0.8, "sigma.add": 0.1, "sigma.prop": 0.1}
     equations = pn.library.oral(lag=True) + pn.library.compartments(1) + pn.library.linear_elimination()
