@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,16 +112,16 @@ def conditional(seam: Seam, theta: NDArray, coordinates: Coordinates, settings: 
         )
     best, kinked = Optimum(theta, *first, None, False, 0), bool(seam.kinked) and settings.method != "fo"
     review = _Review(objective, settings, kinked)
-    # Where a mode passes a kink, log|H| jumps. The search then follows the gradient through jumps of a few units.
-    precision: dict[str, Any] = {"tolerance": 2e-5, "enough": 2e-3, "review": review}
-    precision |= {"tolerance": 0.01, "enough": None, "noise": 5.0, "far": 0.0, "review": None} if kinked else {}
+    search = partial(minimize, objective, coordinates=coordinates, report=report)
+    if kinked:  # log|H| jumps where a mode passes a kink, so the search follows the gradient through a few units
+        search = partial(search, tolerance=0.01, enough=None, noise=5.0, far=0.0)
+    else:
+        search = partial(search, tolerance=2e-5, enough=2e-3, review=review)
     for attempt in range(ROUNDS):
         left = settings.max_iter - iterations
         allowed = min(left, 2 * attempt) if kinked and attempt < 4 else left  # modes are easily lost in the first steps
         if allowed:
-            best = minimize(
-                objective, best.theta, coordinates, max_iter=allowed, first=first, report=report, **precision
-            )
+            best = search(best.theta, max_iter=allowed, first=first)
             iterations += best.iterations
             first = objective.evaluate(best.theta)
             if not np.isfinite(first[0]):

@@ -91,10 +91,10 @@ def _unary(op: str) -> Callable[[Expr], Expr]:
     return lambda x: apply(op, x)
 
 
+_PRIMITIVES = ("exp", "sqrt", "sin", "cos", "atan", "floor", "expm1", "log1p", "log2", "log10", "expit", "lgamma")
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{op: _unary(op) for op in ("exp", "sqrt", "sin", "cos", "atan", "floor", "expm1", "log1p", "expit", "lgamma")},
+    **{op: _unary(op) for op in _PRIMITIVES},
     "log": lambda x, base=None: log(x) if base is None else log(x) / log(base),
-    **{op: _unary(op) for op in ("log2", "log10")},
     "logit": lambda p: log(p / (1 - p)),
     "plogis": _unary("expit"),
     "pnorm": lambda x: 0.5 * apply("erfc", -x / math.sqrt(2)),

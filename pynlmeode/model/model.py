@@ -18,7 +18,7 @@ from pynlmeode.model.correlation import Cor
 from pynlmeode.model.covariance import Pd, PdSymm
 from pynlmeode.model.equations import Equations
 from pynlmeode.model.expression import Expr, dependents, label, names, symbol, walk
-from pynlmeode.model.formula import Terms, group_names, one_grouping, parameter_formulas
+from pynlmeode.model.formula import Factor, Terms, group_names, one_grouping, parameter_formulas
 from pynlmeode.model.functions import Function
 from pynlmeode.model.parser import Call, Parser, suggest
 from pynlmeode.model.transforms import TRANSFORMS, Transform
@@ -244,13 +244,19 @@ class Model:
         """The states, in the order that ``CMT`` counts them."""
         return self.system.states
 
+    def _formulas(self) -> list[Terms]:
+        random = [terms for pd in self.levels for block in pd.blocks for terms in block.terms.values()]
+        return [*(parameter.terms for parameter in self.parameters.values()), *random]
+
+    def factors(self) -> list[Factor]:
+        """The factors of every term in ``fixed`` and ``random``."""
+        return [factor for terms in self._formulas() for term in terms.terms for factor in term]
+
     def data_names(self) -> list[str]:
         """The names that must be columns of the data, event columns apart."""
         exprs = [expr for endpoint in self.endpoints for expr in (endpoint.response, endpoint.mean)]
-        formulas = [parameter.terms for parameter in self.parameters.values()]
-        formulas += [terms for pd in self.levels for block in pd.blocks for terms in block.terms.values()]
-        exprs += [*self.system.expressions(), *(terms.offset for terms in formulas)]
-        exprs += [factor.expr for terms in formulas for term in terms.terms for factor in term]
+        exprs += [*self.system.expressions(), *(terms.offset for terms in self._formulas())]
+        exprs += [factor.expr for factor in self.factors()]
         groups = [*self.grouping, *filter(None, [self.endpoint])]
         for structure in (self.correlation, *(endpoint.error for endpoint in self.endpoints)):
             if isinstance(structure, Cor | Var):

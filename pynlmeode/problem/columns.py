@@ -94,7 +94,7 @@ class Columns:
             raise DataError(
                 f"Column {name!r} is {negative[0]:g} at {self.place(rows[values < 0])}, which looks like a code for "
                 f"missing. Replace it, handle it with ifelse(), or declare it with "
-                f" pn.read(..., missing=[{negative[0]:g}])."
+                f"pn.read(..., missing=[{negative[0]:g}])."
             )
 
     def require(self, expr: Expr, rows: NDArray, values: NDArray, what: str) -> NDArray:

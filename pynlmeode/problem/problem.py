@@ -169,11 +169,11 @@ class Problem:
             self._refuse_steady_state(system)
             schedule, covariates = self.schedule, self.dynamics.covariates
             table = np.empty((len(schedule.row), len(covariates)))
-            plain = self.model.plain_covariates - {*self.observations.events.roles.values()}
+            events = self.observations.events.roles.values()
             for k, leaf in enumerate(covariates):
                 needed = None if k in system.steering or self.noise == "draw" else schedule.output
                 table[:, k] = schedule.values(leaf, f"Column {names([leaf])[0]!r}", needed)
-                if leaf.op == "symbol" and leaf.value in plain:
+                if leaf.op == "symbol" and leaf.value not in events and leaf.value in self.model.plain_covariates:
                     rows = schedule.row if needed is None else schedule.row[needed]
                     self.observations.columns.refuse_missing_code(leaf.value, rows)
             updated = np.full(len(table), True) if self.noise == "draw" else schedule.output & bool(self.noise)

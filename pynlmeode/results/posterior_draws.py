@@ -38,10 +38,8 @@ def population_effects(problem: Problem, spreads: NDArray, rng: np.random.Genera
     eta, levels, first = rng.standard_normal((problem.n_subjects, problem.n_effects)), problem.layout.levels, 0
     at = [level.first for level in levels]
     for block in problem.parameters.blocks:
-        level, correlation = (
-            levels[block.level],
-            block.correlation(spreads[first + block.size : first + len(block.names)]),
-        )
+        level = levels[block.level]
+        correlation = block.correlation(spreads[first + block.size : first + len(block.names)])
         slots = at[block.level] + level.size * np.arange(level.groups)[:, None] + np.arange(block.size)
         eta[:, slots] = eta[:, slots] @ cholesky(correlation).T * spreads[first : first + block.size]
         at[block.level], first = at[block.level] + block.size, first + len(block.names)

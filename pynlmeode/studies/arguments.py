@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.problem.parameters import Parameters
 
 
@@ -28,11 +28,17 @@ def generator(seed: Any) -> np.random.Generator:
         raise ModelError(f"seed must be a whole number from 0, a NumPy generator or None; not {seed!r}.") from None
 
 
-def recoded(first: Parameters, second: Parameters) -> str | None:
-    """A parameter with a term that the two code differently, so that its coefficients mean other things."""
+def refuse_recoding(first: Parameters, second: Parameters, where: str) -> None:
+    """If the two code a term differently, its coefficients mean other things in each."""
     terms: list[dict[tuple[str, str, str], set[Any]]] = [{}, {}]
     for found, side in zip(terms, (first, second), strict=True):
         effects = [(e.parameter, "random", e.column) for block in side.blocks for e in block.effects]
         for owner, part, column in [*((c.owner, "fixed", c.column) for c in side.fixed), *effects]:
             found.setdefault((owner, part, column.term), set()).add(column.expr)
-    return next((key[0] for key, columns in terms[0].items() if terms[1].get(key, columns) != columns), None)
+    for key, columns in terms[0].items():
+        if terms[1].get(key, columns) != columns:
+            raise DataError(
+                f"The covariates of {key[0]} are coded differently {where}: scale(), center() and poly() depend on "
+                "the rows, and a factor needs the same levels in the same order. Write the constants out, as in "
+                "I(WT - 70), and a level as I(SEX == 'F')."
+            )

@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 import pandas as pd
 
-from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
+from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.estimators.methods import refuse_unserved
 from pynlmeode.model import expression
@@ -23,7 +23,7 @@ from pynlmeode.problem.columns import Columns
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import METHODS, Settings
 from pynlmeode.results.fit import Fit
-from pynlmeode.studies.arguments import recoded
+from pynlmeode.studies.arguments import refuse_recoding
 
 Method = str | Callable[[Model, pd.DataFrame], Any]
 COLUMNS = ("estimate", "se", "lower", "upper")
@@ -132,7 +132,9 @@ def make_arms(
     arms = []
     for model_name, given in models.items():
         if isinstance(source, Fit) and data is not source.data:
-            _refuse_recoding(source, given.model if isinstance(given, Fit) else given, data)
+            # The replicates are simulated with the fit's coding, and refitted with the design's.
+            design = Problem(given.model if isinstance(given, Fit) else given, data)
+            refuse_recoding(source.problem.parameters, design.parameters, "in the fit and in the new design")
         model = given.model.update(start=given.start_values()) if isinstance(given, Fit) else given
         problem = Problem(model, data)
         names = problem.parameters.names
@@ -148,16 +150,6 @@ def make_arms(
                 Arm(str(model_name), method_name, model, method, own, names, free, problem.parameters.coding.levels)
             )
     return arms
-
-
-def _refuse_recoding(source: Fit, model: Model, design: pd.DataFrame) -> None:
-    """The replicates are simulated with the fit's coding, and refitted with the design's."""
-    if name := recoded(source.problem.parameters, Problem(model, design).parameters):
-        raise DataError(
-            f"The covariates of {name} are coded differently in the fit and in the new design: scale(), center() and "
-            "poly() depend on the rows, and a factor needs the same levels in the same order. Write the constants "
-            "out, as in I(WT - 70), and a level as I(SEX == 'F')."
-        )
 
 
 def _name(method: Any) -> str:

@@ -85,9 +85,7 @@ class Cases:
 
 def refuse_learnt_terms(model: Model) -> None:
     """Resampling would centre such terms anew, so that each replicate's coefficients meant something else."""
-    formulas = [parameter.terms for parameter in model.parameters.values()]
-    formulas += [terms for level in model.levels for block in level.blocks for terms in block.terms.values()]
-    for factor in (factor for terms in formulas for term in terms.terms for factor in term):
+    for factor in model.factors():
         if factor.kind in ("scale", "center", "poly"):
             raise ModelError(
                 f'kind="case" cannot take {factor.name}, whose centre would differ in each replicate. '

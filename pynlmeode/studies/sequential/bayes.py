@@ -19,8 +19,9 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.seam import Numerics
 from pynlmeode.results.posterior import Posterior
 from pynlmeode.results.posterior_draws import Draws
+from pynlmeode.studies.arguments import refuse_recoding
 from pynlmeode.studies.sequential.cut import sample_cut
-from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled, refuse_recoding
+from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled
 
 APPROACHES = ("SIM", "PPP", "PPP&D", "IPP")
 
@@ -82,7 +83,7 @@ def sample(
         stages = [run(Target(second, beliefs[1]), plan, rngs[0])]
         return warned(Posterior(stages, seconds=time.perf_counter() - began, **facts))
 
-    refuse_recoding(first.parameters, second.parameters)
+    refuse_recoding(first.parameters, second.parameters, "on the PK rows and on the PD rows")
     given = set(first.parameters.names) - {c.name for c in first.parameters.residual}
     target = Target(second, beliefs[1], given, pk.parameters if approach == "IPP" else ())
     pk_draws = run(Target(first, beliefs[0]), plan, rngs[0], "PK stage")

@@ -15,8 +15,9 @@ from pynlmeode.estimators.progress import Progress
 from pynlmeode.model.model import Model
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
+from pynlmeode.studies.arguments import refuse_recoding
 from pynlmeode.studies.sequential.individual import individualised
-from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled, qualified, refuse_recoding
+from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled, qualified
 from pynlmeode.studies.sequential.result import SequentialFit
 
 APPROACHES = ("SIM", "PPP", "PPP&D", "IPP", "IPPSE")
@@ -80,7 +81,7 @@ def _stage(
     held, data = holding(pair.pk, qualified(own, pk.model, pair.keys[0])), pair.data
     with_pk_rows = approach == "PPP&D"
     free = pair.model(pair.pk, with_pk_rows=with_pk_rows)
-    refuse_recoding(parameters, Problem(free, data).parameters)
+    refuse_recoding(parameters, Problem(free, data).parameters, "on the PK rows and on the PD rows")
     if approach.startswith("IPP") and held.levels:
         if rng is not None:  # the subjects' modes move with the population's parameters
             settings: dict[str, Any] = {"rtol": pk.settings.rtol, "solver": pk.settings.solver, "covariance": None}

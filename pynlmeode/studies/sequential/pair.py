@@ -21,7 +21,6 @@ from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.schedule import starts_of
-from pynlmeode.studies.arguments import recoded
 
 _RESIDUAL = re.compile(r"(sigma(?:\.[^\[]+)?|error\.[^\[]+)(\[.*)?")
 
@@ -76,16 +75,6 @@ def labelled(parameters: Parameters, values: Sequence[float] | Any) -> dict[str,
 
 def formulas(model: Model) -> list[str]:
     return [model.fixed] if isinstance(model.fixed, str) else list(model.fixed)
-
-
-def refuse_recoding(own: Parameters, again: Parameters) -> None:
-    """The PK coefficients must mean in the PD stage what they meant in the PK stage."""
-    if name := recoded(own, again):
-        raise DataError(
-            f"The covariates of {name} are coded differently on the PK rows and on the PD rows: scale(), center() "
-            "and poly() depend on the rows, and a factor needs the same levels on both. Write the constants "
-            "out, as in I(WT - 70), and a level as I(SEX == 'F')."
-        )
 
 
 class Pair:
