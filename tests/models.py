@@ -28,6 +28,17 @@ def theoph_nlme(data=None, **changes):
     return pn.nlme("conc ~ SSfol(Dose, Time, lKe, lKa, lCl)", data, **(SSFOL | changes))
 
 
+def lines(seed=0, groups=30, size=6, slope_sd=0.5):
+    rng, group, x = np.random.default_rng(seed), np.repeat(np.arange(groups), size), np.tile(np.arange(size), groups)
+    y = (
+        3
+        + rng.normal(0, 1, groups)[group]
+        + (1 + rng.normal(0, slope_sd, groups)[group]) * x
+        + rng.normal(0, 0.7, len(x))
+    )
+    return pd.DataFrame({"ID": group, "x": x, "y": y})
+
+
 def records(*rows, times=(), **columns):
     """One subject's doses, as dicts, and then observations; stably sorted by time."""
     frame = pd.DataFrame([{"EVID": 1, **row} for row in rows] + [{"TIME": t, "EVID": 0} for t in times])
