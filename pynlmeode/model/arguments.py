@@ -11,6 +11,7 @@ from typing import Any
 from pynlmeode.errors import ModelError
 from pynlmeode.model.contrasts import checked_contrasts
 from pynlmeode.model.covariance import Pd, PdSymm
+from pynlmeode.model.labels import LABELLING, checked_texts
 from pynlmeode.model.language.equations import Equations, Formula, parse_equations, parse_formula
 from pynlmeode.model.language.formula import Terms, group_names, one_grouping, parameter_formulas
 from pynlmeode.model.language.functions import Function
@@ -36,6 +37,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     arguments["functions"] = traced(arguments["functions"])
     arguments["contrasts"] = checked_contrasts(arguments["contrasts"])
     arguments["mixture"] = checked_mixture(arguments["mixture"])
+    for name in LABELLING:
+        arguments[name] = checked_texts(arguments[name], name)
     arguments["equations"] = _one_text(arguments["equations"])
     arguments["fixed"] = arguments["fixed"] or ()
     return {name: _frozen(value) for name, value in arguments.items()}

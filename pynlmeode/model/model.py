@@ -20,6 +20,7 @@ from pynlmeode.model.distributions import Distribution, Hazard, Levelled, Normal
 from pynlmeode.model.distributions.categories import level_symbols
 from pynlmeode.model.fitted import Fitted
 from pynlmeode.model.history_checks import refuse_calls_among_data, refuse_misused_calls
+from pynlmeode.model.labels import LABELLING
 from pynlmeode.model.language.equations import Formula
 from pynlmeode.model.language.expression import ZERO, Expr, dependents, label, names, symbol, walk
 from pynlmeode.model.language.factors import Factor
@@ -104,6 +105,8 @@ class Model:
         factors and ``"*"`` for all the rest. The default is ``"contr.treatment"``.
     mixture: latent classes with their starting shares, as ``{"slow": 0.3, "fast": 0.7}``. The factor ``MIX`` is each
         subject's class.
+    labels, units: what tables and figures show for a parameter or column, as ``{"CL": "Clearance"}`` and
+        ``{"CL": "L/h"}``. The response of one of several endpoints is ``"DV[1]"``. Nothing is converted.
     fitted: set in ``fit.model``, to keep the fit's factor levels, centres and route of dosing.
     preparation: set for R's calls, to keep what they do to the data, such as taking a subset.
     old_rules: set when a file of an older format is loaded, to read its fit's own records as they were read then.
@@ -133,6 +136,8 @@ class Model:
     functions: Any = None
     contrasts: Any = None
     mixture: Any = None
+    labels: Any = None
+    units: Any = None
     fitted: Fitted | None = None
     preparation: Preparation | None = None
     old_rules: tuple[OldRule, ...] = ()
@@ -427,7 +432,7 @@ class Model:
         for name in ("fitted", "preparation", "mixture"):
             if found[name] is None:
                 del found[name]
-        for name in ("contrasts", "old_rules"):
+        for name in ("contrasts", "old_rules", *LABELLING):
             if not found[name]:
                 del found[name]
         return found

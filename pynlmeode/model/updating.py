@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model import arguments as reading
+from pynlmeode.model.labels import LABELLING
 from pynlmeode.model.language.expression import names
 from pynlmeode.model.language.formula import Terms
 from pynlmeode.model.language.parser import suggest
@@ -31,6 +32,9 @@ def updated_arguments(model: Model, changes: Mapping[str, Any]) -> dict[str, Any
     if "mixture" in changes and model.mixture:
         return _with_other_mixture(model, changes)
     arguments = model.arguments() | dict(changes)
+    for name in LABELLING:
+        if isinstance(changes.get(name), Mapping):
+            arguments[name] = {**getattr(model, name), **changes[name]}
     if _CONCERN_PARAMETERS.isdisjoint(changes):
         return arguments
     return _Update(model, changes, arguments).merged()

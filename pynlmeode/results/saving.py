@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pynlmeode.errors import DataError
+from pynlmeode.model.labels import LABELLING
 from pynlmeode.model.model import Model
 from pynlmeode.model.names import typical_spellings
 from pynlmeode.model.preparation import RowChoice
@@ -182,6 +183,8 @@ def model_identity(model: Model, estimates: Mapping[str, float] | None = None) -
     if model.preparation is not None and model.preparation.rows is None:
         del identity["preparation"]  # the columns that it adds are in the data
     identity.pop("old_rules", None)  # the format of the checkpoint, or of the fit's file, implies them
+    for name in LABELLING:
+        identity.pop(name, None)  # they change no number
     if not model.factors():
         identity.pop("contrasts", None)  # R's calls set them for any data with an ordered column
     if estimates is not None:

@@ -17,6 +17,7 @@ from pynlmeode.model.language.formula import LINEAR_PREDICTOR
 from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.transforms import LOG, Kind
 from pynlmeode.problem.parameters import Entry
+from pynlmeode.results.descriptions import descriptions
 
 if TYPE_CHECKING:
     from pynlmeode.results.fit import Fit
@@ -127,6 +128,10 @@ def summarise(fit: Fit) -> Summary:
         _residual_error(fit, estimates),
         _classes(fit, estimates),
     ]
+    described = descriptions(fit.problem.parameters)
+    for _, *body in tables:
+        for row in body:
+            row[0] = described[row[0]].heading
     notes = []
     if not math.isnan(fit.condition_number):
         source = "as in R's nlme" if estimator.follows_r else f"{fit.settings.covariance} estimate"

@@ -15,6 +15,7 @@ from pynlmeode.data.events import for_first_states
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.covariance import PdBlocked
 from pynlmeode.model.fitted import Fitted
+from pynlmeode.model.labels import LABELLING, for_endpoint
 from pynlmeode.model.language.equations import Equations, Statement
 from pynlmeode.model.language.expression import label, leaves, symbol
 from pynlmeode.model.language.history import eta_of
@@ -91,6 +92,8 @@ def keyed(model: Model, column: str, key: Any) -> Model:
     changes: dict[str, Any] = {name: qualified(getattr(model, name), model, key) for name in BY_NAME}
     if not model.endpoint:
         changes |= {"formula": {key: model.endpoints[0].formula}, "endpoint": column}
+        for what in LABELLING:
+            changes[what] = for_endpoint(getattr(model, what), model.endpoints[0].column, label(key))
     if model.fitted:
         changes["fitted"] = qualified_fit(model.fitted, model, key)
     return model.replace(**changes)
@@ -257,6 +260,8 @@ class Pair:
         for what in BY_NAME:
             pk_values = getattr(pk, what) if with_pk_rows else _without_residual(getattr(pk, what), pk)
             arguments[what] = {**pk_values, **getattr(pd, what)}
+        for what in LABELLING:
+            arguments[what] = {**getattr(pk, what), **getattr(pd, what)}
         if pk.same_row and pd.same_row and pk.same_row != pd.same_row:
             raise ModelError(f"The PK and PD models differ in same_row: {pk.same_row!r} and {pd.same_row!r}.")
         for what in _MUST_AGREE:
