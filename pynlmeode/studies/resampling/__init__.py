@@ -1,1 +1,1 @@
-"""The bootstrap: replicate data sets, their fits on workers, checkpoints, and the tables of a study."""
+"""The bootstrap: replicate data sets, their fits, and the tables of a study."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -13,7 +12,7 @@ from typing import Any, TypedDict
 import numpy as np
 import pandas as pd
 
-from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError
+from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit, fit_on_branch
 from pynlmeode.estimators.methods import carried_options, covariance_named, refuse_unserved
 from pynlmeode.estimators.penalties import read_priors
@@ -125,18 +124,25 @@ class Arm:
         )
 
 
-def run_arms(task: tuple[int, Sequence[Arm], pd.DataFrame | str]) -> tuple[int, list[Record]]:
-    """A worker's job: fit one replicate, or pass on why it has no data.
+def run_arms(arms: Sequence[Arm], data: pd.DataFrame | str) -> list[Record]:
+    """A worker's job: fit one replicate, or pass on why it has no data."""
+    return [arm.failure(data) if isinstance(data, str) else arm.run(data) for arm in arms]
 
-    It comes as one tuple because joblib would scatter a bare frame to one Dask worker, to be lost if that dies.
-    """
-    number, arms, data = task
-    if isinstance(data, str):
-        return number, [arm.failure(data) for arm in arms]
-    with warnings.catch_warnings():
-        for category in (ConvergenceWarning, DataWarning):  # the record keeps the messages
-            warnings.simplefilter("ignore", category)
-        return number, [arm.run(data) for arm in arms]
+
+def read_records(arms: Sequence[Arm], saved: Sequence[Mapping[str, Any]]) -> list[Record]:
+    """A replicate's records from a checkpoint, with each field's type and shape checked."""
+    return [
+        Record(
+            cause=str(plain["cause"]),
+            llf=float(plain["llf"]),
+            values=np.array(plain["values"], float).reshape(len(arm.names), len(COLUMNS)).tolist(),
+            evaluations=float(plain["evaluations"]),
+            iterations=float(plain["iterations"]),
+            seconds=float(plain["seconds"]),
+            messages=str(plain["messages"]),
+        )
+        for plain, arm in zip(saved, arms, strict=True)
+    ]
 
 
 def inherited_options(earlier: Fit, method: method_table.Method) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import METHODS, Method
 from pynlmeode.results.migrations import old_rules
 from pynlmeode.studies.resampling.arms import Arm, Record, run_arms
+from pynlmeode.studies.runner import quietly
 
 OLD_RULES = (*old_rules(1), OldRule.UNCHECKED_SIMULATION)  # by which the replicates are simulated and read
 # The parts of a study's description that come from a fit. A script that fits its model again, with a later release,
@@ -50,11 +52,11 @@ def with_default_covariance(arm: Arm, data: pd.DataFrame) -> Arm:
     return replace(arm, options=arm.options | {"covariance": covariance})
 
 
-def reproduces(done: Mapping[int, list[Record]], draw: Callable[[int], pd.DataFrame], arms: Sequence[Arm]) -> bool:
+def reproduces(done: Mapping[Any, list[Record]], draw: Callable[[int], pd.DataFrame], arms: Sequence[Arm]) -> bool:
     """Whether drawing and fitting a finished replicate again gives what was saved, so that the study is the same."""
     for number, saved in done.items():
         if not any(record["cause"] for record in saved):
-            _, again = run_arms((number, arms, draw(number)))
+            again = quietly(partial(run_arms, arms, draw(number)))
             return all(map(_agree, saved, again))
     return False
 

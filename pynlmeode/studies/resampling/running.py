@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import secrets
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -14,7 +11,6 @@ from typing import Any
 import pandas as pd
 
 from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
-from pynlmeode.estimators.progress import Progress
 from pynlmeode.model.model import Model
 from pynlmeode.model.old_rules import OldRule
 from pynlmeode.results.fit import Fit
@@ -22,14 +18,14 @@ from pynlmeode.results.frames import frame_to_plain
 from pynlmeode.results.methods import Feature, default_method
 from pynlmeode.results.saving import model_identity
 from pynlmeode.studies.arguments import column_names, whole_number
+from pynlmeode.studies.checkpoint import Checkpoint, study_seed
 from pynlmeode.studies.resampling import format_1
-from pynlmeode.studies.resampling.arms import Arm, Method, Record, inherited_options, make_arms, run_arms
-from pynlmeode.studies.resampling.checkpoint import Checkpoint
+from pynlmeode.studies.resampling.arms import Arm, Method, Record, inherited_options, make_arms, read_records, run_arms
 from pynlmeode.studies.resampling.replicates import Cases, Parametric, refuse_learnt_terms, replicate
 from pynlmeode.studies.resampling.study import Study
+from pynlmeode.studies.runner import Runner, check_workers
 
 MAX_REPLICATES = 1_000_000
-RESTARTS = 2  # of the local workers, if one is killed
 
 
 def bootstrap(
@@ -65,15 +61,12 @@ def bootstrap(
     began = time.perf_counter()
     if whole_number(n, "n") > MAX_REPLICATES:
         raise ModelError(f"n is past the limit of {MAX_REPLICATES:,} replicates.")
-    if n_jobs is not None and (not isinstance(n_jobs, int) or n_jobs == 0):
-        raise ModelError(f"n_jobs must be a number of workers, or -1 for one on each core; not {n_jobs!r}.")
+    check_workers(n_jobs)
     folder = None if checkpoint is None else Checkpoint(checkpoint)
     resumes_format_1 = folder is not None and folder.format == 1
     old_rules = format_1.OLD_RULES if resumes_format_1 else _old_rules(source, data)
     sampler = _sampler(source, kind, data, column_names(strata), old_rules)
-    if seed is None:
-        seed = folder.seed if folder and folder.seed is not None else secrets.randbits(32)
-    seed = whole_number(seed, "seed", 0)
+    seed = study_seed(seed, folder)
     draw = partial(replicate, sampler, seed)
     if methods is None:
         methods = _default_method(source, sampler.censors)
@@ -84,36 +77,25 @@ def bootstrap(
         for arm in arms:
             refuse_learnt_terms(arm.model)
 
-    done: dict[int, list[Record]] = {}
+    numbers = range(1, n + 1)
+    read = partial(read_records, arms)
     if folder:
         differences = folder.claim(seed, _description(source, kind, sampler, column_names(strata), arms))
         may_be_same = resumes_format_1 and isinstance(source, Fit) and format_1.FROM_A_FIT.issuperset(differences)
         if differences and not may_be_same:
             raise folder.refusal(differences)
-        done = folder.read(n, arms)
         if resumes_format_1:
             arms = [format_1.with_default_covariance(arm, example) for arm in arms]
-        if differences and not format_1.reproduces(done, draw, arms):
+        if differences and not format_1.reproduces(folder.read(numbers, read), draw, arms):
             raise folder.refusal(differences)
-    # Workers that are threads of this process change its warning filters, which are put back afterwards.
-    with Progress("bootstrap", " replicates", n, progress) as bar, warnings.catch_warnings():
-        bar.advance(len(done))
-        failed = sum(map(_count_failures, done.values()))
-        left = [number for number in range(1, n + 1) if number not in done]
-        for number, records in _run(left, draw, arms, n_jobs):
-            if folder:
-                folder.write(number, records)
-            done[number] = records
-            failed += _count_failures(records)
-            bar.advance(note=f"{failed} fits failed" if failed else "")
-    results = [done[number] for number in range(1, n + 1)]
+    with Runner("bootstrap", " replicates", n, n_jobs=n_jobs, checkpoint=folder, progress=progress) as runner:
+        results = runner.run(numbers, partial(_task, draw, arms), read=read, failures=_count_failures)
     study = Study(kind, seed, sampler.truth, arms, results, draw, example, time.perf_counter() - began)
-    if failed:
-        warnings.warn(
-            f"{failed} of {n * len(arms)} fits failed, and the summaries leave them out. study.failures has the "
+    if runner.failed:
+        warn(
+            f"{runner.failed} of {n * len(arms)} fits failed, and the summaries leave them out. study.failures has the "
             f"causes; the commonest is: {study.failures['cause'].mode().iloc[0]}",
             ConvergenceWarning,
-            stacklevel=2,
         )
     return study
 
@@ -173,28 +155,9 @@ def _description(
     }
 
 
-def _run(
-    numbers: list[int], draw: Callable[[int], pd.DataFrame], arms: list[Arm], n_jobs: int | None
-) -> Iterator[tuple[int, list[Record]]]:
-    """Each replicate's records, in the order in which they are finished."""
-    from joblib import Parallel, delayed
-
-    def task(number: int) -> Any:
-        data: pd.DataFrame | str
-        try:
-            data = draw(number)
-        except ModelError as error:
-            data = f"The simulation failed. {error}"
-        return delayed(run_arms)((number, arms, data))
-
-    left = dict.fromkeys(numbers)  # a set that keeps its order
-    restarts = 0
-    while left:
-        try:
-            for number, records in Parallel(n_jobs, return_as="generator_unordered")(map(task, list(left))):
-                del left[number]
-                yield number, records
-        except BrokenExecutor:
-            restarts += 1
-            if restarts > RESTARTS:
-                raise
+def _task(draw: Callable[[int], pd.DataFrame], arms: list[Arm], number: int) -> Callable[[], list[Record]]:
+    """Draw a replicate, and give the call that fits it."""
+    try:
+        return partial(run_arms, arms, draw(number))
+    except ModelError as error:
+        return partial(run_arms, arms, f"The simulation failed. {error}")

@@ -1,24 +1,23 @@
-"""A study's folder: ``study.json`` says which study it is, and each finished replicate has a JSON file."""
+"""A study's folder: ``study.json`` says which study it is, and each finished task has a JSON file."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pynlmeode.errors import DataError, DataWarning
+from pynlmeode.errors import DataError, DataWarning, warn
 from pynlmeode.results.plain import to_plain
 from pynlmeode.results.saving import write_atomically
-from pynlmeode.studies.resampling.arms import COLUMNS, Arm, Record
+from pynlmeode.studies.arguments import whole_number
 from pynlmeode.version import __version__
 
-FORMAT = 2  # format 1 has the same files, but its fits had other defaults: see format_1.py
+Key = int | str  # of a task: a replicate's number, or text that says what is fitted
+FORMAT = 2  # format 1 has the same files, but its fits had other defaults: see resampling/format_1.py
 _DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)  # what reading a damaged file raises
 
 
@@ -38,7 +37,7 @@ class Checkpoint:
         self.format = FORMAT
         self._manifest = self.folder / "study.json"
         self._identity: dict[str, str] | None = None  # a digest of each part of that study's description
-        self._study = ""  # the digest of the whole, which each replicate's file repeats
+        self._study = ""  # the digest of the whole, which each task's file repeats
         if self._manifest.is_file():
             self._read_manifest()
         elif self.folder.exists() and (not self.folder.is_dir() or any(self.folder.glob("[!.]*"))):
@@ -73,40 +72,44 @@ class Checkpoint:
             "Repeat that study's call to resume it, or give checkpoint a new folder."
         )
 
-    def _path(self, number: int) -> Path:
-        return self.folder / f"replicate-{number:06d}.json"
+    def _path(self, key: Key) -> Path:
+        name = f"replicate-{key:06d}" if isinstance(key, int) else f"fit-{_digest(key)[:16]}"
+        return self.folder / f"{name}.json"
 
-    def write(self, number: int, records: Sequence[Record]) -> None:
-        """Keep a finished replicate: one record for each arm."""
-        content = {"format": self.format, "study": self._study, "replicate": number, "fits": records}
-        write_atomically(self._path(number), json.dumps(content).encode())
+    def write(self, key: Key, result: Any) -> None:
+        """Keep a finished task's result."""
+        content = {"format": self.format, "study": self._study, "replicate": key, "fits": result}
+        write_atomically(self._path(key), json.dumps(content).encode())
 
-    def read(self, n: int, arms: Sequence[Arm]) -> dict[int, list[Record]]:
-        """Those of the first ``n`` replicates that are finished."""
+    def read(self, keys: Iterable[Key], checked: Callable[[Any], Any]) -> dict[Key, Any]:
+        """The results of those of these tasks that are finished, each passed through ``checked``."""
         found = {}
-        for number in range(1, n + 1):
-            path = self._path(number)
+        for key in keys:
+            path = self._path(key)
             if not path.exists():
                 continue
             try:
                 content = json.loads(path.read_bytes())
-                if content["study"] != self._study or content["replicate"] != number:
+                if content["study"] != self._study or content["replicate"] != key:
                     raise ValueError("it is another study's")
-                found[number] = [_record(plain, arm) for plain, arm in zip(content["fits"], arms, strict=True)]
+                found[key] = checked(content["fits"])
             except _DAMAGE as error:
-                message = f"{path} cannot be used ({error!s:.80}), so that replicate is run again."
-                warnings.warn(message, DataWarning, stacklevel=3)
+                warn(f"{path} cannot be used ({error!s:.80}), so that part of the study is run again.", DataWarning)
         return found
 
 
-def _record(plain: Mapping[str, Any], arm: Arm) -> Record:
-    """A record from a file, with each field's type and shape checked."""
-    return Record(
-        cause=str(plain["cause"]),
-        llf=float(plain["llf"]),
-        values=np.array(plain["values"], float).reshape(len(arm.names), len(COLUMNS)).tolist(),
-        evaluations=float(plain["evaluations"]),
-        iterations=float(plain["iterations"]),
-        seconds=float(plain["seconds"]),
-        messages=str(plain["messages"]),
-    )
+def begun(folder: str | PathLike[str] | None, description: Callable[[], Mapping[str, Any]]) -> Checkpoint | None:
+    """The checkpoint of a study that draws no random numbers, claimed for it; None if no folder is given."""
+    if folder is None:
+        return None
+    checkpoint = Checkpoint(folder)
+    if differences := checkpoint.claim(0, description()):
+        raise checkpoint.refusal(differences)
+    return checkpoint
+
+
+def study_seed(seed: int | None, checkpoint: Checkpoint | None) -> int:
+    """The user's seed; or else that of the study that is resumed; or else a new one."""
+    if seed is None:
+        seed = checkpoint.seed if checkpoint and checkpoint.seed is not None else secrets.randbits(32)
+    return whole_number(seed, "seed", 0)
