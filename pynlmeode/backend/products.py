@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.codegen import INPUTS, Module, Place, X
 from pynlmeode.backend.jets import Basis, Jet, Key, splits
 from pynlmeode.backend.kernels.engine import Products, Propagator
-from pynlmeode.model.language.expression import Expr
+from pynlmeode.model.language.expression import ZERO, Expr, symbol
 
 PRODUCTS_PER_COMPONENT = 3  # about: a first derivative takes 2 by Leibniz's rule, and a second one 4
+
+# Straight-line code is several times faster than a walk through a table, but each multiplication adds to the wait
+# for the compiler. So a table gets code only if its multiplications are enough to matter, and not too many.
+GENERATED_PRODUCTS = range(16, 400)
 
 RowJet = Mapping[Key, int]  # the row of each component
 Entry = tuple[int, int]  # of a matrix
@@ -107,6 +113,27 @@ def propagator(
         diagonal=[p[i, i][()] for i in range(n)],
         entries=np.reshape([(jet[()], j) for (_, j), jet in a.items() if j < n], (-1, 2)),
     )
+
+
+def generate_code(propagator: Propagator) -> Module | None:
+    """Compile the propagator's small tables, and give each its ``code``. That is valid while the module lives."""
+    tables = {name: getattr(propagator, name) for name in ("a_times_x", "p_times_x", "a_times_p", "p_times_p")}
+    small = {name: table for name, table in tables.items() if len(table.left) in GENERATED_PRODUCTS}
+    if not small:
+        return None
+    module = Module({name: _as_expressions(table) for name, table in small.items()})
+    for name, table in small.items():
+        table.code = module.addresses[name]
+    return module
+
+
+def _as_expressions(table: Products) -> tuple[dict[int, Expr], dict[Expr, Place]]:
+    """Each of the table's results as an expression, and the places from which its factors are read."""
+    left = [(X, row) for row in table.left.tolist()]
+    right = [(INPUTS, row) for row in table.right.tolist()]
+    terms = [symbol(a) * symbol(b) for a, b in zip(left, right, strict=True)]
+    results = {i: sum(terms[begin:end], ZERO) for i, (begin, end) in enumerate(pairwise(table.start))}
+    return results, {symbol(place): place for place in (*left, *right)}
 
 
 def _dependence_of_exponential(jets: Mapping[Entry, Jet], columns: int) -> dict[Entry, set[int]]:

@@ -78,6 +78,7 @@ class Products(Struct):
     start: Ints
     left: Ints
     right: Ints
+    code: int  # the address of generated code that gives all the results at once; 0 if there is none
 
 
 class Propagator(Struct):

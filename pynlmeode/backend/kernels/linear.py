@@ -17,12 +17,14 @@ from pynlmeode.backend.kernels.engine import (
     STOP,
     TIME,
     Engine,
+    Products,
     copy,
     running,
     total,
 )
 from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES, Lanes, floor, larger, some, spread, where
+from pynlmeode.backend.native.structs import Rows, generated
 
 MAX_NORM = 1 / 8  # of A h
 TERMS = 10  # of Taylor's series, which is then exact to rounding
@@ -53,6 +55,16 @@ def propagate(w: Engine, order: int) -> int:
 
 
 @inline
+def _multiply(products: Products, n: int, a: Rows, b: Rows, out: Rows) -> None:
+    """Set ``out`` to the first n results of the table of products."""
+    if products.code and n == len(products.start) - 1:
+        generated(products.code, a, b, b, out)
+    else:
+        for i in range(n):
+            out[i] = total(products, i, a, b)
+
+
+@inline
 def _apply_series(w: Engine, n: int, span: Lanes) -> None:
     """Multiply the first n rows of x by exp(A span), by Horner's rule. The span is less than the base step."""
     x = w.x
@@ -63,8 +75,9 @@ def _apply_series(w: Engine, n: int, span: Lanes) -> None:
         new[i] = x[i]
     for k in range(TERMS, 0, -1):
         length = span * (1.0 / k)
+        _multiply(w.model.propagator.a_times_x, n, w.constants, old, new)
         for i in range(n):
-            new[i] = x[i] + length * total(w.model.propagator.a_times_x, i, w.constants, old)
+            new[i] = x[i] + length * new[i]
         old, new = new, old
     for i in range(n):
         x[i] = where(span > 0.0, old[i], x[i])
@@ -82,9 +95,7 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
         half = floor(0.5 * steps)
         odd = steps > 2.0 * half
         if some(odd):
-            power = w.exponential.powers[level]
-            for i in range(n):
-                product[i] = total(w.model.propagator.p_times_x, i, power, x)
+            _multiply(w.model.propagator.p_times_x, n, w.exponential.powers[level], x, product)
             for i in range(n):
                 x[i] = where(odd, product[i], x[i])
         steps = half
@@ -133,16 +144,15 @@ def _add_power(w: Engine, level: int) -> None:
             power[diagonal[j]] = 1.0
         for k in range(TERMS, 0, -1):
             length = work.base[0] * (1.0 / k)
+            _multiply(propagator.a_times_p, n, w.constants, power, work.matrix_term)
             for i in range(n):
-                work.matrix_term[i] = length * total(propagator.a_times_p, i, w.constants, power)
-            copy(work.matrix_term, power)
+                power[i] = length * work.matrix_term[i]
             for j in range(len(diagonal)):
                 less_one[j] = power[diagonal[j]]
                 power[diagonal[j]] += 1.0
     else:
         last = work.powers[level - 1]
-        for i in range(n):
-            power[i] = total(propagator.p_times_p, i, last, last)
+        _multiply(propagator.p_times_p, n, last, last, power)
         for j in range(len(diagonal)):
             less_one[j] = less_one[j] * (2.0 + less_one[j]) + total(propagator.cross, j, last, last)
             power[diagonal[j]] = where(less_one[j] > -0.5, 1.0 + less_one[j], power[diagonal[j]])
