@@ -1,0 +1,1 @@
+"""NONMEM's control streams and result files."""
