@@ -5,6 +5,8 @@ Closed forms, linear systems, ODEs and the Kalman filter all look the same from 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.design import Directions, with_copies
+from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.solver import FAILURES, Solver
 from pynlmeode.backend.system import System
@@ -22,6 +25,7 @@ from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored
 from pynlmeode.likelihood.moments import MEAN, VARIANCE, variance_loop
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.requirements import refuse_unmet_requirements
+from pynlmeode.likelihood.taylor import TaylorJets
 from pynlmeode.likelihood.work import WorkMeter
 from pynlmeode.model.transforms import IDENTITY
 from pynlmeode.problem.problem import Problem
@@ -32,6 +36,11 @@ PREDICTION_RTOL = 1e-9
 # overhead; or until their jets hold so many numbers, which keeps them in the CPU's cache.
 BATCH_SUBJECTS = 128 * LANES
 BATCH_NUMBERS = 250_000
+
+# Solving is costly, beside Python's overhead and the compiling of a cheaper system, if the records times the rows of
+# the system come to so many. An integrator's rows count several times.
+COSTLY = 20_000
+INTEGRATOR_COST = 5
 
 
 class Numerics(NamedTuple):
@@ -97,6 +106,7 @@ class Evaluator:
         self.pool = SubjectPool(np.tile(records_by_subject, self.copies), numerics.threads)
         self._variance_pool = copy(self.pool)  # variances alone are lighter work, and may pay for fewer threads
         self._solvers: dict[int, Solver] = {}
+        self._taylor: TaylorJets | None = None
         self._kept_states: KeptStates | None = None
         if parts := factored(problem.dynamics, problem.design.n_random):
             arrays = Arrays(self.directions, self.design.first_output, self.jets, self._failures)
@@ -144,13 +154,60 @@ class Evaluator:
     def solve_some(self, worker: int, subjects: NDArray) -> NDArray:
         """Solve these subjects on the thread with this number, and leave the variances as they are. Give their runs."""
         runs = self._directions.update(worker, subjects)
-        if self._kept_states is not None:
-            self._kept_states.fill(worker, runs)
-            return runs
-        solver = self._solver(worker)
-        solver.runs[: len(runs)] = runs
-        solver.solve(len(runs))
+        self._solve_runs(worker, runs)
         return runs
+
+    def _solve_runs(self, worker: int, runs: NDArray) -> None:
+        if self._taylor is not None:
+            self._taylor.fill(runs)
+        elif self._kept_states is not None:
+            self._kept_states.fill(worker, runs)
+        else:
+            solver = self._solver(worker)
+            solver.runs[: len(runs)] = runs
+            solver.solve(len(runs))
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether solutions are exact but for rounding: no integrator is used, and no cycle of doses is skipped."""
+        tables = self.system.tables
+        return not tables.states or bool(tables.linear and self.records.repeats.max(initial=0) <= FEWEST_CYCLES)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether solving takes long enough that it pays to set up a cheaper way."""
+        tables = self.system.tables
+        if not tables.states or self._kept_states is not None:
+            return False
+        return len(self.records.time) * self.system.size * (1 if tables.linear else INTEGRATOR_COST) >= COSTLY
+
+    @property
+    def moving(self) -> list[int]:
+        """The directions on which the solver's results can depend."""
+        inert = () if self.problem.noise else self.problem.layout.residual_directions
+        return [d for d in range(self.basis.directions) if d not in inert]
+
+    @contextmanager
+    def extrapolating(self, steps: NDArray) -> Iterator[None]:
+        """Meanwhile, extrapolate from the last solution, and solve nothing. ``steps`` has a difference by direction."""
+
+        def solve_moved(direction: int, changes: NDArray) -> None:
+            def job(worker: int, subjects: NDArray) -> None:
+                runs = self._directions.update(worker, subjects)
+                self.directions[runs, direction] += changes[runs]
+                self._solve_runs(worker, runs)
+
+            self.pool.run(job)
+
+        columns = self.system.tables.targets
+        first_output = self.design.first_output
+        self._taylor = TaylorJets(
+            self.basis, self.flat_jets, columns, self.directions, first_output, self.moving, steps, solve_moved
+        )
+        try:
+            yield
+        finally:
+            self._taylor = None
 
     def evaluate(self, theta: NDArray, eta: NDArray | float = 0.0) -> NDArray:
         """Fill ``jets`` for all the subjects, and return it."""

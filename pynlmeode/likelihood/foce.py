@@ -5,6 +5,9 @@ The three differ only in their joint density: in what it takes at eta = 0.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +16,11 @@ from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.linearised import Determinants, conditioning, log_determinants
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.terms import Expansion, Terms
+
+# The differences from which jets are extrapolated. An integrator's error is nearly smooth over so short a way.
+SHARE_OF_STEP = 0.01  # of what a central difference in theta would change in the direction
+SHARE_OF_SD = 5e-5  # of its random effects, if that is more
+MAX_SLOPES = 50_000_000  # numbers that may be kept for it
 
 
 class FirstOrder(MarginalLikelihood):
@@ -58,6 +66,39 @@ class FirstOrder(MarginalLikelihood):
                 weights=self._weights,
             )
         return self._determinants_by_worker[worker]
+
+    @contextmanager
+    def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
+        """The jets are extrapolated, unless that would take more solutions than it saves."""
+        evaluator = self._density.evaluator
+        if evaluator.system.kinked:
+            yield False
+            return
+        n_solutions = 1 + len(evaluator.moving)
+        if evaluator.is_exact:
+            is_cheaper = evaluator.is_costly and n_solutions < len(theta)
+        else:
+            is_cheaper = n_solutions < 2 * len(theta)
+        n_slopes = len(evaluator.jets) * len(evaluator.moving) * len(evaluator.system.tables.targets)
+        if not (is_cheaper and n_slopes <= MAX_SLOPES and np.isfinite(self.evaluate(theta)[0])):
+            yield evaluator.is_exact
+            return
+        self.accept()
+        with ExitStack() as stack:
+            for each in self._density.evaluators:
+                stack.enter_context(each.extrapolating(self._steps_along_directions(steps)))
+            yield True
+
+    def _steps_along_directions(self, steps: NDArray) -> NDArray:
+        """A difference for each of the solver's directions, given those that suit theta."""
+        evaluator = self._density.evaluator
+        design = evaluator.design
+        sds = np.linalg.norm(self._density.omega.root, axis=1)
+        of_theta = SHARE_OF_STEP * np.abs(design.x).max(axis=0) * steps[: len(design.theta_direction)]
+        along = np.full(design.n_directions, np.finfo(float).tiny)
+        np.maximum.at(along, design.theta_direction, of_theta)
+        np.maximum.at(along, design.eta_direction, SHARE_OF_SD * np.abs(design.z).max(axis=0) * sds)
+        return along
 
     def _covariances_of_u(self) -> NDArray:
         return self._scoring.in_h

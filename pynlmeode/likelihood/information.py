@@ -1,8 +1,6 @@
-"""Second derivatives of -2 log-likelihood: the expected ones in Omega, and differences of an exact gradient."""
+"""Second derivatives of -2 log-likelihood: the expected ones in Omega, and differences that pass over kinks."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,26 +48,6 @@ def joined(first: NDArray, second: NDArray) -> NDArray:
     matrix[:n, :n] = first
     matrix[n:, n:] = second
     return matrix
-
-
-def differenced(evaluate: Callable[[NDArray], tuple[float, NDArray]], theta: NDArray, steps: NDArray) -> NDArray:
-    """The Hessian by central differences of the gradient, or one-sided ones where the model fails on one side.
-
-    ``evaluate`` gives the value and the gradient. A parameter for which it fails on both sides gets NaN.
-    """
-    rows = np.full((len(theta), len(theta)), np.nan)
-    for k, step in enumerate(np.diag(steps)):
-        gradients = {}  # by the multiple of the step
-        for side in (1, -1):
-            value, gradient = evaluate(theta + side * step)
-            if np.isfinite(value):
-                gradients[side] = gradient
-        if len(gradients) == 1:
-            gradients[0] = evaluate(theta)[1]
-        if gradients:
-            high, low = max(gradients), min(gradients)
-            rows[k] = (gradients[high] - gradients[low]) / ((high - low) * steps[k])
-    return 0.5 * (rows + rows.T)
 
 
 def without_jumps(ahead: NDArray, behind: NDArray) -> NDArray:

@@ -38,6 +38,7 @@ class JointDensity:
         """Unless ``variance_informs``, the information on eta leaves out the residual variance's derivatives."""
         problem = evaluator.problem
         self.evaluator = evaluator
+        self.evaluators = [evaluator]  # all that it solves with
         self.problem = problem
         self.design = evaluator.design
         self.theta = evaluator.theta
@@ -111,12 +112,20 @@ class JointDensity:
         """Bring these subjects' ``sums`` up to date with their ``eta``."""
         self._derivatives.run(worker, self.solve_some(worker, subjects))
 
+    def evaluate_copies(self, count: int) -> None:
+        """The same, for all the subjects of the first so many copies."""
+        used = count * self.n_subjects
+        if used == len(self.eta):
+            self.pool.run(self.evaluate_some)
+        else:
+            self.pool.run(lambda worker, subjects: self.evaluate_some(worker, subjects[subjects < used]))
+
     def at(self, u: NDArray) -> NDArray:
         """l, with the shape (points, subjects), for u with the shape (points, subjects, effects)."""
         used = len(u) * self.n_subjects
         sums = self.sums
         self.eta[:used] = u.reshape(used, self.n_effects) @ self.omega.transposed
-        self.pool.run(lambda worker, subjects: self.evaluate_some(worker, subjects[subjects < used]))
+        self.evaluate_copies(len(u))
         deviance = self.by_subject(sums.deviance)[:used].reshape(u.shape[:2])
         return deviance + np.sum(u**2, axis=2)
 
@@ -184,6 +193,7 @@ class ExpandedDensity(JointDensity):
             self.pool = copy(evaluator.pool)  # nothing is solved for a new eta, so fewer threads may pay
         else:
             self._population = Evaluator(problem, 1, evaluator.numerics)
+            self.evaluators.append(self._population)
         n_random = evaluator.basis.random
         design = problem.design
         self.design = design.replace(

@@ -2,7 +2,7 @@
 
 A subject's objective F depends on H through log|H|, and under quadrature through the nodes too. Its gradient needs:
 
-1. dF/dH. With H = C C', it is first found in whitened form, C' (dF/dH) C, which for log|H| alone is the identity.
+1. dF/dH, which for log|H| alone is inv(H).
 2. The derivative of tr(dF/dH H) along each direction, with dF/dH held. That takes the deviance's third derivatives,
    which are differences of its exact second ones.
 
@@ -11,16 +11,25 @@ A subject's objective F depends on H through log|H|, and under quadrature throug
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.algebra import multiply
+from pynlmeode.backend.design import Design
+from pynlmeode.backend.native.jit import Kernel
+from pynlmeode.backend.native.structs import Floats2, Floats3, Struct
+from pynlmeode.likelihood.axes import FLATTEST, Curvature, DensityAtPoints, find_axes
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.information import without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.likelihood.subject import subject_derivatives
 
-FLATTEST = 0.25  # an eigenvalue of H at which the conditional SD is twice the population's
-DIFFERENCE_STEP = 2e-3  # in conditional SDs
+# Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
+CENTRAL_STEP = 2e-3
+FORWARD_STEP = 1e-5
 EQUAL_EIGENVALUES = 1e-6  # closer ones get the floor's derivative instead of its divided difference
 
 
@@ -39,8 +48,47 @@ def floored(eigenvalues: NDArray) -> tuple[NDArray, NDArray]:
     return values, np.where(are_apart, differences, slopes[:, None, :])
 
 
+class HessianChanges(Struct):
+    """Memory for ``differentiate_trace``."""
+
+    design: Design
+    root: Floats2  # L
+    in_h: Floats3  # (subjects, q, q): dF/dH
+    factor: Floats3  # (subjects, q, q): C
+    changes: Floats3  # (axes times runs, random directions, directions): of the deviance's Hessian, over the step
+    step: float
+    weights: Floats2  # (q, q): (dF/dH) C
+    weights_in_eta: Floats2  # L times that
+    along_directions: Floats2  # (runs, directions): the result
+
+
+@Kernel
+def differentiate_trace(w: HessianChanges, n_subjects: int) -> int:
+    """The derivative of tr(dF/dH H) along each direction.
+
+    dF/dH is the sum over k of weights[:, k] axes[:, k]', so differences of the Hessian along the q axes suffice.
+    """
+    design = w.design
+    q = len(w.root)
+    n_runs = len(w.along_directions)
+    for subject in range(n_subjects):
+        multiply(w.in_h[subject], w.factor[subject], q, q, w.weights)
+        multiply(w.root, w.weights, q, q, w.weights_in_eta)
+        for run in range(design.first_run[subject], design.first_run[subject + 1]):
+            along = w.along_directions[run]
+            for d in range(len(along)):
+                along[d] = 0.0
+            for k in range(q):
+                for r in range(q):
+                    weight = design.z[run, r] * w.weights_in_eta[r, k] * 0.5 / w.step  # H has half of the Hessian
+                    change = w.changes[k * n_runs + run, design.eta_direction[r]]
+                    for d in range(len(along)):
+                        along[d] += weight * change[d]
+    return 0
+
+
 class Laplace(MarginalLikelihood):
-    """With H = C C', the columns of ``_axes`` = inv(C') are steps of one conditional SD from the mode."""
+    """The objective from the exact curvature at each subject's mode."""
 
     mode_tolerance = 1e-9
     exact_hessian = True
@@ -48,78 +96,97 @@ class Laplace(MarginalLikelihood):
     def __init__(self, density: JointDensity) -> None:
         super().__init__(density)
         design = density.design
+        n, q = density.eta.shape
         self._scoring = self._new_scoring(np.zeros((len(design.x), design.n_directions)))
-        self._displaced = density.for_points(2 * density.n_effects, order=2)
-        self._axes = np.zeros_like(self._scoring.in_h)
-        self._is_flat = np.zeros(self.n_subjects, bool)
+        precision, factor, axes, inverse = np.zeros((4, n, q, q))
+        self._curvature = Curvature(
+            design=design,
+            omega=density.omega,
+            sums=density.sums,
+            own=subject_derivatives(q),
+            precision=precision,
+            is_flat=np.zeros(n, np.int64),
+            factor=factor,
+            axes=axes,
+            inverse=inverse,
+            log_determinant=np.zeros(n),
+        )
+        self._is_smooth = density.evaluator.is_exact and not density.evaluator.system.kinked
+        step = FORWARD_STEP if self._is_smooth else CENTRAL_STEP
+        ahead = step * np.eye(q)
+        points = ahead if self._is_smooth else np.concatenate([ahead, -ahead])
+        self._displaced = self._at_points(points, order=2)
+        self._changes = np.zeros((len(points), *density.sums.hessian.shape))
+        self._differences = HessianChanges(
+            design=design,
+            root=density.omega.root,
+            in_h=self._scoring.in_h,
+            factor=factor,
+            changes=self._changes.reshape(len(points) * len(design.x), *self._changes.shape[2:]),
+            step=step,
+            weights=np.zeros((q, q)),
+            weights_in_eta=np.zeros((q, q)),
+            along_directions=self._scoring.along_directions,
+        )
+        self._subjects = np.arange(n)
+
+    def _at_points(self, z: NDArray, order: int) -> DensityAtPoints:
+        return DensityAtPoints(self._density, self._modes.state.u, self._curvature.axes, z, order)
+
+    def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
+        return nullcontext(self._is_smooth)
 
     def _fill(self, start: NDArray | None) -> bool:
-        density = self._density
+        curvature = self._curvature
         if not self._modes.find(start):
             return False
-        eigenvalues, eigenvectors = np.linalg.eigh(density.precision_in_u(0.5 * density.sums.hessian))
-        self._is_flat = eigenvalues.min(axis=1, initial=np.inf) < FLATTEST
-        eigenvalues, divided_differences = floored(eigenvalues)
-        factor = np.linalg.cholesky((eigenvectors * eigenvalues[:, None, :]) @ eigenvectors.mT)
-        self._axes = np.linalg.inv(factor).mT
+        n_flat = find_axes(curvature, False)
+        if n_flat:
+            flat = np.flatnonzero(curvature.is_flat)
+            eigenvalues, eigenvectors = np.linalg.eigh(curvature.precision[flat])
+            eigenvalues, divided_differences = floored(eigenvalues)
+            curvature.precision[flat] = (eigenvectors * eigenvalues[:, None, :]) @ eigenvectors.mT
+            find_axes(curvature, True)
 
-        with np.errstate(all="ignore"):
-            integral, integral_scores, in_whitened_h = self._integrate()
-            if not np.isfinite(in_whitened_h).all():
-                return False
-            # The derivative in the floored H, along the eigenvectors; then through the floor (Daleckii-Krein).
-            rotated_axes = eigenvectors.mT @ self._axes
-            in_floored = rotated_axes @ in_whitened_h @ rotated_axes.mT
-            self._scoring.in_h[:] = eigenvectors @ (divided_differences * in_floored) @ eigenvectors.mT
-            self._differentiate_hessian(self._scoring.in_h @ factor)
+        integral, integral_scores, in_h = self._integrate()
+        self._scoring.in_h[:] = in_h
+        if n_flat:  # along the eigenvectors, and then through the floor (Daleckii-Krein)
+            in_floored = eigenvectors.mT @ in_h[flat] @ eigenvectors
+            self._scoring.in_h[flat] = eigenvectors @ (divided_differences * in_floored) @ eigenvectors.mT
+        self._difference_hessians()
+        differentiate_trace(self._differences, self.n_subjects)
 
-        self._score(self._scoring, 0, np.arange(self.n_subjects))
+        self._score(self._scoring, 0, self._subjects)
         self.scores += integral_scores
-        self.values[:] = integral + np.log(eigenvalues).sum(axis=1)
+        np.add(integral, curvature.log_determinant, out=self.values)
         if self.has_l:
             self.values += self._scoring.last_step_gain
         return True
 
     def _integrate(self) -> tuple[NDArray, NDArray | float, NDArray]:
-        """The objective less log|H|; any scores of it that ``subject_scores`` leaves out; and C' (dF/dH) C."""
-        return self._modes.state.value, 0.0, np.eye(self._density.n_effects)
+        """The objective less log|H|; any scores of it that ``subject_scores`` leaves out; and dF/dH."""
+        return self._modes.state.value, 0.0, self._curvature.inverse
 
-    def _differentiate_hessian(self, weights: NDArray) -> None:
-        """Fill in the derivative of tr(dF/dH H) along each direction, given ``weights`` = (dF/dH) C.
-
-        dF/dH is the sum over k of weights[:, k] axes[:, k]', so differences of the Hessian along the q axes suffice.
-        """
-        density = self._density
-        displaced = self._displaced
-        design = density.design
-        at_mode = density.sums.hessian
-        steps = DIFFERENCE_STEP * self._axes.transpose(2, 0, 1)
-        points = self._modes.state.u + np.concatenate([steps, -steps])
-        displaced.set_theta(density.theta)
-
-        # (axes, runs, random directions): the weights, carried from u to eta and on to each run's directions.
-        weights_in_eta = (density.omega.root @ weights).transpose(2, 0, 1)[:, density.subject_of_run] * design.z
-        along_random = weights_in_eta @ np.eye(design.n_random)[design.eta_direction]
-
-        changes = np.empty((len(points), *at_mode.shape))  # (points, runs, random directions, directions)
-        for batch in displaced.batches(len(points)):
-            displaced.at(points[batch])
-            hessians = displaced.sums.hessian.reshape(displaced.evaluator.copies, *at_mode.shape)
-            changes[batch] = hessians[: batch.stop - batch.start] - at_mode
-        ahead = changes[: len(steps)]
-        behind = -changes[len(steps) :]
-        change = np.array(list(map(without_jumps, ahead, behind))) if self.nonsmooth else 0.5 * (ahead + behind)
-        # Sum over the axes k and random directions a, for each run r and direction d. H has half of the Hessian.
-        self._scoring.along_directions[:] = np.einsum("kra,krad->rd", along_random, change) / (2 * DIFFERENCE_STEP)
+    def _difference_hessians(self) -> None:
+        """Put the change of the deviance's Hessian over a step along each axis in the first q of ``_changes``."""
+        at_mode = self._density.sums.hessian
+        displaced = self._displaced.density
+        hessians = displaced.sums.hessian.reshape(displaced.evaluator.copies, *at_mode.shape)
+        for batch in self._displaced.in_batches():
+            np.subtract(hessians[: batch.stop - batch.start], at_mode, out=self._changes[batch])
+        if not self._is_smooth:
+            ahead, back = np.split(self._changes, 2)
+            ahead[:] = list(map(without_jumps, ahead, -back)) if self.nonsmooth else 0.5 * (ahead - back)
 
     def _covariances_of_u(self) -> NDArray:
-        return self._axes @ self._axes.mT
+        return self._curvature.inverse
 
     def _remarks(self) -> list[str]:
-        if not self._is_flat.any():
+        is_flat = self._curvature.is_flat.astype(bool)
+        if not is_flat.any():
             return []
         problem = self._density.problem
-        place = problem.observations.columns.place(problem.rows[self._is_flat[problem.subject]])
+        place = problem.observations.columns.place(problem.rows[is_flat[problem.subject]])
         return [
             f"Laplace's approximation is poor at {place}: the random effects there have a nearly flat mode, whose "
             'curvature was given a floor. Check the fit with method="agq".'

@@ -7,13 +7,16 @@ exact for FO and FOCE; Laplace's approximation and quadrature take one term of i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.information import covariance_information, differenced, joined, without_jumps
+from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
+from pynlmeode.likelihood.information import covariance_information, joined, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.linearised import MarginalInformation, conditioning, marginal_information
 from pynlmeode.likelihood.modes import Modes
@@ -116,8 +119,20 @@ class MarginalLikelihood:
         return joined(of_coefficients, of_omega) * (self.n_subjects / len(memory.subjects))
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
-        """The objective's Hessian, by differences of its gradient over these steps."""
-        return differenced(self.evaluate, theta, steps)
+        """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
+        rows = None
+        if len(theta) >= FEWEST_FOR_FORWARD:
+            with self.without_noise(theta, steps) as is_smooth:
+                if is_smooth:
+                    rows = forward_rows(self.evaluate, theta, steps)
+        if rows is None:
+            return differenced(self.evaluate, theta, steps)
+        return refined(self.evaluate, theta, steps, rows)
+
+    @contextmanager
+    def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
+        """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done."""
+        yield False
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
         """The Hessian of an objective that is ``nonsmooth``, where differences are erratic.

@@ -7,7 +7,8 @@ w_k = share_k L_k / sum_j share_j L_j, and the gradient of its objective is the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,6 +111,11 @@ class MixtureLikelihood(MarginalLikelihood):
         shares, _ = self._parameters.class_shares(self.theta)
         share_scores = self._share_scores()
         return within + 0.5 * counted.sum() * share_scores.T @ (shares[:, None] * share_scores)
+
+    @contextmanager
+    def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
+        with ExitStack() as stack:
+            yield all(stack.enter_context(one.without_noise(theta, steps)) for one in self.classes)
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
         """As for one class, less the information that is lost by not knowing the classes (Louis 1982)."""

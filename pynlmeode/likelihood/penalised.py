@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,6 +39,9 @@ class Penalised(MarginalLikelihood):
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         return self._likelihood.information(weights) + 2 * self._log_prior.information(self.theta)
+
+    def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
+        return self._likelihood.without_noise(theta, steps)
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
         of_penalty = 2 * self._log_prior.information(theta)

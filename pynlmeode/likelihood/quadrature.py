@@ -6,6 +6,7 @@ standard normal. A subject's objective is log|H| - 2 log sum_k w_k exp((z_k'z_k 
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.laplace import Laplace
+from pynlmeode.likelihood.node_sums import add_nodes, node_sums
 
 MAX_POINTS = 100  # along one effect
 MAX_NODES = 20_000  # for one subject
@@ -40,6 +42,7 @@ class Rule(NamedTuple):
     log_weights: NDArray
 
 
+@cache
 def gauss_hermite(points: int) -> Rule:
     """The rule that is exact for the normal density times a polynomial of the highest degree."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(points)
@@ -76,38 +79,15 @@ class Quadrature(Laplace):
     def _use(self, rule: Rule) -> None:
         q = self._density.n_effects
         grid = np.indices([len(rule.nodes)] * q).reshape(q, -1).T
-        self._nodes = rule.nodes[grid]
-        self._log_weights = rule.log_weights[grid].sum(axis=1)
-        self._at_nodes = self._density.for_points(len(grid), order=1)
+        self._nodes = self._at_points(rule.nodes[grid], order=1)
+        log_weights = rule.log_weights[grid].sum(axis=1)
+        self._sums = node_sums(self._nodes, log_weights, self._density.omega, self._scoring.in_mode)
 
     def _integrate(self) -> tuple[NDArray, NDArray, NDArray]:
-        """Each derivative of the sum's logarithm is a mean over the nodes, weighted by their shares of the sum."""
-        density = self._at_nodes
-        n, q = self._modes.state.u.shape
-        density.set_theta(self.theta)
-        log_sum = np.full(n, -np.inf)
-        mean_in_theta = np.zeros_like(self.scores)
-        mean_in_u = np.zeros((n, q))
-        mean_in_axes = np.zeros((n, q, q))  # of l_u z'
-        for batch in density.batches(len(self._nodes)):
-            z = self._nodes[batch]
-            u = self._modes.state.u + (self._axes @ z.T).transpose(2, 0, 1)
-            log_terms = self._log_weights[batch, None] - 0.5 * density.at(u)
-            log_terms[~np.isfinite(log_terms)] = -np.inf  # where the model fails, the density is taken as zero
-            new_log_sum = np.logaddexp(log_sum, np.logaddexp.reduce(log_terms, axis=0))
-            earlier_share = np.nan_to_num(np.exp(log_sum - new_log_sum))[:, None]
-            shares = np.exp(log_terms - new_log_sum)[:, :, None]
-            in_u, in_theta = (np.where(shares > 0, shares * gradient, 0.0) for gradient in density.gradients(u))
-            mean_in_theta = earlier_share * mean_in_theta + in_theta.sum(axis=0)
-            mean_in_u = earlier_share * mean_in_u + in_u.sum(axis=0)
-            mean_in_axes = earlier_share[:, :, None] * mean_in_axes + in_u.transpose(1, 2, 0) @ z
-            log_sum = new_log_sum
-
-        # The nodes move with the mode, and turn with C: dC = C tril(inv(C) dH inv(C')), halved on the diagonal.
-        self._scoring.in_mode[:] = mean_in_u
-        lower = np.tril(mean_in_axes.mT @ self._axes)
-        turning = 0.5 * (lower + np.tril(lower, -1).mT)
-        return -2 * log_sum, mean_in_theta, np.eye(q) - turning
+        sums = self._sums
+        for batch in self._nodes.in_batches():
+            add_nodes(sums, batch.start)
+        return sums.values, sums.scores, sums.in_h
 
     def _remarks(self) -> list[str]:
         return []

@@ -80,7 +80,7 @@ def by_size(sizes=SIZES):
             yield [name, *times, *[""] * (len(sizes) - len(times))]
 
 
-def _two_doses(design):
+def two_doses(design):
     """With one dose level, these designs hardly tell Km from Vmax."""
     return design.assign(AMT=design.AMT * np.where(design.ID % 2, 1, 0.2))
 
@@ -90,23 +90,24 @@ def _many_doses():
 
 
 def _steady_state():
-    return study(design=_two_doses(pn.regimen(50, [1, 2, 4, 8, 12], every=12, steady_state=True, subjects=120)))
+    return study(design=two_doses(pn.regimen(50, [1, 2, 4, 8, 12], every=12, steady_state=True, subjects=120)))
 
 
 def _transit_chain(elimination, varying):
     return study(library.transit(18) + library.compartments(1) + elimination, varying, times=np.linspace(1.5, 24, 12))
 
 
-def _ten_random_effects():
+def ten_random_effects(subjects=120):
     pk = library.oral() + library.compartments(3) + library.linear_elimination()
     pkpd = pk + library.effect_compartment() + library.emax("ce")
-    design = pn.regimen(200, np.geomspace(0.2, 100, 12), endpoints=[1, 2], subjects=120)
+    design = pn.regimen(200, np.geomspace(0.2, 100, 12), endpoints=[1, 2], subjects=subjects)
     varying = "ka + V + CL + Q + VP + Q2 + VP2 + ke0 + E0 + EC50"
     return study(pkpd, varying, design=design, formula={1: "DV ~ cp", 2: "DV ~ effect"}, endpoint="DVID")
 
 
-def _twenty_occasions():
-    visits = pn.regimen(200, (24 * np.arange(20)[:, None] + [1, 4, 20]).ravel(), every=24, count=20, subjects=120)
+def occasions(count=20, subjects=120):
+    times = (24 * np.arange(count)[:, None] + [1, 4, 20]).ravel()
+    visits = pn.regimen(200, times, every=24, count=count, subjects=subjects)
     levels = {"ID": pn.PdDiag("V + CL ~ 1"), "OCC": "CL ~ 1"}
     design = visits.assign(OCC=visits.TIME // 24)
     return study(ORAL, "V + CL", design=design, random=levels, start={"sd(CL | OCC)": 0.2})
@@ -114,17 +115,17 @@ def _twenty_occasions():
 
 # Each gives a model and its data.
 SHAPES = {
-    "3 samples": lambda: study(design=_two_doses(pn.regimen(200, [1, 6, 20], subjects=120))),
+    "3 samples": lambda: study(design=two_doses(pn.regimen(200, [1, 6, 20], subjects=120))),
     "12 samples": study,
     "120 samples": lambda: study(times=np.linspace(0.2, 24, 120)),
     "1,200 samples": lambda: study(times=np.linspace(0.2, 24, 1200)),
     "500 doses, linear": lambda: study(ORAL, "ka + V + CL", design=_many_doses()),
-    "500 doses, saturable": lambda: study(design=_two_doses(_many_doses())),
+    "500 doses, saturable": lambda: study(design=two_doses(_many_doses())),
     "Steady state, saturable": _steady_state,
     "20 states, linear": lambda: _transit_chain(library.linear_elimination(), "MTT + V + CL"),
     "20 states, saturable": lambda: _transit_chain(library.michaelis_menten(), "MTT + V + Vmax"),
-    "10 random effects": _ten_random_effects,
-    "20 occasions": _twenty_occasions,
+    "10 random effects": ten_random_effects,
+    "20 occasions": occasions,
 }
 
 

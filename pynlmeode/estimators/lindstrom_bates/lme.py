@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from pynlmeode.estimators.lindstrom_bates import kernels
 from pynlmeode.estimators.lindstrom_bates.least_squares import PenalisedLeastSquares
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.information import covariance_information, differenced, joined
+from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.information import covariance_information, joined
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.likelihood.whitening import Whitening
 from pynlmeode.model.transforms import Kind

@@ -17,7 +17,7 @@ from pynlmeode.estimators.lindstrom_bates.lme import LinearMixed
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
 from pynlmeode.estimators.trust_region import FIRST_RADIUS, trust_step
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.information import differenced
+from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.moments import VARIANCE
 
 # PNLS: Gauss-Newton steps, each with a backtracking line search (Nocedal and Wright 2006, section 3.5).

@@ -1,0 +1,114 @@
+"""``TaylorJets``: the solver's results near one point, extrapolated from there in place of being solved.
+
+Each component of a jet is continued in a straight line along the directions. Most of the slopes are other components of
+the same jet, and so are exact. The rest are differences, which take one more solution for each direction. However many
+parameters are then moved, nothing more is solved, and the results have none of an integrator's noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.backend.jets import Basis
+from pynlmeode.backend.native.jit import Kernel
+from pynlmeode.backend.native.structs import Floats2, Floats3, Ints, Struct
+
+MISSING = -1
+
+
+class Extrapolation(Struct):
+    """One thread's memory for ``extrapolate``."""
+
+    runs: Ints
+    first_output: Ints  # (runs + 1)
+    directions: Floats2  # (runs, directions)
+    origin: Floats2  # the same, where the model was solved
+    moving: Ints  # the directions on which the jets depend
+    columns: Ints  # those of ``jets`` that the solver fills
+    values: Floats2  # (outputs, columns): at the origin
+    slopes: Floats3  # (outputs, moving directions, columns)
+    jets: Floats2  # the result
+
+
+@Kernel
+def extrapolate(w: Extrapolation, count: int) -> int:
+    """Fill the jets of the first ``count`` of ``runs``."""
+    for i in range(count):
+        run = w.runs[i]
+        for output in range(w.first_output[run], w.first_output[run + 1]):
+            jet = w.jets[output]
+            for c in range(len(w.columns)):
+                jet[w.columns[c]] = w.values[output, c]
+            for k in range(len(w.moving)):
+                change = w.directions[run, w.moving[k]] - w.origin[run, w.moving[k]]
+                if change != 0.0:
+                    slopes = w.slopes[output, k]
+                    for c in range(len(w.columns)):
+                        jet[w.columns[c]] += change * slopes[c]
+    return 0
+
+
+@lru_cache(maxsize=256)
+def _slope_columns(basis: Basis, columns: tuple[int, ...], direction: int) -> NDArray:
+    """For each of these columns of the flat jets, the one that holds its derivative along the direction, or MISSING."""
+    width = len(basis.keys)
+    found = np.full(len(columns), MISSING)
+    for c, column in enumerate(columns):
+        quantity, component = divmod(column, width)
+        key = tuple(sorted((*basis.keys[component], direction)))
+        if key in basis.index:
+            found[c] = quantity * width + basis.index[key]
+    return found
+
+
+class TaylorJets:
+    """``jets`` has a row for each output, and holds the solution at ``directions``, which are (runs, directions).
+
+    ``solve_moved(d, changes)`` solves the model with each run's direction d changed by so much. ``steps`` has the size
+    of that change for each direction.
+    """
+
+    def __init__(
+        self,
+        basis: Basis,
+        jets: NDArray,
+        columns: NDArray,
+        directions: NDArray,
+        first_output: NDArray,
+        moving: Sequence[int],
+        steps: NDArray,
+        solve_moved: Callable[[int, NDArray], None],
+    ) -> None:
+        origin = directions.copy()
+        values = jets[:, columns]
+        slopes = np.empty((len(jets), len(moving), len(columns)))
+        exact = [_slope_columns(basis, tuple(columns.tolist()), d) for d in moving]
+        for k, sources in enumerate(exact):
+            slopes[:, k] = jets[:, sources]
+
+        # Runs step to alternate sides, so that the errors of one-sided differences cancel in the sum over subjects.
+        sides = 1.0 - 2.0 * (np.arange(len(directions)) % 2)
+        side_of_output = np.repeat(sides, np.diff(first_output))[:, None]
+        for k, d in enumerate(moving):
+            solve_moved(d, steps[d] * sides)
+            unknown = exact[k] == MISSING
+            slopes[:, k, unknown] = (jets[:, columns[unknown]] - values[:, unknown]) * (side_of_output / steps[d])
+
+        self._shared = Extrapolation(
+            first_output=first_output,
+            directions=directions,
+            origin=origin,
+            moving=moving,
+            columns=columns,
+            values=values,
+            slopes=slopes,
+            jets=jets,
+        )
+
+    def fill(self, runs: NDArray) -> None:
+        """Bring these runs' jets up to date with their directions."""
+        extrapolate(self._shared.replace(runs=runs), len(runs))

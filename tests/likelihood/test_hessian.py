@@ -1,0 +1,78 @@
+"""The cheap ways to an objective's Hessian, against closed forms and against central differences solved tightly."""
+
+import numpy as np
+import pytest
+
+import pynlmeode as pn
+from pynlmeode.likelihood.evaluator import Evaluator, Numerics
+from pynlmeode.likelihood.hessian import differenced, forward_rows, refined
+from pynlmeode.results.approximation import approximation
+from tests.benchmarks.designs import ORAL, SATURABLE, study
+
+
+def test_a_flat_direction_is_differenced_again_where_noise_would_hide_it():
+    rng = np.random.default_rng(0)
+    vectors = np.linalg.qr(rng.normal(size=(5, 5)))[0]
+    hessian = vectors * [1e-4, 50, 100, 200, 400] @ vectors.T
+    calls = []
+
+    def evaluate(theta):
+        calls.append(theta)
+        return 0.0, hessian @ theta + 1e-9 * rng.normal(size=5)
+
+    theta = np.zeros(5)
+    steps = np.full(5, 0.01)
+    found = refined(evaluate, theta, steps, forward_rows(evaluate, theta, steps))
+    assert np.linalg.eigvalsh(found) == pytest.approx([1e-4, 50, 100, 200, 400], rel=0.01)
+    assert len(calls) == 1 + 5 + 2
+
+
+def test_a_model_that_fails_ahead_is_differenced_behind():
+    def evaluate(theta):
+        return (np.inf, np.full(3, np.nan)) if theta[0] > 0 else (0.0, 2 * theta)
+
+    theta = np.zeros(3)
+    steps = np.full(3, 0.01)
+    assert refined(evaluate, theta, steps, forward_rows(evaluate, theta, steps)) == pytest.approx(2 * np.eye(3))
+
+
+def steady_state():
+    design = pn.regimen(50, [1, 2, 4, 8, 12], every=12, steady_state=True, subjects=20)
+    return study(ORAL, "V + CL", design=design)
+
+
+STUDIES = {
+    "saturable": lambda: study(subjects=20),
+    "linear": lambda: study(ORAL, "ka + V + CL", subjects=20),
+    "steady state": steady_state,
+    "noisy": lambda: study(SATURABLE + "diffusion(central) = w", "V + Vmax", subjects=16, start={"w": 6}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *[("saturable", method) for method in ("focei", "foce", "fo")],
+        *[(name, method) for name in ("linear", "steady state") for method in ("focei", "laplace")],
+        ("noisy", "focei"),
+    ],
+)
+def test_standard_errors_equal_those_of_central_differences(name, method):
+    model, data = STUDIES[name]()
+    fit = pn.fit(model, data, method, multistart=0)
+    theta = fit.estimate.history[-1].theta
+
+    def objective(rtol):
+        found = approximation(Evaluator(fit.problem, 2, Numerics(rtol)), fit.settings)
+        for _ in range(2):
+            found.evaluate(theta)
+            found.accept()
+        return found
+
+    ours = objective(1e-6)
+    steps = np.minimum(0.05 / np.sqrt(np.diag(ours.information())), 0.01)
+    before = ours.evaluations
+    hessian = ours.hessian(theta, steps)
+    assert ours.evaluations - before < 2 * len(theta)
+    exact = differenced(objective(1e-10).evaluate, theta, 0.1 * steps)
+    assert np.diag(np.linalg.inv(hessian)) == pytest.approx(np.diag(np.linalg.inv(exact)), rel=1e-3)
