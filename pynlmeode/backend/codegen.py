@@ -6,19 +6,15 @@ writes each result to ``out`` as soon as it is known.
 
 from __future__ import annotations
 
-import ctypes
 import math
 import struct
-import sys
 from collections.abc import Mapping
 from functools import cache
 
 import llvmlite.binding as llvm
-from numba import config
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
 
 from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE, multiplies_out
+from pynlmeode.backend.native import machine
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 from pynlmeode.model.language.expression import ZERO, Expr, walk
@@ -31,8 +27,6 @@ _V, _I, _B = f"<{LANES} x double>", f"<{LANES} x i64>", f"<{LANES} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"sqrt": 1, "floor": 1, "fabs": 1, "pow": 2}  # LLVM's own functions, and their argument counts
 _LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")  # called lane by lane
-# All that generated code may call in the C library: LLVM does so for an intrinsic if the CPU has no such instruction.
-C_FUNCTIONS = (*_LIBM, *_INTRINSICS)
 
 
 @cache
@@ -231,24 +225,6 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
     return "\n".join([head, *f.lines, "ret void", "}"])
 
 
-@cache
-def _host() -> tuple[llvm.Target, str, str]:
-    """The target, CPU and features that numba compiles for, so that its NUMBA_CPU_NAME setting covers both."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return target, config.CPU_NAME or llvm.get_host_cpu_name(), features
-
-
-@cache
-def _register_c_functions() -> None:
-    """Tell LLVM where the C library's functions are. It ends the process if it meets one that it cannot find."""
-    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)  # Python itself is linked with libm
-    for name in C_FUNCTIONS:
-        llvm.add_symbol(name, ctypes.cast(library[name], ctypes.c_void_p).value)
-
-
 class Module:
     """Compiled functions. Their ``addresses`` are valid for as long as this object lives."""
 
@@ -256,13 +232,12 @@ class Module:
         """Each function is given by its output for each row, and the places from which it reads its inputs."""
         calls: set[str] = set()
         texts = [_function(name, outputs, places, calls) for name, (outputs, places) in functions.items()]
-        with global_compiler_lock:
-            _register_c_functions()
-            target, cpu, features = _host()
-            machine = target.create_target_machine(cpu=cpu, features=features, opt=1, jit=True)
+        with machine.LOCK:
+            machine.register_c_functions()
+            target = machine.target_machine(optimisation=1)
             self._context = llvm.create_context()
             module = llvm.parse_assembly("\n".join([*texts, *map(_support, sorted(calls))]), self._context)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine = llvm.create_mcjit_compiler(module, target)
             self._engine.finalize_object()
             self.addresses = {name: self._engine.get_function_address(name) for name in functions}
 

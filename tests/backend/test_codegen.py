@@ -9,6 +9,7 @@ import pytest
 
 import pynlmeode as pn
 from pynlmeode.backend import codegen
+from pynlmeode.backend.native import machine
 from pynlmeode.model.language.expression import OPERATIONS, apply, symbol
 from pynlmeode.model.language.functions import absolute
 
@@ -23,14 +24,16 @@ def test_every_c_function_that_generated_code_calls_is_registered(cpu):
     roots.append(apply("pow", 10, x[0]))
     calls = set()
     text = codegen._function("f", dict(enumerate(roots)), {leaf: (codegen.X, k) for k, leaf in enumerate(x)}, calls)
-    target, host, features = codegen._host()
-    machine = target.create_target_machine(cpu=cpu or host, features="" if cpu else features, opt=1, jit=True)
-    assembly = machine.emit_assembly(llvm.parse_assembly("\n".join([text, *map(codegen._support, calls)])))
+    triple, host, features = machine.host()
+    generator = llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu or host, features="" if cpu else features, opt=1, jit=True
+    )
+    assembly = generator.emit_assembly(llvm.parse_assembly("\n".join([text, *map(codegen._support, calls)])))
     math_library = r"\b_?((?:exp|log|sin|cos|atan|erf|pow|floor|sqrt|cbrt|fma|fabs|ldexp)[a-z0-9]*)\b"
     instructions = [line for line in assembly.splitlines() if line.startswith("\t") and not line.startswith("\t.")]
     operands = " ".join(re.sub(r"^\t\S+|lanes\.\w+|#.*", "", line) for line in instructions)
     called = set(re.findall(math_library, operands))
-    assert {"sin", "pow", "erfc"} <= called <= set(codegen.C_FUNCTIONS)
+    assert {"sin", "pow", "erfc"} <= called <= set(machine.C_FUNCTIONS)
 
 
 def test_functions_of_the_c_library():

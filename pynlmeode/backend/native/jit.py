@@ -1,55 +1,53 @@
-"""The decorators of compiled code. A kernel is compiled when it is first needed, and kept in a disk cache."""
+"""The decorators of compiled code. A kernel is compiled when it is first needed, and kept in a disk cache.
+
+A process that finds its kernels in the cache never imports numba.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import os
+import pkgutil
 import sys
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar, cast
+from functools import cache, cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
 
-import numba
-from numba.core import event
-from numba.core.ccallback import CFunc
-from numba.core.compiler_lock import global_compiler_lock
-
-from pynlmeode.backend.native.cache import KernelCache, fingerprint
-from pynlmeode.backend.native.structs import Struct
+from pynlmeode.backend.native import cache as disk
+from pynlmeode.backend.native import machine
+from pynlmeode.backend.native.background import Background
+from pynlmeode.backend.native.fingerprint import fingerprint
+from pynlmeode.backend.native.structs import RAISED, Struct
+from pynlmeode.backend.threads import available
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Division by zero gives infinity, and nothing is allocated. Leaving out the rest makes compiling quicker.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
-_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
-
 _COMPILING = "compiling part of its engine. This happens once after installing."
 _UNSAVED = "the compiled engine cannot be saved for the next run. Set NUMBA_CACHE_DIR to a folder that can be written."
+
+_HELPERS: list[Callable[..., Any]] = []
+KERNELS: list[Kernel] = []  # those of the modules imported so far
 
 
 def helper(function: Function) -> Function:
     """Decorates a function that only kernels call."""
-    return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
+    vars(function)["is_inlined"] = False
+    _HELPERS.append(function)
+    return function
 
 
 def inline(function: Function) -> Function:
     """Decorates a small helper for inner loops, whose code is copied into its callers."""
-    return cast(Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
+    vars(helper(function))["is_inlined"] = True
+    return function
 
 
 @cache
 def _say_once(message: str) -> None:
     print(f"pynlmeode: {message}", file=sys.stderr)
-
-
-class _CompilingNotice(event.Listener):
-    """Explains the wait, when numba starts to compile and not merely to load."""
-
-    def on_start(self, event: Any) -> None:
-        _say_once(_COMPILING)
-
-    def on_end(self, event: Any) -> None:
-        pass
 
 
 class Kernel:
@@ -59,35 +57,77 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[[Any, int], int]) -> None:
-        self._function = function
-        self._compiled: Any = None
+        self.function = function
+        self._address = 0
         self._call: Any = None
+        KERNELS.append(self)
 
     @property
     def address(self) -> int:
         """The address of the machine code, for ``invoke``."""
         if self._call is None:
-            self._compile()
-        return self._compiled.address
+            self._load()
+        return self._address
 
     def __call__(self, struct: Struct, number: int = 0) -> int:
         if self._call is None:
-            self._compile()
-        return self._call(struct.address, number)
+            self._load()
+        result = self._call(struct.address, number)
+        if result == RAISED:
+            raise IndexError(f"An index is out of bounds in the kernel {self.function.__name__}.")
+        return result
 
-    def _compile(self) -> None:
-        function = self._function
-        with global_compiler_lock, event.install_listener("numba:run_pass", _CompilingNotice()):
+    @cached_property
+    def name(self) -> str:
+        """Its name in the cache, which changes with anything that it is compiled from."""
+        return f"{self.function.__name__}_{fingerprint(self.function, self._struct)}"
+
+    @property
+    def _struct(self) -> type[Struct]:
+        return self.function.__globals__[next(iter(self.function.__annotations__.values()))]
+
+    def machine_code(self) -> bytes:
+        """Its object file: from the cache, or else compiled now and saved there."""
+        code = disk.read(self.name)
+        if code is None:
+            from pynlmeode.backend.native.compiler import object_file
+
+            code = object_file(self.function, self._struct, _HELPERS, self.name)
+            if not disk.save(self.name, code):
+                _say_once(_UNSAVED)
+        return code
+
+    def _load(self) -> None:
+        with machine.LOCK:
             if self._call is not None:  # another thread came first
                 return
-            struct_name = next(iter(function.__annotations__.values()))
-            struct = function.__globals__[struct_name]
-            function.__qualname__ = f"{function.__name__}_{fingerprint(function, struct)}"
-            signature = ((struct.numba_type, numba.int64), numba.int64)
-            compiled: Any = CFunc(function, signature, locals={}, options=dict(_OPTIONS))
-            compiled._cache = KernelCache(function.__qualname__)
-            compiled.compile()
-            if compiled._cache.unsaved:
-                _say_once(_UNSAVED)
-            self._compiled = compiled
-            self._call = _PROTOTYPE(compiled.address)
+            code = disk.read(self.name)
+            if code is None:
+                _say_once(_COMPILING)
+                _background(os.getpid()).take_back(self)
+                code = self.machine_code()
+            self._address = machine.load(code, self.name)
+            self._call = _PROTOTYPE(self._address)
+
+
+def _in_background(processes: int) -> Background:
+    return Background([kernel for kernel in KERNELS if disk.read(kernel.name) is None], processes)
+
+
+@cache
+def _background(process: int) -> Background:
+    """Once a process has to compile one kernel, a second core compiles the rest. Threads do not survive a fork."""
+    return _in_background(processes=min(available() - 1, 1))
+
+
+def compile_all() -> int:
+    """Put every kernel in the cache, using all the cores. Gives their number."""
+    for module in pkgutil.walk_packages([str(Path(__file__).parents[2])], "pynlmeode."):
+        import_module(module.name)
+    background = _in_background(processes=available() - 1)
+    for kernel in reversed(KERNELS):
+        background.take_back(kernel)
+        kernel.machine_code()
+        if disk.read(kernel.name) is None:
+            raise OSError(f"pynlmeode: {_UNSAVED}")
+    return len(KERNELS)

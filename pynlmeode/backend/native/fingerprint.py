@@ -1,0 +1,101 @@
+"""A digest of everything that a kernel is compiled from, which names its file in the cache."""
+
+from __future__ import annotations
+
+import dis
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from pynlmeode.backend.native.structs import Struct
+
+_COMPILER_MODULES = ("lanes", "numba_lanes", "numba_structs", "compiler")  # they say what a kernel's operations mean
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+
+
+def fingerprint(function: Callable[..., Any], struct: type[Struct]) -> str:
+    """A digest of a kernel's code, and of the functions, constants and struct layouts that it reaches.
+
+    Comments, docstrings, line numbers and the rest of its module do not count.
+    """
+    parts = [*_describe_function(function, set()), _describe_struct(struct), _compiler_digest()]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
+    """Text that differs whenever a value would compile differently. ``seen`` holds the functions described so far."""
+    if hasattr(value, "is_inlined"):  # a helper
+        yield f"inlined {value.is_inlined}"
+        yield from _describe_function(value, seen)
+    elif isinstance(value, type) and issubclass(value, Struct):
+        yield _describe_struct(value)
+    elif isinstance(value, tuple):
+        yield f"tuple of {len(value)} {getattr(value, '_fields', '')}"
+        for item in value:
+            yield from _describe(item, seen)
+    elif isinstance(value, np.ndarray):
+        yield f"{value.dtype} {value.tolist()}"
+    elif isinstance(value, frozenset):
+        yield repr(sorted(map(repr, value)))
+    elif callable(value) and hasattr(value, "__name__"):  # such as one of the lanes' functions, or of math's
+        yield value.__name__
+    else:
+        yield repr(value)
+
+
+@cache
+def _describe_struct(struct: type[Struct]) -> str:
+    return " ".join(f"{name} {' '.join(_describe(field.kind, set()))}" for name, field in struct.fields.items())
+
+
+def _describe_function(function: Any, seen: set[Any]) -> Iterator[str]:
+    yield f"{function.__module__}.{function.__name__}"
+    if function in seen:
+        return
+    seen.add(function)
+    yield from _describe(function.__defaults__, seen)
+    for cell in function.__closure__ or ():
+        yield from _describe(cell.cell_contents, seen)
+    yield from _describe_code(function.__code__, function, seen)
+
+
+def _describe_code(code: CodeType, function: Any, seen: set[Any]) -> Iterator[str]:
+    """The bytecode of a function, or of one nested in it, with its literals and the globals that it names."""
+    yield f"{code.co_code.hex()} {code.co_names} {code.co_varnames[: code.co_argcount]}"
+    for literal in code.co_consts:
+        if isinstance(literal, CodeType):
+            yield from _describe_code(literal, function, seen)
+        elif literal is not function.__doc__:
+            yield from _describe(literal, seen)
+    for name in code.co_names:
+        value = function.__globals__.get(name) if name in _global_names(code) else None
+        if isinstance(value, ModuleType):
+            yield value.__name__
+            attributes = tuple(vars(value).get(attribute) for attribute in code.co_names)
+            yield from _describe(tuple(item for item in attributes if not isinstance(item, ModuleType)), seen)
+        else:
+            yield from _describe(value, seen)
+
+
+@cache
+def _global_names(code: CodeType) -> set[str]:
+    """Those of the code's names that are globals. The others are attributes, such as a struct's fields."""
+    # dis.get_instructions would take a tenth of a new process's time. An instruction is a byte and its argument.
+    found = set()
+    high_bits = 0
+    for operation, argument in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if operation == _LOAD_GLOBAL:
+            found.add(code.co_names[(high_bits | argument) >> 1])  # the lowest bit is a flag
+        high_bits = (high_bits | argument) << 8 if operation == dis.EXTENDED_ARG else 0
+    return found
+
+
+@cache
+def _compiler_digest() -> str:
+    sources = [(Path(__file__).parent / f"{module}.py").read_bytes() for module in _COMPILER_MODULES]
+    return hashlib.sha256(b"".join(sources)).hexdigest()
