@@ -18,7 +18,7 @@ _COMPILER_MODULES = ("lanes", "numba_lanes", "numba_structs", "compiler")  # the
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 
 
-def fingerprint(function: Callable[..., Any], struct: type[Struct]) -> str:
+def fingerprint(function: Callable[..., Any], struct: type) -> str:
     """A digest of a kernel's code, and of the functions, constants and struct layouts that it reaches.
 
     Comments, docstrings, line numbers and the rest of its module do not count.
@@ -32,7 +32,7 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
     if hasattr(value, "is_inlined"):  # a helper
         yield f"inlined {value.is_inlined}"
         yield from _describe_function(value, seen)
-    elif isinstance(value, type) and issubclass(value, Struct):
+    elif Struct in getattr(value, "__mro__", ()):
         yield _describe_struct(value)
     elif isinstance(value, tuple):
         yield f"tuple of {len(value)} {getattr(value, '_fields', '')}"
@@ -49,7 +49,7 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
 
 
 @cache
-def _describe_struct(struct: type[Struct]) -> str:
+def _describe_struct(struct: Any) -> str:
     return " ".join(f"{name} {' '.join(_describe(field.kind, set()))}" for name, field in struct.fields.items())
 
 
