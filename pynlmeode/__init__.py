@@ -31,7 +31,7 @@ from pynlmeode.model.language.self_start import self_start
 from pynlmeode.model.model import Model
 from pynlmeode.model.variance import VarComb, VarConstPower, VarConstProp, VarExp, VarFixed, VarIdent, VarPower
 from pynlmeode.results.comparison import anova, compare
-from pynlmeode.results.fit import Fit, load
+from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import predict
 from pynlmeode.studies import (
     Study,
@@ -45,6 +45,7 @@ from pynlmeode.studies import (
     simulate,
     vpc,
 )
+from pynlmeode.studies.loading import load
 from pynlmeode.version import __version__
 
 __all__ = [

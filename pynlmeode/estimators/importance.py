@@ -35,6 +35,7 @@ class Likelihood(NamedTuple):
 
 def importance_likelihood(fit: Fit, draws: int = 2000, seed: int = 0) -> Likelihood:
     """The likelihood at a fit's estimates, free of its method's approximation. It is comparable between methods."""
+    fit.refuse_two_stages("pn.importance_likelihood")
     if draws < 2:
         raise ModelError("draws must be at least 2.")
     correlation = fit.model.correlation

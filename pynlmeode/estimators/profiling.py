@@ -48,6 +48,7 @@ def profile(fit: Fit, parameters: str | Sequence[str] | None = None, level: floa
     A limit is where the objective, with the others refitted, has risen by the chi-square quantile. If it never
     does, the limit is the end of the parameter's range.
     """
+    fit.refuse_two_stages("pn.profile")
     names = _profiled_names(fit, parameters)
     if not fit.converged:
         raise ModelError("A profile needs a fit that has converged.")

@@ -29,6 +29,7 @@ def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit
 
 def fit_like(earlier: Fit, model: Model, data: pd.DataFrame, **changes: Any) -> Fit:
     """Fit a model with the options of an earlier fit, but for these changes to the arguments of ``fit``."""
+    earlier.refuse_two_stages("A refit")
     options: dict[str, Any] = dict(vars(earlier.settings))
     options["multistart"] = min(earlier.settings.multistart, 1)  # the earlier estimates are the start
     options["max_iter"] = earlier.settings.max_iter or _USUAL_MAX_ITER

@@ -46,7 +46,7 @@ def anova(
     gives the criteria alone. Where the larger adds one variance, whose null value is on the boundary, ``p`` is from
     the mixture of chi-squares (Stram and Lee 1994), and ``p_chisq`` is the plain, conservative value that R prints.
     Between different numbers of a mixture's classes no chi-square holds, and both are NaN.
-    If the larger fits worse, there is a warning.
+    If the larger fits worse, there is a warning. Sequential results are compared by their PD stages.
     """
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
         raise ModelError("anova takes one or more fits.")
@@ -133,7 +133,17 @@ def _count_variances(parameters: Parameters) -> int:
 # Whose likelihoods can be compared
 
 
+def refuse_other_first_stage(a: Any, b: Any) -> None:
+    """A PD stage's likelihood is given the PK stage. ``a`` and ``b`` are two fits' ``first_stage``."""
+    if a != b:
+        raise ModelError(
+            "Sequential results can be compared only with each other, under one approach and with one PK fit, as "
+            "pn.sequential.fit(first.pk, other_pd, data, first.approach) gives. To compare PK models, use each .pk."
+        )
+
+
 def _refuse_incomparable(a: Fit, b: Fit) -> None:
+    refuse_other_first_stage(a.first_stage, b.first_stage)
     if not _same_response(a.problem, b.problem):
         raise ModelError(
             f"The fits are of different observations ({a.nobs} and {b.nobs} rows), or differ in the response's "
@@ -249,7 +259,7 @@ def _section(kind: Kind) -> int:
 
 def _estimates_as_text(fit: Fit) -> dict[str, str]:
     cells = {}
-    for entry, row in zip(fit.problem.parameters.table, fit.estimates.itertuples(), strict=True):
+    for entry, row in zip(fit.problem.parameters.table, fit.intervals().itertuples(), strict=True):
         cells[entry.name] = number(row.estimate)
         if entry.held:
             cells[entry.name] += " (held)"
@@ -268,6 +278,8 @@ def _difference(a: Fit, b: Fit) -> str:
         return "discrete against continuous"
     if a.priors != b.priors:
         return "other priors"
+    if a.first_stage != b.first_stage:
+        return "other approach or PK stage"
     return "" if _same_contrasts(a, b) else "other contrasts (REML)"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any, TypeGuard, cast
@@ -49,7 +49,25 @@ class Fit(ParameterEstimates):
     ``ofv`` is NONMEM's objective: -2 ``llf`` less N log(2 pi). ``messages`` holds whatever the fit warned of.
     """
 
+    SAVED_AS = "fit"  # the kind of result, in its file
     _source: Source | None = None
+
+    @property
+    def first_stage(self) -> tuple[Any, ...] | None:
+        """What a sequential result took as known: its approach and PK estimates; for the package's own use.
+
+        It is None for a fit that maximised one likelihood. Two likelihoods can be compared only if it is equal.
+        """
+        return None
+
+    def refuse_two_stages(self, what: str) -> None:
+        """Refuse ``what``, which would treat a sequential result as a joint fit; for the package's own use."""
+        if self.first_stage is not None:
+            raise ModelError(
+                f"{what} needs a fit of one likelihood, and a sequential result has two stages. Give it one of them, "
+                "result.pk or result.pd. pn.sequential.fit(result.pk, ...) fits another PD model, and "
+                "pn.bootstrap(result) repeats both stages."
+            )
 
     @property
     def source(self) -> Source:
@@ -411,9 +429,18 @@ class Fit(ParameterEstimates):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model, data and results to one file at ``path``, which ``pn.load`` reads."""
-        saving.save(
-            path, self._bound_model, self.data, self._parameters.names, self.settings, self.estimate, self._source
-        )
+        saving.write(path, self.SAVED_AS, self.to_plain())
+
+    def to_plain(self) -> dict[str, Any]:
+        """What ``save`` writes; for the package's own use."""
+        names = self._parameters.names
+        return saving.fit_to_plain(self._bound_model, self.data, names, self.settings, self.estimate, self._source)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any], file_format: int) -> Fit:
+        """The reverse of ``to_plain``; for the package's own use."""
+        problem, settings, estimate, source = saving.fit_from_plain(plain, file_format)
+        return Fit(problem, settings, estimate).chosen_from(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._bound_model, self.data, self.settings, self.estimate), {"_source": self._source}
@@ -422,9 +449,3 @@ class Fit(ParameterEstimates):
 def _restore(model: Model, data: pd.DataFrame, settings: Settings, estimate: Estimate) -> Fit:
     """Unpickle a fit. Its problem is not pickled, but bound anew."""
     return Fit(Problem(model, data, searching=settings.max_iter > 0), settings, estimate)
-
-
-def load(path: str | PathLike[str]) -> Fit:
-    """Read a fit that ``Fit.save`` wrote. Nothing in the file is executed."""
-    problem, settings, estimate, source = saving.load(path)
-    return Fit(problem, settings, estimate).chosen_from(source)

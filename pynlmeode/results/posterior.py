@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,13 @@ from pynlmeode.model.language.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.routes import with_routes
+from pynlmeode.results import saving
 from pynlmeode.results.grid import Grid
 from pynlmeode.results.inference import fraction
 from pynlmeode.results.own_records import OwnRecords
+from pynlmeode.results.plain import from_plain, to_plain
 from pynlmeode.results.posterior_draws import Draws
+from pynlmeode.results.posterior_saving import draws_from_plain, draws_to_plain
 from pynlmeode.results.prediction import effect_tables
 
 # Beyond these limits, the draws are warned of.
@@ -43,6 +47,8 @@ class Posterior:
     SIM, ``cut`` and ``inner_steps``, the PD sweeps for each PK draw. ``messages`` holds whatever was warned of.
     """
 
+    SAVED_AS = "posterior"  # the kind of result, in its file
+
     def __init__(
         self,
         stages: Sequence[Draws],
@@ -51,18 +57,26 @@ class Posterior:
         approach: str | None = None,
         cut: str | None = None,
         inner_steps: int | None = None,
+        influence: float | None = None,
+        joint_model: Model | None = None,
         keys: Sequence[Any] = (),
         doubts: Sequence[str] = (),
     ) -> None:
-        """``keys`` are the endpoints' labels as the user wrote them, and ``doubts`` further messages."""
+        """``keys`` are the endpoints' labels as the user wrote them, and ``doubts`` further messages.
+
+        ``joint_model`` is the one of all the stages' endpoints, if that is not the last stage's ``model``.
+        """
         self.stages = list(stages)
         self.seconds = seconds
         self.approach = approach
         self.cut = cut
         self.inner_steps = inner_steps
+        self.influence = influence
         self.model = stages[-1].problem.model
+        self.joint_model = joint_model or self.model
         self.data = stages[-1].problem.data
         self._doubts = list(doubts)
+        self._keys = list(keys)
         self._n_chains, self._n_draws = stages[0].values.theta.shape[:2]
 
         # Each column has the shape (chains, draws).
@@ -253,6 +267,41 @@ class Posterior:
             return xarray.Dataset(variables, coordinates)
 
         return xarray.DataTree.from_dict({"posterior": dataset(self._columns), "sample_stats": dataset(deviances)})
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the models, the data and every draw to one file, which ``pn.load`` reads.
+
+        Parameters
+        ----------
+        path : str or path
+            The file. One that exists is replaced only once the new one is complete.
+
+        Returns
+        -------
+        None
+
+        Examples
+        --------
+        >>> data = pd.DataFrame({"DV": [1.0, 2.0, 6.0, 3.0, 4.0, 2.0, 5.0, 3.0]})
+        >>> posterior = pn.sample(pn.Model("DV ~ a", start={"a": 1}), data, seed=1)
+        >>> posterior.save("mean.posterior")
+        >>> pn.load("mean.posterior").draws.equals(posterior.draws)
+        True
+        """
+        about = {name: getattr(self, name) for name in ("seconds", "approach", "cut", "inner_steps", "influence")}
+        content = {
+            "stages": list(map(draws_to_plain, self.stages)),
+            "joint model": saving.model_to_plain(self.joint_model),
+            "about": to_plain(about | {"keys": self._keys, "doubts": self._doubts}),
+        }
+        saving.write(path, self.SAVED_AS, content)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any], file_format: int) -> Posterior:
+        """The posterior that ``save`` wrote; for the package's own use."""
+        stages = [draws_from_plain(stage, file_format) for stage in plain["stages"]]
+        joint_model = saving.model_from_plain(plain["joint model"], file_format)
+        return cls(stages, joint_model=joint_model, **from_plain(plain["about"]))
 
     def __repr__(self) -> str:
         by = f" by {self.approach}" if self.approach else ""

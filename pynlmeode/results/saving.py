@@ -1,4 +1,4 @@
-"""A fit as one gzipped JSON file. Loading builds objects from a fixed list of kinds, and executes nothing."""
+"""A result as one gzipped JSON file. Loading builds objects from a fixed list of kinds, and executes nothing."""
 
 from __future__ import annotations
 
@@ -42,21 +42,33 @@ _BAD_CONTENTS = (ValueError, TypeError, LookupError, AttributeError, RuntimeErro
 # Writing
 
 
-def save(
-    path: str | PathLike[str],
+def write(path: str | PathLike[str], kind: str, content: dict[str, Any]) -> None:
+    """Write a result of this ``kind``, such as ``"fit"``, whose ``content`` is plain data."""
+    text = json.dumps({"pynlmeode": __version__, "format": FORMAT, "kind": kind, **content}).encode()
+    if len(text) > MAX_BYTES:
+        raise DataError(
+            f"This {kind} is past the file's limit of {MAX_BYTES:,} bytes. Make it again without the data's unused "
+            "columns, or with fewer draws or imputations."
+        )
+    write_atomically(path, gzip.compress(text, _COMPRESSION, mtime=0))  # with no date, equal results give equal files
+
+
+def model_to_plain(model: Model) -> Any:
+    """A model's arguments."""
+    return to_plain(model.arguments())
+
+
+def fit_to_plain(
     model: Model,
     data: pd.DataFrame,
     names: list[str],
     settings: Settings,
     estimate: Estimate,
     source: Source | None = None,
-) -> None:
-    """Write a fit. ``names`` are its parameters', by which loading checks that the results are the model's."""
+) -> dict[str, Any]:
+    """A fit's parts. ``names`` are its parameters', by which loading checks that the results are the model's."""
     content = {
-        "pynlmeode": __version__,
-        "format": FORMAT,
-        "kind": "fit",
-        "model": to_plain(model.arguments()),
+        "model": model_to_plain(model),
         "data": frame_to_plain(data),
         "names": names,
         "settings": {name: to_plain(value) for name, value in vars(settings).items()},
@@ -64,10 +76,7 @@ def save(
     }
     if source is not None:
         content["rows"] = to_plain(source.rows.for_other_data())  # never the rows that were left out
-    text = json.dumps(content).encode()
-    if len(text) > MAX_BYTES:
-        raise DataError(f"This fit is past the file's limit of {MAX_BYTES:,} bytes. Drop unused columns and fit again.")
-    write_atomically(path, gzip.compress(text, _COMPRESSION, mtime=0))  # with no date, equal fits give equal files
+    return content
 
 
 def _estimate_to_plain(estimate: Estimate) -> dict[str, Any]:
@@ -97,8 +106,8 @@ def write_atomically(path: str | PathLike[str], content: bytes) -> None:
 # Reading
 
 
-def load(path: str | PathLike[str]) -> tuple[Problem, Settings, Estimate, Source]:
-    """The parts of a saved fit, from a file of this format or any earlier one."""
+def read(path: str | PathLike[str], readers: Mapping[str, Callable[[Any, int], Any]]) -> Any:
+    """The result in a file of this format or any earlier one. Its kind's reader is given the content and the format."""
     with Path(path).open("rb") as file:  # a missing file keeps its own error
         try:
             text = gzip.GzipFile(fileobj=file).read(MAX_BYTES + 1)
@@ -106,17 +115,23 @@ def load(path: str | PathLike[str]) -> tuple[Problem, Settings, Estimate, Source
                 raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES:,} bytes")
             content = json.loads(text)
             if content["format"] <= FORMAT:
-                return _fit_from_plain(content)
+                return readers[content["kind"]](content, content["format"])
             version = content["pynlmeode"]
         except (*_BAD_PACKING, *_BAD_CONTENTS) as error:
-            raise DataError(f"{path} is not a fit saved by pynlmeode, or is damaged ({error!r:.200}).") from error
+            raise DataError(
+                f"{path} is not a fit or a posterior saved by pynlmeode, or is damaged ({error!r:.200})."
+            ) from error
     raise DataError(f"{path} was saved by pynlmeode {version}, in a newer format. Upgrade to read it.")
 
 
-def _fit_from_plain(content: dict[str, Any]) -> tuple[Problem, Settings, Estimate, Source]:
+def model_from_plain(plain: Any, file_format: int) -> Model:
+    """The model that ``model_to_plain`` was given, with the rules of its file's format."""
+    return migrated_model(Model(**from_plain(plain)), file_format)
+
+
+def fit_from_plain(content: Mapping[str, Any], file_format: int) -> tuple[Problem, Settings, Estimate, Source]:
     """Bind the saved model to the saved data again, and give them their results."""
-    file_format = content["format"]
-    model = migrated_model(Model(**from_plain(content["model"])), file_format)
+    model = model_from_plain(content["model"], file_format)
     settings = Settings(**{name: from_plain(value) for name, value in content["settings"].items()})
     problem = Problem(model, frame_from_plain(content["data"]), searching=settings.max_iter > 0)
     if content["names"] != problem.parameters.names:
@@ -163,7 +178,7 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
     return Estimate(**{name: readers[name](value) for name, value in plain.items()})
 
 
-def _source_from_plain(content: dict[str, Any], problem: Problem) -> Source:
+def _source_from_plain(content: Mapping[str, Any], problem: Problem) -> Source:
     """How the fit's rows were chosen. A file says so only if some could have been left out."""
     if "rows" not in content:
         return Source(problem.data, RowChoice())

@@ -15,18 +15,25 @@ from pynlmeode.model.mixture import MIX
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import class_column, is_latent, subject_of_rows, with_class
 from pynlmeode.results.fit import Fit
+from pynlmeode.results.posterior import Posterior
 from pynlmeode.studies.simulator import Simulator
+from pynlmeode.studies.sources import at_posterior_medians, model_of
 
 
 def simulator_for(
-    source: Model | Fit,
+    source: Model | Fit | Posterior,
     data: pd.DataFrame | None = None,
     outputs: Sequence[Expr] = (),
     numerics: Numerics | None = None,
     **options: Any,
 ) -> Simulator:
     """A ``Simulator`` with these arguments, which draws the subjects' classes if they are latent."""
-    model = source.initial_model if isinstance(source, Fit) else source
+    if isinstance(source, Posterior):
+        design = source.data if data is None else data
+        simulator = Simulator(at_posterior_medians(source), design, outputs, numerics, **options)
+        simulator.posterior_draws = source.draws
+        return simulator
+    model = model_of(source)
     design = source.data if isinstance(source, Fit) and data is None else data
     if isinstance(model, Model) and isinstance(design, pd.DataFrame) and is_latent(model, design):
         return MixtureSimulator(source, design, outputs, numerics, **options)

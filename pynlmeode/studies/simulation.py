@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.model.mixture import MIX
 from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
+from pynlmeode.results.posterior import Posterior
 from pynlmeode.results.prediction import Output, output_expressions, output_names
 from pynlmeode.studies.arguments import generator, whole_number
 from pynlmeode.studies.events.mixture import event_simulator_for
 from pynlmeode.studies.events.simulator import protocol_named
 from pynlmeode.studies.mixture_simulator import simulator_for
-from pynlmeode.studies.population import asymptotic_thetas, tabled_thetas
 from pynlmeode.studies.simulated_data import renumbered
-from pynlmeode.studies.simulator import RTOL, Simulator
+from pynlmeode.studies.simulator import RTOL
+from pynlmeode.studies.sources import model_of
 
 
 def simulate(
-    source: Model | Fit,
+    source: Model | Fit | Posterior,
     data: pd.DataFrame | None = None,
     n: int = 1,
     seed: Any = None,
@@ -42,7 +42,8 @@ def simulate(
 ) -> pd.DataFrame:
     """The data's rows ``n`` times, with new subjects and a new response in each; the column ``SIM`` counts from 1.
 
-    source: a fit, or a model whose ``start`` and ``hold`` give every value.
+    source: a fit, or a model whose ``start`` and ``hold`` give every value; or a posterior, of which each
+        replicate takes one draw.
     data: the design; by default the fit's own. A missing response stays missing, unless the design has none at all.
     error: whether to draw the response from its distribution; otherwise it is that distribution's mean.
     random: whether to draw random effects and any system noise.
@@ -57,15 +58,13 @@ def simulate(
     """
     n = whole_number(n, "n")
     rng = generator(seed)
-    if not isinstance(source, Model | Fit):
-        raise ModelError(f"simulate takes a Model or a Fit, and then the data; not {type(source).__name__}.")
-    if isinstance(source, Fit):
-        model = source.initial_model
-        numerics = Numerics(rtol, source.settings.solver, threads)
-        data = source.data if data is None else data
-    else:
-        model = source
-        numerics = Numerics(rtol, "auto", threads)
+    if not isinstance(source, Model | Fit | Posterior):
+        kind = type(source).__name__
+        raise ModelError(f"simulate takes a Model or a Fit or a Posterior, and then the data; not {kind}.")
+    model = model_of(source)
+    numerics = Numerics(rtol, source.settings.solver if isinstance(source, Fit) else "auto", threads)
+    if data is None and not isinstance(source, Model):
+        data = source.data
     if model.mixture:  # the class is always given, as text
         output = [name for name in output_names(output) if name != MIX]
     quantities = [name for name in output_names(output) if name not in ("PRED", "IPRED")]
@@ -75,7 +74,7 @@ def simulate(
 
     # Each source of variation has its own stream, so that switching one off leaves the others' draws as they were.
     for_theta, for_subjects, for_error = rng.spawn(3)
-    drawn = _thetas(simulator, theta, uncertainty, n, for_theta)
+    drawn = simulator.thetas(theta, n, for_theta, uncertainty)
     protocol = protocol_named(model, events, event_times)
     if model.hazards and error:
         with_events = event_simulator_for(simulator, protocol)
@@ -105,16 +104,3 @@ def simulate(
     if renumber and grouping:
         frame[grouping[0]] = renumbered(simulator.data, grouping[0], n)
     return frame
-
-
-def _thetas(simulator: Simulator, theta: NDArray, uncertainty: Any, n: int, rng: np.random.Generator) -> NDArray:
-    """One theta for all replicates, or a row for each."""
-    if isinstance(uncertainty, pd.DataFrame):
-        return tabled_thetas(simulator.problem.parameters, theta, uncertainty, n, rng)
-    if not isinstance(uncertainty, bool | np.bool_):
-        raise ModelError(f"uncertainty must be True, False or a DataFrame of draws, not {type(uncertainty).__name__}.")
-    if not uncertainty:
-        return theta
-    if simulator.fit is None:
-        raise ModelError("uncertainty=True needs a fit. With a model, give a DataFrame of parameter values.")
-    return asymptotic_thetas(simulator.fit, n, rng)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from pynlmeode.studies.assay import Assay
 from pynlmeode.studies.designs import read_design
 from pynlmeode.studies.markov import MarkovChains, refuse_unchainable
 from pynlmeode.studies.paths import Paths
-from pynlmeode.studies.population import model_theta
+from pynlmeode.studies.population import asymptotic_thetas, model_theta, tabled_thetas
 from pynlmeode.studies.simulated_data import simulated_frame
 
 RTOL = 1e-7
@@ -48,6 +49,7 @@ class Simulator:
         unless it ``samples_hazards``: they then have a mean, but only ``studies.events`` can draw them.
     first_output: where ``outputs`` begin among the true values. Before them come the endpoint's mean, and whatever
         else its distribution needs.
+    posterior_draws: if set, a table of the population's parameters, from which each replicate takes a row.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Simulator:
         if not is_sampled.all():
             self.sampled = np.flatnonzero(is_sampled)
 
+        self.posterior_draws: pd.DataFrame | None = None
         self._samples_hazards = samples_hazards
         self._is_fitted_design = data is None
         self._outputs = tuple(outputs)
@@ -108,7 +111,9 @@ class Simulator:
     def subset(self, rows: NDArray) -> Simulator:
         """The same population, on some subjects' rows."""
         source = self.fit or self.model
-        return Simulator(source, self.data[rows], (), self.numerics, self.problem.parameters, (), self._samples_hazards)
+        part = Simulator(source, self.data[rows], (), self.numerics, self.problem.parameters, (), self._samples_hazards)
+        part.posterior_draws = self.posterior_draws
+        return part
 
     def refuse_too_many(self, n: int) -> None:
         """Raise an error if ``n`` replicates would not fit in memory."""
@@ -133,6 +138,20 @@ class Simulator:
             return self.problem.parameters.vector(self.fit.estimate.values)
         problem = self._solved.twin("draw") if self._diffuses and random else self._solved
         return model_theta(problem, random, error)
+
+    def thetas(self, theta: NDArray, n: int, rng: np.random.Generator, uncertainty: Any = False) -> NDArray:
+        """``theta`` for all of ``n`` replicates; or a row for each, from a posterior or as in ``pn.simulate``."""
+        if not isinstance(uncertainty, bool | np.bool_ | pd.DataFrame):
+            kind = type(uncertainty).__name__
+            raise ModelError(f"uncertainty must be True, False or a DataFrame of draws, not {kind}.")
+        table = uncertainty if isinstance(uncertainty, pd.DataFrame) else self.posterior_draws
+        if table is not None:
+            return tabled_thetas(self.problem.parameters, theta, table, n, rng)
+        if not uncertainty:
+            return theta
+        if self.fit is None:
+            raise ModelError("uncertainty=True needs a fit. With a model, give a DataFrame of parameter values.")
+        return asymptotic_thetas(self.fit, n, rng)
 
     @cached_property
     def _typical_theta(self) -> NDArray:
@@ -283,7 +302,7 @@ class Simulator:
 
     def measurements(self, n: int, rng: np.random.Generator) -> NDArray:
         """``measured``, for ``n`` sets of new subjects: (replicates, sampled rows)."""
-        theta = self.theta()
+        theta = self.thetas(self.theta(), n, rng)
         return self.measured(theta, self.true_values(theta, n, rng), rng)
 
     def frame(self, y: NDArray, censor: bool = True, drawn: bool = True) -> pd.DataFrame:

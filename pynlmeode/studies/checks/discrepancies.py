@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import series
 from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.model import Model
-from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.checks.discrete import as_normal_scores
 from pynlmeode.studies.checks.replication import AT_ONCE, Replication
 from pynlmeode.studies.observed import split
+from pynlmeode.studies.sources import Source
 
 RIDGE = 1e-10  # added to the diagonal of a subject's correlations, which are singular if two measurements are the same
 SMALLEST_SD = 1e-150  # a measurement that never varies is divided by this, and stays zero
 MAX_SHAPIRO = 5000  # values; SciPy's p value for Shapiro and Wilk's test is not accurate for more
 
 
-def npde(source: Fit | Model, data: pd.DataFrame | None = None, *, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
+def npde(source: Source, data: pd.DataFrame | None = None, *, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
     """The data's rows with ``EPRED NPD NPDE``, from ``n`` simulations; NaN where nothing was measured.
 
     ``EPRED`` is the simulations' mean, on the formula's scale. ``NPD`` is the normal score of a measurement's rank

@@ -10,12 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.model import Model
-from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import generator, whole_number
 from pynlmeode.studies.checks.discrete import refuse_impossible_responses
 from pynlmeode.studies.mixture_simulator import simulator_for
 from pynlmeode.studies.observed import Observed
+from pynlmeode.studies.sources import Source
 
 AT_ONCE = 2_000_000  # simulated values that are held in memory together
 MAX_SIMULATIONS = 100_000
@@ -31,7 +30,7 @@ def simulation_count(n: int) -> int:
 class Replication:
     """``n`` replicates of the ``observed`` measurements. The rows of a Hazard are not among them."""
 
-    def __init__(self, source: Model | Fit, data: pd.DataFrame | None, n: int, seed: Any) -> None:
+    def __init__(self, source: Source, data: pd.DataFrame | None, n: int, seed: Any) -> None:
         self.n = simulation_count(n)
         self.rng = generator(seed)
         self.simulator = simulator_for(source, data, samples_hazards=False)

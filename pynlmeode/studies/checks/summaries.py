@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import group_codes
 from pynlmeode.errors import ModelError
-from pynlmeode.model.model import Model
-from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import fraction
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.checks.replication import Replication, against_simulations
 from pynlmeode.studies.observed import split
 from pynlmeode.studies.profiles import STATISTICS, Interval, Profiles
+from pynlmeode.studies.sources import Source
 
 SUMMARIES: dict[str, Any] = {"median": np.median, "mean": np.mean, "sd": np.std}
 
 
 def predictive_check(
-    source: Fit | Model,
+    source: Source,
     statistics: str | Sequence[str] = ("cmax", "tmax", "auc"),
     by: str | Sequence[str] | None = None,
     n: int = 200,

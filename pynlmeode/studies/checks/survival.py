@@ -11,9 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.distributions.hazard import EVENT, EVENT_IN_INTERVAL, NO_EVENT
-from pynlmeode.model.model import Model
 from pynlmeode.problem.schedule import starts_of
-from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import fraction
 from pynlmeode.studies.arguments import column_names, generator, whole_number
 from pynlmeode.studies.checks.replication import AT_ONCE, against_simulations, simulation_count
@@ -21,6 +19,7 @@ from pynlmeode.studies.events.follow_up import Reports, ends_of, so_far
 from pynlmeode.studies.events.mixture import event_simulator_for
 from pynlmeode.studies.mixture_simulator import simulator_for
 from pynlmeode.studies.observed import Observed
+from pynlmeode.studies.sources import Source
 
 STATISTICS = ("survival", "survival to event 2", "survival to event 3")  # the last two are for repeated events
 USUAL_TIMES = 100
@@ -90,7 +89,7 @@ class SurvivalCheck:
 
     def __init__(
         self,
-        source: Fit | Model,
+        source: Source,
         data: pd.DataFrame | None,
         n: int,
         seed: Any,
@@ -131,8 +130,10 @@ class SurvivalCheck:
         size = max(AT_ONCE // (len(simulator.data) * most), 1)
         batches = []
         for done in range(0, self._n, size):
-            eta = simulator.effects(theta, min(size, self._n - done), self._rng)
-            batches.append(curves(self._events.reports(k, theta, eta, self._rng, most), len(eta)))
+            count = min(size, self._n - done)
+            thetas = self._events.design.thetas(theta, count, self._rng)
+            eta = simulator.effects(thetas, count, self._rng)
+            batches.append(curves(self._events.reports(k, thetas, eta, self._rng, most), len(eta)))
 
         seen = [outcomes(reports, self._events.timeline.start, number) for number in range(most)]
         for j, observed in enumerate(curves(reports, 1)):

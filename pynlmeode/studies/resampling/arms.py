@@ -6,7 +6,7 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -29,6 +29,9 @@ from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import METHODS
 from pynlmeode.results.saving import model_identity
 from pynlmeode.studies.arguments import refuse_recoding
+from pynlmeode.studies.resampling.two_stages import both_stages, refuse_other_pk_data
+from pynlmeode.studies.sequential.likelihood import BothStages
+from pynlmeode.studies.sequential.result import SequentialFit
 
 Method = str | Callable[[Model, pd.DataFrame], Any]  # a name in the method table, or the user's own estimator
 Inheritance = Callable[[Fit, method_table.Method], dict[str, Any]]
@@ -67,6 +70,7 @@ class Arm:
     free: list[str]  # those that are not held
     levels: dict[expression.Expr, list[str]]  # of the model's factors
     on_branch: bool  # whether it starts at the truth or at a fit's estimates, and so keeps to their side of a flip-flop
+    stages: BothStages | None = None  # for a sequential result: what is fitted in place of ``model``
 
     def failure(self, cause: str) -> Record:
         """The record of a fit that gave no estimates."""
@@ -96,7 +100,10 @@ class Arm:
             if absent := set(levels) - set(present):
                 name = expression.names([factor])[0]
                 return self.failure(f"The replicate lacks the level {min(absent)!r} of {name}. Draw within strata.")
-        if isinstance(self.method, str):
+        result: Any
+        if self.stages:
+            result = self.stages.fit(data, self.method_name, threads=1, progress=False, **self.options)
+        elif isinstance(self.method, str):
             fitter = fit_on_branch if self.on_branch else fit
             result = fitter(self.model, data, self.method, threads=1, progress=False, **self.options)
         else:
@@ -174,6 +181,9 @@ def make_arms(
 
     arms = []
     for model_name, given in models.items():
+        sequential = given if isinstance(given, SequentialFit) and given.first_stage else None
+        if sequential:
+            refuse_other_pk_data(sequential)
         stated = given.initial_model if isinstance(given, Fit) else given
         _refuse_other_coding(source, knowing_levels(stated.following(old_rules), response_levels or {}), data)
         if isinstance(given, Fit):
@@ -212,8 +222,32 @@ def make_arms(
                 levels=parameters.coding.levels,
                 on_branch=isinstance(given, Fit) or given is source,
             )
-            arms.append(arm)
+            arms.append(_in_two_stages(arm, sequential, options, response_levels or {}) if sequential else arm)
     return arms
+
+
+def _in_two_stages(
+    arm: Arm, result: SequentialFit, options: Mapping[str, Any], response_levels: Mapping[str | None, Labels]
+) -> Arm:
+    """The arm that repeats a sequential result. The PK stage keeps its own method while the PD stage does."""
+    if not isinstance(arm.method, str):
+        raise ModelError(f"A sequential result is refitted by our own methods, and not by {arm.method_name}.")
+    if options.get("priors"):
+        raise ModelError("The bootstrap of a sequential result takes no priors. Those of its PK fit are kept.")
+    pk_method = result.pk.settings.estimator if arm.method == result.pd.method else METHODS[arm.method]
+    is_usual = pk_method is method_table.default_method(censored=False)  # which gives way if a replicate is censored
+    pk_options = inherited_options(result.pk, pk_method) | {"method": None if is_usual else pk_method.name}
+    stages = both_stages(result, pk_options | dict(options), response_levels)
+    pk_table = result.pk.problem.parameters.table
+    names = list(result.estimates.index)  # the PK stage's come first
+    held = {name for name, entry in zip(names, pk_table, strict=False) if entry.held} | set(arm.names) - set(arm.free)
+    return replace(
+        arm,
+        stages=stages,
+        identity=arm.identity | {"approach": result.approach, "PK method": pk_method.name},
+        names=names,
+        free=[name for name in names if name not in held],
+    )
 
 
 def _refuse_other_coding(source: Model | Fit, model: Model, data: pd.DataFrame) -> None:

@@ -23,6 +23,7 @@ from pynlmeode.studies.resampling import format_1
 from pynlmeode.studies.resampling.arms import Arm, Method, Record, inherited_options, make_arms, read_records, run_arms
 from pynlmeode.studies.resampling.replicates import Cases, Parametric, refuse_learnt_terms, replicate
 from pynlmeode.studies.resampling.study import Study
+from pynlmeode.studies.resampling.two_stages import refuse_unsimulated_pk
 from pynlmeode.studies.runner import Runner, check_workers
 
 MAX_REPLICATES = 1_000_000
@@ -46,6 +47,7 @@ def bootstrap(
     """Fit ``n`` replicate data sets, each by all of ``methods`` and ``models``.
 
     source: a fit; or, for a simulation study, a model whose ``start`` is the truth, with a design in ``data``.
+        For a sequential result both stages are repeated, so the spread carries the uncertainty of the PK.
     kind: ``"parametric"`` simulates on the design; ``"case"`` draws subjects with replacement, within any ``strata``.
     methods: by default the fit's, or for a model that of ``pn.fit``; but Laplace if the simulation censors, unless
         the fit is by AGQ. One may be a callable ``method(model, data)`` with a ``name``, whose result has
@@ -132,6 +134,7 @@ def _sampler(
     if kind == "parametric":
         if strata:
             raise ModelError('strata is for kind="case". The parametric bootstrap keeps the whole design.')
+        refuse_unsimulated_pk(source)
         return Parametric(source, data, old_rules)
     if kind != "case":
         raise ModelError(f'kind must be "parametric" or "case", not {kind!r}.')

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit
-from pynlmeode.results.comparison import anova, likelihood_ratio
+from pynlmeode.results.comparison import anova, likelihood_ratio, refuse_other_first_stage
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import fraction, p_value, quantile
 from pynlmeode.studies.arguments import whole_number
@@ -221,6 +221,7 @@ class Study:
             pair = [self._arm((name, method)) for name in (null, alternative)]
             if any(self._arms[k].options.get("priors") for k in pair):
                 raise ModelError("A study keeps no penalties, so it cannot test fits with priors. Give priors=None.")
+            refuse_other_first_stage(*(self._arms[k].stages and self._arms[k].stages.first_stage for k in pair))
             small, large = (self._unfitted(self._arms[k]) for k in pair)
             anova(small, large, test=False)  # refuses likelihoods that cannot be compared
             statistics = 2 * (llf[:, pair[1]] - llf[:, pair[0]])

@@ -27,6 +27,7 @@ from pynlmeode.results.posterior_draws import Draws
 from pynlmeode.studies.arguments import refuse_recoding
 from pynlmeode.studies.sequential.cut import sample_cut
 from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled
+from pynlmeode.studies.sequential.stages import joint_model
 
 APPROACHES = ("SIM", "PPP", "PPP&D", "IPP")
 
@@ -87,7 +88,7 @@ def sample(
     pk_priors, pd_priors = _stage_priors(pk_problem, pd_problem, priors, copy_names, approach)
     pk_rng, pd_rng = np.random.default_rng(seed).spawn(2)
 
-    about: dict[str, Any] = {"approach": approach}
+    about: dict[str, Any] = {"approach": approach, "joint_model": joint_model(pair)}
     about["keys"] = [*(pk.formula if pk.endpoint else keys[:1]), *(pd.formula if pd.endpoint else keys[1:])]
     if approach == "SIM":
         stages = [run_chains(Target(pd_problem, pd_priors), settings, pk_rng)]

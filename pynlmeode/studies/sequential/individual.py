@@ -77,11 +77,8 @@ class _ConditionalEffects:
         return {group: table[span] for group, span in spans.items()}
 
 
-def _random_parts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
-    """What the random effects add to each PK parameter on each row of the data; and each row's subject.
-
-    A parameter's array is (rows, 1 + width): the mean, then the loadings on its subject's independent N(0, 1).
-    """
+def _effects_by_group(pk: Fit, data: pd.DataFrame) -> tuple[dict[Group, NDArray], list[Group]]:
+    """For each group of the data, its effects as ``of_subject`` gives them; and each row's innermost group."""
     grouping = pk.problem.observations.grouping
     levels = range(len(pk.initial_model.levels))
     effects = _ConditionalEffects(pk)
@@ -97,10 +94,32 @@ def _random_parts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDAr
     by_group: dict[Group, NDArray] = {}
     for groups in groups_by_subject.values():
         by_group |= effects.of_subject(groups, width)
+    return by_group, group_of_row
 
-    columns = Columns(data, tuple(grouping[:1]))
+
+def departures_from_modes(pk: Fit, stage: Fit) -> dict[str, pd.DataFrame]:
+    """How far the PD ``stage`` of IPPSE has moved each group's PK effects, as tables like a fit's random effects."""
+    by_group, _ = _effects_by_group(pk, stage.data)
+    errors = next(iter(stage.random_effects.values())).rename(index=label)
+    width = next(iter(by_group.values())).shape[1] - 1
+    z = errors.reindex(columns=[f"pk_error{k}" for k in range(1, width + 1)], fill_value=0.0)
+    tables = {}
+    for level, (name, modes) in enumerate(pk.random_effects.items()):
+        groups = [group for group in by_group if len(group) == level + 1 and group[0] in z.index]
+        departures = [by_group[group][:, 1:] @ z.loc[group[0]].to_numpy() for group in groups]
+        tables[name] = pd.DataFrame(departures, pd.MultiIndex.from_tuples(groups), modes.columns)
+    return tables
+
+
+def _random_parts(pk: Fit, data: pd.DataFrame) -> tuple[dict[str, NDArray], NDArray]:
+    """What the random effects add to each PK parameter on each row of the data; and each row's subject.
+
+    A parameter's array is (rows, 1 + width): the mean, then the loadings on its subject's independent N(0, 1).
+    """
+    by_group, group_of_row = _effects_by_group(pk, data)
+    columns = Columns(data, tuple(pk.problem.observations.grouping[:1]))
     parts: dict[str, NDArray] = {}
-    for level in levels:
+    for level in range(len(pk.initial_model.levels)):
         by_row = np.array([by_group[group[: level + 1]] for group in group_of_row])
         for k, effect in enumerate(pk.problem.parameters.effects(level)):
             covariate = np.reshape(evaluate(effect.column.expr, columns.leaf), (-1, 1))

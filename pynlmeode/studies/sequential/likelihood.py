@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.routes import with_routes
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import refuse_recoding
+from pynlmeode.studies.sequential.imputation import Imputation, pk_draws
 from pynlmeode.studies.sequential.individual import classified, individualised
 from pynlmeode.studies.sequential.pair import Pair, approach_named, holding, labelled, qualified
 from pynlmeode.studies.sequential.result import SequentialFit
@@ -60,7 +62,10 @@ def fit(
         )
     if approach == "SIM" and isinstance(pk, Fit) and pk.priors:
         raise ModelError("SIM would refit the PK model without its priors. Give them to pn.fit(sequential.joint(...)).")
+    if isinstance(data, pandas.DataFrame):
+        data = data.copy()  # the result keeps it
     if isinstance(pk, Fit):
+        pk.refuse_two_stages("The PK stage")
         data = with_routes(pk.initial_model, data, pk.problem.parameters.routes)
     pair = Pair(pk.initial_model if isinstance(pk, Fit) else pk, pd, data, endpoint, keys)
     if approach in ("SIM", "PPP&D"):
@@ -113,48 +118,22 @@ def _pd_stage(
     return pair.model(held, with_pk_rows=with_pk_rows), data
 
 
-def _pk_draws(pk: Fit, count: int, rng: np.random.Generator) -> Iterator[NDArray]:
-    """Draws of the PK fit's ``values``: jointly normal, with each on the scale where its estimate is most so."""
-    parameters = pk.problem.parameters
-    values = pk.estimate.values
-    uncertain = np.flatnonzero(np.diag(pk.estimate.covariance) > 0)
-    if not len(uncertain) and parameters.size:
-        raise ModelError("imputations draws from the PK fit's standard errors, but that fit has none.")
-
-    # The fixed effects are on that scale already. The covariance of the rest gets there by the delta method.
-    scales = {k: parameters.scales[k] for k in uncertain if k >= len(parameters.fixed)}
-    centre = values.copy()
-    derivatives = np.ones(len(values))
-    for k, scale in scales.items():
-        centre[k] = scale.forward(values[k])
-        derivatives[k] = scale.slope(centre[k])
-    covariance = (pk.estimate.covariance / np.outer(derivatives, derivatives))[np.ix_(uncertain, uncertain)]
-
-    for _ in range(count):
-        drawn = centre.copy()
-        if len(uncertain):
-            drawn[uncertain] = rng.multivariate_normal(centre[uncertain], covariance, check_valid="ignore")
-        for k, scale in scales.items():
-            drawn[k] = scale.inverse(drawn[k])
-        shares = parameters.shares  # as drawn, they need not sum to 1
-        drawn[parameters.share_rows], _ = shares.values(shares.coordinates(drawn[parameters.share_rows]))
-        yield drawn
-
-
-def _imputed(pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: dict[str, Any]) -> list[Fit | str]:
+def _imputed(
+    pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: dict[str, Any]
+) -> list[Imputation | str]:
     """For each of ``count`` draws of the PK parameters: the PD fit there, or why it failed."""
     rng = np.random.default_rng(options["seed"])
     quiet_options: dict[str, Any] = options | {"progress": False}
-    outcomes: list[Fit | str] = []
+    outcomes: list[Imputation | str] = []
     with Progress("imputations", " fits", count, options.get("progress", True)) as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", DataWarning)
-        for pk_values in _pk_draws(pk, count, rng):
+        for pk_values in pk_draws(pk, count, rng):
             try:
                 model, data = _pd_stage(pair, pk, pk_values, approach, rng)
                 refitted = fitting.fit_on_branch(model.update(start=pd.start_values()), data, **quiet_options)
                 if refitted.converged:
-                    outcomes.append(refitted)
+                    outcomes.append(Imputation(pk_values, refitted))
                 else:
                     outcomes.append(" ".join(refitted.messages) or "It did not converge.")
             except ModelError as error:
@@ -168,3 +147,26 @@ def _imputed(pair: Pair, pk: Fit, pd: Fit, approach: str, count: int, options: d
             raise ModelError(message)
         warn(f"{message} The rest are pooled.", ConvergenceWarning)
     return outcomes
+
+
+@dataclass(frozen=True)
+class BothStages:
+    """What it takes to repeat a sequential result on other data, from its estimates; as the bootstrap does.
+
+    pk, pd: the models, at those estimates. pk_options: for ``pn.fit``, in the PK stage.
+    first_stage: as the result's.
+    """
+
+    pk: Model
+    pd: Model
+    approach: str
+    keys: Sequence[Any]
+    pk_options: Mapping[str, Any]
+    first_stage: tuple[Any, ...] | None
+
+    def fit(self, data: pandas.DataFrame, method: str, **options: Any) -> SequentialFit:
+        """Fit both stages. The ``method`` and ``options`` are the PD stage's."""
+        pair = Pair(self.pk, self.pd, data, None, self.keys)
+        pk_fit = fitting.fit_on_branch(pair.pk, pair.pk_data(), **self.pk_options)
+        pd_model, pd_data = _pd_stage(pair, pk_fit, pk_fit.estimate.values, self.approach)
+        return SequentialFit(self.approach, pk_fit, fitting.fit_on_branch(pd_model, pd_data, method, **options), pair)
