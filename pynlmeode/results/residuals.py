@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,9 +14,8 @@ from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.likelihood.whitening import Whitening
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.responses import is_normal
+from pynlmeode.results.decorrelation import decorrelated
 from pynlmeode.results.methods import Method
-
-BATCH = 4_000_000  # entries of the subjects' covariance matrices that are held at once: 32 MB
 
 
 class _Expansion(NamedTuple):
@@ -112,19 +110,5 @@ class Residuals:
         first = np.cumsum(counts) - counts
         for count in np.unique(counts[counts > 0]):
             alike = measured[first[counts == count, None] + np.arange(count)]  # (subjects, count)
-            batches = min(len(alike), math.ceil(alike.size * count / BATCH))
-            for rows in np.array_split(alike, batches):
-                cwres[rows] = _decorrelated(marginal[rows], loadings[rows], sd[rows])
+            cwres[alike] = decorrelated(marginal[alike], loadings[alike], sd[alike])
         return cwres
-
-
-def _decorrelated(residuals: NDArray, loadings: NDArray, sd: NDArray) -> NDArray:
-    """C^(-1/2) residuals for each subject, where C = loadings loadings' + diag(sd^2).
-
-    ``residuals`` and ``sd`` are (subjects, observations), and ``loadings`` is (subjects, observations, effects).
-    """
-    covariances = loadings @ loadings.transpose(0, 2, 1) + sd[:, None] ** 2 * np.eye(sd.shape[1])
-    variances, axes = np.linalg.eigh(covariances)
-    variances = np.maximum(variances, sd.min() ** 2)  # only rounding can take an eigenvalue below that
-    along_axes = np.einsum("sij,si->sj", axes, residuals) / np.sqrt(variances)
-    return np.einsum("sij,sj->si", axes, along_axes)
