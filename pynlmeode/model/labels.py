@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pynlmeode.model.model import Model
 
 LABELLING = ("labels", "units")  # the arguments of ``Model`` that hold them
+_EXPOSURES = {"cmax": "Cmax", "tmax": "tmax", "auc": "AUC", "trough": "Trough", "cmin": "Cmin"}
 
 
 class Description(NamedTuple):
@@ -24,6 +25,10 @@ class Description(NamedTuple):
     def with_unit(self, words: str) -> str:
         """These words, and then the unit in brackets."""
         return f"{words} ({self.unit})" if self.unit else words
+
+    def stating(self, value: str) -> str:
+        """With a value: ``Weight 70 kg``."""
+        return f"{self.words} {value} {self.unit}".rstrip()
 
     @property
     def words(self) -> str:
@@ -68,10 +73,26 @@ def describe(model: Model, name: str, endpoint: str | None = None) -> Descriptio
     return Description(name, find(model.labels), find(model.units))
 
 
+def describe_parameter(model: Model, name: str) -> Description:
+    """An estimated parameter. In a linear model one is named after its column, whose unit is not its own."""
+    described = describe(model, name)
+    return described._replace(unit="") if model.is_linear else described
+
+
 def describe_response(model: Model, k: int) -> Description:
     """The response column of the model's endpoint ``k``."""
     endpoint = model.endpoints[k]
     return describe(model, endpoint.column, endpoint.key)
+
+
+def describe_exposure(model: Model, statistic: str, endpoint: str | None, time: str | None) -> Description:
+    """A statistic of ``pn.exposure``, of the endpoint with this key. ``time`` is the time's column."""
+    column = next(one.column for one in model.endpoints if one.key == endpoint)
+    response_unit = describe(model, column, endpoint).unit
+    time_unit = describe(model, time).unit if time else ""
+    area_unit = f"{time_unit}·{response_unit}" if time_unit and response_unit else ""
+    unit = {"tmax": time_unit, "auc": area_unit}.get(statistic, response_unit)
+    return Description(statistic, _EXPOSURES[statistic], unit)
 
 
 def for_endpoint(texts: Mapping[str, str], column: str, key: str) -> dict[str, str]:

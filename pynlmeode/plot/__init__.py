@@ -1,13 +1,15 @@
 """Figures from results. Each function returns a matplotlib figure, whose ``table`` holds the numbers it shows."""
 
 from pynlmeode.plot.checks import npde, predictive_check, vpc
-from pynlmeode.plot.curves import data, individuals
-from pynlmeode.plot.diagnostics import acf, goodness_of_fit, qq, random_effects
+from pynlmeode.plot.diagnostics import acf, goodness_of_fit, iwres, qq
+from pynlmeode.plot.effects import eta_histograms, eta_pairs, eta_qq, random_effects
 from pynlmeode.plot.graphs import graph
 from pynlmeode.plot.groups import intervals
 from pynlmeode.plot.posterior import bands, densities, trace
+from pynlmeode.plot.raw import data
 from pynlmeode.plot.resampling import bootstrap, ratios
 from pynlmeode.plot.states import states
+from pynlmeode.plot.subjects import individuals
 
 __all__ = [
     "acf",
@@ -15,10 +17,14 @@ __all__ = [
     "bootstrap",
     "data",
     "densities",
+    "eta_histograms",
+    "eta_pairs",
+    "eta_qq",
     "goodness_of_fit",
     "graph",
     "individuals",
     "intervals",
+    "iwres",
     "npde",
     "predictive_check",
     "qq",

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from pynlmeode.data.columns import find_column
 from pynlmeode.model.distributions import Levelled
+from pynlmeode.model.labels import describe, describe_exposure, describe_response
 from pynlmeode.model.language.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.plot import marks, style
@@ -27,9 +29,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_LEVELS_ACROSS = 6
+# A percentile is drawn if a bin should have this many values beyond it: the 5th needs 10 in all, and the median one.
+LEAST_BEYOND_PERCENTILE = 0.5
 _ZEROS = "P(0)"
 _SHARES = {"below": "Below limit", "above": "Above limit", _ZEROS: "Zeros"}
-_NAMES = {"cmax": "Cmax", "tmax": "tmax", "auc": "AUC", "trough": "Trough", "cmin": "Cmin"}
 
 
 def vpc(
@@ -62,7 +65,7 @@ def vpc(
     if survival and (check is None or set(chosen) <= set(survival.observed.model.hazards)):
         events_of_stratum = len({curve.table["statistic"].iloc[0] for curve in curves})
         figure, axes = _vpc_panels(len(curves), events_of_stratum if events_of_stratum > 1 else len(curves), False)
-        draw_survival(axes, curves, survival.x, level)
+        draw_survival(axes, curves, survival, level)
         return style.finish(figure, pd.concat([curve.table for curve in curves], ignore_index=True), axes)
     assert check is not None
     observed = check.observed
@@ -84,35 +87,31 @@ def vpc(
     figure, all_axes = _vpc_panels(len(strata) + len(curves), across, counted or shown["statistic"].isin(SIDES).any())
     axes = all_axes[: len(strata)]
     if survival and curves:
-        draw_survival(all_axes[len(strata) :], curves, survival.x, level)
+        draw_survival(all_axes[len(strata) :], curves, survival, level)
         shown = pd.concat([shown, *(curve.table for curve in curves)], ignore_index=True)
     style.share_by_endpoint(axes, endpoints, x=True)
+    x_caption = marks.axis_name(observed, check.x)
     for ax, k, (keys, members, table) in zip(axes, endpoints, strata, strict=True):
-        column = observed.model.endpoints[k].column
+        response = describe_response(observed.model, k)
+        title = marks.caption(observed.model, keys)
         if has_levels(check.distributions[k]):
             _proportion(ax, table, level)
-            style.label(ax, check.x, f"{table['statistic'].iloc[0]} of {column}", marks.caption(keys))
+            style.label(ax, x_caption, f"{table['statistic'].iloc[0]} of {response.words}", title)
             continue
         if points:
             drawn = members[observed.censoring[members] == 0] if prediction_corrected else members
             along, values = check.along[drawn], check.values[drawn]
             marks.measurements(ax, along, values, observed.censoring[drawn], color=style.GREY, zorder=1.5)
-        is_share = table["statistic"].isin([*SIDES, _ZEROS])
-        for name, rows in table[~is_share].groupby("statistic", sort=False):
-            if name == "mean":
-                _line_and_band(ax, rows, True, "Observed mean", f"Simulated mean ({level:.0%})", style.GREEN)
-                continue
-            what = "median" if name == "50%" else "percentiles"
-            band = check.bands.loc[rows.index]
-            band = band.where(rows[["lower", "median", "upper"]].notna().any(axis=1), axis=0)
-            rows = rows.assign(lower=band["lower"], upper=band["upper"])
-            _line_and_band(ax, rows, name == "50%", f"Observed {what}", f"Simulated {what} ({level:.0%})")
+        _percentiles(ax, check, table, level)
+        if (means := table[table["statistic"] == "mean"]).size:
+            _line_and_band(ax, means, True, "Observed mean", f"Simulated mean ({level:.0%} CI)", style.GREEN)
         is_corrected = prediction_corrected and not check.distributions[k].discrete
-        response = f"Prediction-corrected {column}" if is_corrected else column
-        style.label(ax, check.x, response, marks.caption(keys))
-        if is_share.any():
-            _shares_panel(ax, table[is_share], check.x)
-    for ax, k, (_, members, _) in zip(axes, endpoints, strata, strict=True):
+        y_caption = f"Prediction-corrected {response.caption}" if is_corrected else response.caption
+        style.label(ax, x_caption, y_caption, title)
+        if (shares := table[table["statistic"].isin([*SIDES, _ZEROS])]).size:
+            _shares_panel(ax, shares, x_caption)
+    for ax, k, (_, members, table) in zip(axes, endpoints, strata, strict=True):
+        _mark_bins(ax, table)
         own_log = style.log_axes(log).replace("y", "") if has_levels(check.distributions[k]) else log
         marks.log_scale(ax, own_log or False, check.along[members], check.values[members])
     return style.finish(figure, shown, all_axes)
@@ -133,17 +132,53 @@ def _panels_across(check: VisualCheck, endpoints: list[int]) -> int:
 
 
 def _vpc_panels(count: int, across: int, with_shares: bool) -> tuple[Figure, list[Axes]]:
-    width, height = (5.2, 3.6) if count == 1 else (3.7, 3.1)
+    width, height = (6.2, 4.0) if count == 1 else (3.7, 3.1)
     if with_shares:
         height += 0.8
     return style.panels(count, across, (width, height))
+
+
+def _ordinal(quantile: float) -> str:
+    """As in "5th" and "97.5th"."""
+    percent = f"{100 * quantile:g}"
+    is_regular = "." in percent or percent[-2:-1] == "1"
+    return percent + ("th" if is_regular else {"1": "st", "2": "nd", "3": "rd"}.get(percent[-1], "th"))
+
+
+def _percentiles(ax: Axes, check: VisualCheck, table: pd.DataFrame, level: float) -> None:
+    """One stratum's percentiles. One that would only be a small bin's least or greatest value is left out."""
+    outer = [_ordinal(quantile) for quantile in check.quantiles.values() if quantile != 0.5]
+    outer_names = f"{''.join(outer)} percentile"
+    if len(outer) > 1:
+        outer_names = f"{', '.join(outer[:-1])} and {outer[-1]} percentiles"
+    too_small: set[int] = set()
+    for statistic, quantile in check.quantiles.items():
+        rows = table[table["statistic"] == statistic]
+        band = check.bands.loc[rows.index]
+        band = band.where(rows[["lower", "median", "upper"]].notna().any(axis=1), axis=0)
+        rows = rows.assign(lower=band["lower"], upper=band["upper"])
+        is_too_few = np.round(rows["count"] * min(quantile, 1 - quantile), 9) < LEAST_BEYOND_PERCENTILE
+        rows.loc[is_too_few, ["observed", "lower", "upper"]] = np.nan
+        too_small.update(rows["bin"][is_too_few])
+        what = "median" if quantile == 0.5 else outer_names
+        _line_and_band(ax, rows, quantile == 0.5, f"Observed {what}", f"Simulated {what} ({level:.0%} CI)")
+    if too_small:
+        style.remark(ax, f"Too few values for outer percentiles\nin {len(too_small)} of {table['bin'].nunique()} bins")
+
+
+def _mark_bins(ax: Axes, table: pd.DataFrame) -> None:
+    """Along the top of a panel, a bar from each bin's first value to its last."""
+    bins = table.drop_duplicates("bin")
+    ends = np.c_[bins["x_min"], bins["x_max"], np.full(len(bins), np.nan)].ravel()
+    look = style.varied(style.GUIDE, linewidth=1.5, marker="|", markersize=5, markeredgewidth=0.8, clip_on=False)
+    ax.plot(ends, np.full(len(ends), 0.99), transform=ax.get_xaxis_transform(), label="Bins", **look)
 
 
 def _proportion(ax: Axes, rows: pd.DataFrame, level: float) -> None:
     """The proportion of one level."""
     from matplotlib.ticker import PercentFormatter
 
-    _line_and_band(ax, rows, True, "Observed proportion", f"Simulated proportion ({level:.0%})", style.GREEN)
+    _line_and_band(ax, rows, True, "Observed proportion", f"Simulated proportion ({level:.0%} CI)", style.GREEN)
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.update_datalim([(rows["x"].iloc[0], 0)])
 
@@ -154,8 +189,10 @@ def _line_and_band(
     """One statistic's observed values and simulated range, by bin. ``line`` and ``band`` name them in the legend."""
     colour = colour or (style.RED if central else style.BLUE)
     ax.fill_between(rows["x"], rows["lower"], rows["upper"], label=band, **style.varied(style.BAND, color=colour))
-    if len(rows) == 1:
-        ax.vlines(rows["x"], rows["lower"], rows["upper"], color=colour, linewidth=8, alpha=0.25)
+    has_band = rows["lower"].notna()
+    alone = rows[has_band & ~has_band.shift(1, fill_value=False) & ~has_band.shift(-1, fill_value=False)]
+    if len(alone):  # a band needs two bins to have any width
+        ax.vlines(alone["x"], alone["lower"], alone["upper"], color=colour, linewidth=8, alpha=0.25)
     look = {"linestyle": "-" if central else "--", "marker": "o", "markersize": 2.5, "color": colour}
     ax.plot(rows["x"], rows["observed"], label=line, **style.varied(style.CURVE, **look))
 
@@ -204,21 +241,18 @@ def npde(
         figure, axes = style.panels(4, 2, (3.1, 2.6))
     else:
         figure, axes = style.panels(4 * len(chosen), 4, (2.6, 2.4))
-    grid = np.linspace(-4, 4, 101)
-    normal_density = np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi)
     for row, k in enumerate(chosen):
         quantiles, histogram, by_time, by_mean = axes[4 * row : 4 * row + 4]
         members = observed.endpoint == k
         z = table["NPDE"].to_numpy()[members]
         marks.normal_quantiles(quantiles, z)
-        histogram.hist(z, 16, range=(-4, 4), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
-        histogram.plot(grid, normal_density, color=style.INK, linewidth=1)
+        marks.normal_histogram(histogram, z)
         marks.about_zero(by_time, along[members], z)
         marks.about_zero(by_mean, expected[members], z, "x" if style.log_axes(log) else "")
         style.label(quantiles, "Standard normal quantile", "NPDE", marks.endpoint_caption(observed, k))
         style.label(histogram, "NPDE", "Density", f"Mean {z.mean():.2f}, variance {pd.Series(z).var():.2f}")
-        style.label(by_time, x or observed.primary, "NPDE")
-        style.label(by_mean, "Expected value", "NPDE")
+        style.label(by_time, marks.axis_name(observed, x), "NPDE")
+        style.label(by_mean, describe_response(observed.model, k).with_unit("Expected value"), "NPDE")
     return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
 
 
@@ -226,6 +260,8 @@ def predictive_check(source: Fit | Model, *arguments: Any, log: bool = False, **
     """``pn.predictive_check``, with its arguments: each group's observed value on the range of its simulations."""
     table = summaries.predictive_check(source, *arguments, **options)
     model = source.model if isinstance(source, Fit) else source
+    data = options.get("data")
+    time = find_column(source.data if data is None and isinstance(source, Fit) else data, "TIME", model.columns)
     flat = table.reset_index()
     endpoint = [model.endpoint] if len(model.endpoints) > 1 else []
     groups = [name for name in table.index.names[:-1] if name not in endpoint]
@@ -243,6 +279,10 @@ def predictive_check(source: Fit | Model, *arguments: Any, log: bool = False, **
         names = [", ".join(map(label, key)) or "All subjects" for key in rows[groups].to_numpy(object)]
         ax.set_xticks(places, list(map(style.text, names)))
         ax.set_xlim(-0.7, len(rows) - 0.3)
-        style.label(ax, ", ".join(groups), f"{_NAMES[name]}, {options.get('summary', 'median')}", marks.caption(keys))
+        key = label(keys[model.endpoint]) if keys else model.endpoints[0].key
+        exposure = describe_exposure(model, name, key, options.get("x") or time)
+        x_caption = ", ".join(describe(model, group).caption for group in groups)
+        y_caption = exposure.with_unit(f"{exposure.words}, {options.get('summary', 'median')}")
+        style.label(ax, x_caption, y_caption, marks.caption(model, keys))
         style.scale(ax, bool(log) and name != "tmax")
     return style.finish(figure, table, axes)

@@ -1,4 +1,4 @@
-"""Goodness of fit: predictions, residuals and random effects."""
+"""Goodness of fit: predictions and residuals."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from pynlmeode.data.columns import ROLES, find_columns, listing, series
-from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.language.expression import label
-from pynlmeode.model.transforms import Kind
+from pynlmeode.errors import ModelError
+from pynlmeode.model.labels import Description, describe_response
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import column_names
@@ -20,12 +17,9 @@ from pynlmeode.studies.assay import Assay
 from pynlmeode.studies.observed import Observed
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-MAX_COVARIATES = 6  # that are chosen without being asked for
-MAX_CATEGORIES = 3  # a numeric covariate with so few values is shown as boxes
-LABEL_ROOM = 32  # characters that fit under a panel, before its categories' names are turned upright
+MEAN_ABSOLUTE_NORMAL = (2 / np.pi) ** 0.5  # E|z| for a standard normal z
 
 
 def _residual_table(fit: Fit, observed: Observed) -> pd.DataFrame:
@@ -62,6 +56,10 @@ def _title(observed: Observed, k: int) -> str:
     return marks.joined(marks.endpoint_caption(observed, k), f"{censored} censored left out" if censored else "")
 
 
+def _observed_caption(response: Description) -> str:
+    return response.with_unit(f"{response.label}, observed" if response.label else f"Observed {response.name}")
+
+
 def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = None) -> Figure:
     """For each endpoint: measurements against PRED and IPRED, and CWRES against PRED and the time, with trends.
 
@@ -82,6 +80,7 @@ def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoi
     for row, k in enumerate(chosen):
         population, individual, by_prediction, by_time = axes[4 * row : 4 * row + 4]
         residual = _usual_residuals(fit, k)[0]
+        response = describe_response(fit.model, k)
         rows = _uncensored(table, observed, k)
         values = {name: column.to_numpy() for name, column in rows.items()}
         pooled = rows[["observed", "PRED", "IPRED"]].to_numpy().ravel()
@@ -92,13 +91,64 @@ def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoi
             marks.dots(ax, values[name], values["observed"])
             marks.trend(ax, values[name], values["observed"], both_axes)
             marks.log_scale(ax, both_axes, values[name], values["observed"])
-            style.label(ax, f"{words} prediction", f"Observed {fit.model.endpoints[k].column}")
+            style.label(ax, response.with_unit(f"{words} prediction"), _observed_caption(response))
             marks.name_levels(ax, fit.problem.parameters.distributions[k])
         marks.about_zero(by_prediction, values["PRED"], values[residual], "x" if logarithmic else "")
         marks.about_zero(by_time, values["x"], values[residual])
         style.label(population, title=_title(observed, k))
-        style.label(by_prediction, "Population prediction", residual)
-        style.label(by_time, x or observed.primary, residual)
+        style.label(by_prediction, response.with_unit("Population prediction"), residual)
+        style.label(by_time, marks.axis_name(observed, x), residual)
+    return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
+
+
+def iwres(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = None) -> Figure:
+    """|IWRES| against IPRED, which checks the error model, and IWRES against the time.
+
+    If the error model is right, the trend of |IWRES| is flat. If it rises, the residual SD should grow faster with the
+    prediction; if it falls, more slowly. Shrinkage lowers the whole trend from its ideal of 0.8, the dotted line.
+
+    Parameters
+    ----------
+    fit : Fit
+    x : str, optional
+        A column in place of the time. ``"TAD"`` is the time after dose.
+    log : bool
+        Put the predictions on a log axis.
+    endpoint : optional
+        One endpoint's key, or a list of them. By default, each that has IWRES.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has a row for each observation.
+
+    Examples
+    --------
+    >>> figure = pn.plot.iwres(fit)
+    >>> figure.axes[0].get_ylabel()
+    '|IWRES|'
+    """
+    observed = marks.observed_in(fit)
+    table = _residual_table(fit, observed).assign(x=observed.along(x))
+    has_iwres = table["IWRES"].notna().to_numpy()
+    chosen = [k for k in observed.endpoint_positions(endpoint) if has_iwres[observed.endpoint == k].any()]
+    if not chosen:
+        raise ModelError("This response has no IWRES. Use pn.plot.qq or pn.plot.vpc.")
+    figure, axes = style.panels(2 * len(chosen), 2, (3.1, 2.6))
+    log_x = "x" if style.log_axes(log) else ""
+    for k, by_prediction, by_time in zip(chosen, axes[::2], axes[1::2], strict=True):
+        rows = _uncensored(table, observed, k)
+        prediction = rows["IPRED"].to_numpy()
+        residual = rows["IWRES"].to_numpy()
+        by_prediction.axhline(MEAN_ABSOLUTE_NORMAL, linestyle=":", **style.GUIDE)
+        marks.dots(by_prediction, prediction, np.abs(residual))
+        marks.trend(by_prediction, prediction, np.abs(residual), log_x)
+        marks.log_scale(by_prediction, log_x, prediction, residual)
+        by_prediction.set_ylim(bottom=0)
+        marks.about_zero(by_time, rows["x"].to_numpy(), residual)
+        prediction_caption = describe_response(fit.model, k).with_unit("Individual prediction")
+        style.label(by_prediction, prediction_caption, "|IWRES|", _title(observed, k))
+        style.label(by_time, marks.axis_name(observed, x), "IWRES")
     return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
 
 
@@ -163,106 +213,3 @@ def acf(fit: Fit, max_lag: int | None = None, kind: str = "normalized", *, endpo
             table.insert(0, fit.model.endpoint, fit.model.endpoints[k].key)
         tables.append(table)
     return style.finish(figure, pd.concat(tables, ignore_index=True))
-
-
-def random_effects(
-    fit: Fit, covariates: str | Sequence[str] | None = None, *, level: str | None = None, log: bool = False
-) -> Figure:
-    """The conditional modes against covariates: with a trend, or as boxes for categories. Shrinkage hides trends.
-
-    A covariate must be constant within groups. By default they are the first six such columns; with none, the modes
-    are shown against normal quantiles. ``level`` names the grouping column, by default the outermost, and ``log``
-    puts the covariates on log axes.
-    """
-    observed = marks.observed_in(fit)
-    levels = list(fit.random_effects)
-    if not levels:
-        raise ModelError("The fit has no random effects.")
-    level = level or levels[0]
-    if level not in levels:
-        raise ModelError(f"level must be one of {levels}, not {level!r}.")
-    depth = levels.index(level)
-    values = _group_covariates(fit, observed, levels[: depth + 1], covariates)
-    names = list(values.columns)
-    effects = fit.random_effects[level]
-    effects = effects[effects.index.isin(values.index)]  # a subject with no measurements says nothing
-    values = values.reindex(effects.index)
-
-    count = effects.shape[1] * max(len(names), 1)
-    figure, axes = style.panels(count, len(names) if len(names) > 1 else None, (2.6, 2.2))
-    panels = iter(axes)
-    shrinkages = fit.shrinkage[_sd_names(fit, depth)]
-    for (effect, modes), shrinkage in zip(effects.items(), shrinkages, strict=True):
-        title = f"Shrinkage {shrinkage:.0%}"
-        eta = modes.to_numpy()
-        for name in names:
-            ax = next(panels)
-            _against(ax, values[name], eta, "x" if style.log_axes(log) else "")
-            style.label(ax, name, f"η({effect})", title if name == names[0] else None)
-        if not names:
-            ax = next(panels)
-            sd = np.sqrt(fit.cov_re[level].loc[effect, effect])
-            marks.normal_quantiles(ax, eta / (sd or 1))
-            style.label(ax, "Standard normal quantile", f"η({effect}) / SD", title)
-    return style.finish(figure, values.join(effects.rename(columns="eta({})".format)))
-
-
-def _sd_names(fit: Fit, depth: int) -> list[str]:
-    """The names of the SDs at one level of grouping, in the order of its random effects."""
-    parameters = fit.problem.parameters
-    sds = [entry for entry in parameters.table if entry.kind is Kind.SD]
-    return [entry.name for entry in sds if parameters.blocks[entry.block].level == depth]
-
-
-def _group_covariates(
-    fit: Fit, observed: Observed, grouping: list[str], covariates: str | Sequence[str] | None
-) -> pd.DataFrame:
-    """A row for each group, with the one value that each covariate has on its observations."""
-    rows = fit.data.iloc[np.sort(observed.rows)]
-    grouped = rows.groupby([rows[name].to_numpy() for name in grouping])
-    if covariates is None:
-        taken = {*grouping, *find_columns(fit.data, ROLES, fit.model.columns).values()}
-        others = [name for name in fit.data.columns if name not in taken]
-        most_values = grouped[others].nunique().max()
-        constant = [name for name in others if most_values[name] == 1 and fit.data[name].nunique() > 1]
-        return grouped[constant[:MAX_COVARIATES]].first()
-    names = column_names(covariates)
-    for name in names:
-        series(fit.data, name)  # refuses a name that is no column
-        distinct = grouped[name].nunique()
-        varying = distinct.index[distinct > 1].tolist()
-        if varying:
-            raise DataError(
-                f"{name} varies within {len(varying)} of {len(distinct)} groups ({'/'.join(grouping)} "
-                f"{listing(['/'.join(map(label, np.ravel(group))) for group in varying[:3]], len(varying))}), but each "
-                "has one value of a random effect. Fit data with a column of one value for each, such as "
-                f'data.groupby({grouping})[{name!r}].transform("mean") or "first", and show that. '
-                f"plot.goodness_of_fit(fit, x={name!r}) shows the residuals against a number as it varies."
-            )
-    return grouped[names].first()
-
-
-def _against(ax: Axes, covariate: pd.Series, eta: NDArray, log: str) -> None:
-    """One random effect against one covariate: points with a trend, or a box for each category."""
-    ax.axhline(0, **style.GUIDE)
-    if covariate.dtype.kind in "fiu" and covariate.nunique() > MAX_CATEGORIES:
-        x = covariate.to_numpy(float, na_value=np.nan)
-        marks.dots(ax, x, eta)
-        marks.trend(ax, x, eta, log)
-        marks.log_scale(ax, log, x, eta)
-        return
-    codes, categories = pd.factorize(covariate, sort=True)
-    if not len(categories):
-        raise DataError(f"{covariate.name} is missing on every observation. Fill it in, or leave it out.")
-    lines: dict[str, Any] = {
-        f"{part}props": {"color": style.BLUE, "linewidth": 0.9} for part in ("box", "whisker", "cap")
-    }
-    lines["medianprops"] = {"color": style.RED, "linewidth": 1.4}
-    places = np.arange(len(categories))
-    ax.boxplot([eta[codes == k] for k in places], positions=places, widths=0.55, showfliers=False, **lines)
-    jittered = codes + np.random.default_rng(0).uniform(-0.15, 0.15, len(codes))
-    known = codes >= 0
-    marks.dots(ax, jittered[known], eta[known])
-    ax.set_xticks(places, [style.text(label(name)) for name in categories])
-    if sum(len(label(name)) + 2 for name in categories) > LABEL_ROOM:
-        ax.tick_params("x", labelrotation=90)

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.distributions import Distribution, Levelled
+from pynlmeode.model.labels import describe, describe_response
 from pynlmeode.model.language.expression import label
+from pynlmeode.model.model import Model
 from pynlmeode.plot import style
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.observed import Observed
@@ -27,6 +29,9 @@ MIN_TREND_POINTS = 8
 MIN_TREND_PLACES = 4
 FEW_TREND_POINTS = 40
 DEFAULT_SUBJECTS = 4
+EDGE = 0.06  # inches between a shared label and the edge of its figure
+HISTOGRAM_SDS = 3.5  # a histogram reaches at least this far each side of zero
+HISTOGRAM_BINS = (9, 30)  # the fewest and the most
 
 
 def observed_in(fit: Fit) -> Observed:
@@ -36,9 +41,18 @@ def observed_in(fit: Fit) -> Observed:
     return Observed(fit.scaled_problem.observations, fit.problem.rows)
 
 
-def caption(labels: Mapping[str, Any]) -> str:
-    """A stratum's labels as a title, such as "DVID 1, DOSE 50"."""
-    return ", ".join(f"{name} {label(value)}" for name, value in labels.items())
+def caption(model: Model, labels: Mapping[str, Any]) -> str:
+    """A stratum's labels as a title, such as "DVID 1, Dose 50 mg"."""
+    return ", ".join(describe(model, name).stating(label(value)) for name, value in labels.items())
+
+
+def axis_name(observed: Observed, column: str | None = None) -> str:
+    """The caption of a column to plot along, by default the time. The time after dose has the time's unit."""
+    described = describe(observed.model, column or observed.primary)
+    time = observed.observations.events.roles.get("TIME")
+    if column == "TAD" and time and column not in observed.data.columns:
+        described = described._replace(unit=described.unit or describe(observed.model, time).unit)
+    return described.caption
 
 
 def joined(*parts: str) -> str:
@@ -50,6 +64,19 @@ def endpoint_caption(observed: Observed, k: int) -> str:
     """The title of endpoint ``k``; empty if the model has only one."""
     model = observed.model
     return f"{model.endpoint} {model.endpoints[k].key}" if len(model.endpoints) > 1 else ""
+
+
+def name_shared_axes(axes: Sequence[Axes], x: str, model: Model, endpoints: Sequence[int]) -> None:
+    """One label under all the panels, and one beside them; or beside each, if their ``endpoints`` differ in it."""
+    figure = axes[0].figure
+    width, height = figure.bbox.size / figure.dpi
+    figure.supxlabel(style.text(x), fontsize=10, y=EDGE / height)
+    captions = [describe_response(model, k).caption for k in endpoints]
+    if len(set(captions)) == 1:
+        figure.supylabel(style.text(captions[0]), fontsize=10, x=EDGE / width)
+        return
+    for ax, words in zip(axes, captions, strict=True):
+        style.label(ax, y=words)
 
 
 def name_levels(ax: Axes, distribution: Distribution) -> None:
@@ -75,17 +102,23 @@ def measurements(ax: Axes, x: NDArray, y: NDArray, censoring: NDArray, **changes
     for side, marker, name in ((1, "v", "Below the limit"), (-1, "^", "Above the limit")):
         censored = censoring == side
         if censored.any():
-            dots(ax, x[censored], y[censored], marker=marker, color=style.PINK, markersize=4.5, label=name)
+            colour = changes.get("color", style.PINK) if "marker" in changes else style.PINK
+            dots(ax, x[censored], y[censored], marker=marker, color=colour, markersize=4.5, label=name)
 
 
 def log_scale(ax: Axes, log: bool | str, x: NDArray, y: NDArray) -> None:
     """Make axes logarithmic, and say how many of these points that hides."""
     style.scale(ax, log)
+    count_hidden(ax, x, y)
+
+
+def count_hidden(ax: Axes, x: NDArray, y: NDArray) -> None:
+    """Say how many of these points a panel's logarithmic axes hide."""
     hidden_by_x = (x <= 0) & (ax.get_xscale() == "log")
     hidden_by_y = (y <= 0) & (ax.get_yscale() == "log")
     hidden = np.count_nonzero(hidden_by_x | hidden_by_y)
     if hidden:
-        ax.set_title(f"{hidden} ≤ 0 not shown", loc="right", fontsize=7, color=style.GREY)
+        style.remark(ax, f"{hidden} ≤ 0 not shown")
 
 
 def trend(ax: Axes, x: NDArray, y: NDArray, log: str = "") -> None:
@@ -116,6 +149,16 @@ def about_zero(ax: Axes, x: NDArray, y: NDArray, log: str = "") -> None:
     extent = 1.05 * np.max(np.abs(y[np.isfinite(y)]), initial=3)
     ax.set_ylim(-extent, extent)
     log_scale(ax, log, x, y)
+
+
+def normal_histogram(ax: Axes, values: NDArray, sd: float = 1.0, curve: str = "") -> None:
+    """A histogram, under the density of a normal with mean 0 and this SD. ``curve`` names that in the legend."""
+    extent = np.max(np.abs(values[np.isfinite(values)]), initial=HISTOGRAM_SDS * sd) or 1.0
+    bins = int(np.clip(2 * len(values) ** 0.5, *HISTOGRAM_BINS))
+    ax.hist(values, bins, range=(-extent, extent), density=True, edgecolor="white", color=style.BLUE, alpha=0.5)
+    if sd > 0:
+        z = np.linspace(-extent, extent, 201) / sd
+        ax.plot(z * sd, np.exp(-(z**2) / 2) / (sd * np.sqrt(2 * np.pi)), color=style.INK, linewidth=1, label=curve)
 
 
 def normal_quantiles(ax: Axes, z: NDArray) -> NDArray:

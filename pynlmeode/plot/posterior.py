@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pynlmeode.errors import ModelError
+from pynlmeode.model.labels import describe, describe_parameter, describe_response
 from pynlmeode.model.language.parser import suggest
 from pynlmeode.model.transforms import Kind
 from pynlmeode.plot import marks, style
@@ -59,7 +60,8 @@ def trace(posterior: Posterior, names: str | Sequence[str] | None = None) -> Fig
     for ax, name in zip(axes, names, strict=True):
         for chain, values in enumerate(draws[name].unstack().to_numpy()):
             ax.plot(values, linewidth=0.4, alpha=0.8, color=style.COLOURS[chain % len(style.COLOURS)])
-        style.label(ax, title=f"{name}   R-hat {summary.r_hat[name]:.2f}, ESS {summary.ess_bulk[name]:.0f}")
+        heading = describe_parameter(posterior.model, name).heading
+        style.label(ax, title=f"{heading}   R-hat {summary.r_hat[name]:.2f}, ESS {summary.ess_bulk[name]:.0f}")
     figure.supxlabel("Draw", fontsize=9)
     return style.finish(figure, draws)
 
@@ -92,7 +94,8 @@ def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figu
                 density = gaussian_kde(draws[name])(x)
                 ax.plot(x, density, label=style.text(title), **look)
                 tables.append(pd.DataFrame({"posterior": title, "name": name, "value": x, "density": density}))
-            style.label(ax, name)
+            if name in draws:
+                style.label(ax, describe_parameter(posterior.model, name).caption)
             ax.set_yticks([])
     return style.finish(figure, pd.concat(tables, ignore_index=True), axes if len(posteriors) > 1 else ())
 
@@ -124,9 +127,9 @@ def bands(posterior: Posterior, subjects: Any = None, *, x: str | None = None, i
             ax.plot(period[along], median, label="Median", **style.CURVE)
         _observations(ax, problem, k, along, outermost, subject)
         if row == 0:
-            style.label(ax, title=marks.caption(dict.fromkeys(outermost, subject)))
+            style.label(ax, title=marks.caption(model, dict.fromkeys(outermost, subject)))
         if row == len(endpoints) - 1:
-            style.label(ax, x=along)
+            style.label(ax, x=describe(model, along).caption)
         if subject == shown[0]:
             style.label(ax, y=_response_name(problem, k))
     return style.finish(figure, curves[curve_subject.isin(shown)], axes)
@@ -151,4 +154,7 @@ def _response_name(problem: Problem, k: int) -> str:
     model = problem.model
     formula = list(model.formula.values())[k] if isinstance(model.formula, Mapping) else model.formula
     left_side = formula.partition("~")[0].strip()
+    response = describe_response(model, k)
+    if left_side == response.name:
+        left_side = response.caption
     return marks.joined(left_side, f"{model.endpoint} {model.endpoints[k].key}" if model.endpoint else "")

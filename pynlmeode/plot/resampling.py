@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.model.labels import describe_parameter
 from pynlmeode.plot import marks, style
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.resampling.study import Key, Study
@@ -35,6 +36,12 @@ def _chosen(known: Sequence[str], parameters: str | Sequence[str] | None) -> lis
 
 def _name(arm: Key) -> str:
     return style.text(", ".join(arm) if isinstance(arm, tuple) else arm)
+
+
+def _heading(study: Study, name: str, unit: bool = True) -> str:
+    """A parameter's name, with the label and unit that the first arm's model gives it."""
+    described = describe_parameter(study._arms[0].model, name)
+    return described.heading if unit else described._replace(unit="").heading
 
 
 def bootstrap(study: Study, parameters: str | Sequence[str] | None = None, *, log: bool = False) -> Figure:
@@ -77,7 +84,7 @@ def _histograms(ax: Axes, study: Study, name: str, estimates: dict[Key, NDArray]
         ax.axvline(study.truth[name], color=style.INK, linewidth=0.9, linestyle="--", label=truth)
     ax.set_yticks([])
     ax.spines["left"].set_visible(False)
-    style.label(ax, title=name)
+    style.label(ax, title=_heading(study, name))
     if logarithmic:
         style.scale(ax, "x")
     if not logarithmic or edges[-1] < 5 * edges[0]:
@@ -110,7 +117,7 @@ def ratios(
     margin = table["upper"] - table["ratio"]
     look: dict[str, Any] = {"color": style.RED, "markersize": 3, "capsize": 3, "linewidth": 1.2}
     ax.errorbar(table["ratio"], places, xerr=margin, fmt="D", label="Mean, 95% interval", zorder=3, **look)
-    ax.set_yticks(places, list(map(style.text, names)))
+    ax.set_yticks(places, [style.text(_heading(study, name, unit=False)) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.set_xlabel(f"Ratio of estimates, {_name(first)} / {_name(second)} ({len(values)} of {study.n} replicates)")
     marks.log_scale(ax, "x" if log else "", values.ravel(), jittered.ravel())

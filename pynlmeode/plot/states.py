@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pynlmeode.model.labels import describe
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import quantile
@@ -48,12 +49,12 @@ def states(
                 ax.fill_between(period[time], lower, upper, **style.BAND)
                 ax.plot(period[time], period[name], **style.CURVE)
             if column == 0:
-                style.label(ax, y=name)
+                style.label(ax, y=describe(fit.model, name).caption)
             if row == 0:
-                style.label(ax, title=marks.caption(dict.fromkeys(outermost, subject)))
+                style.label(ax, title=marks.caption(fit.model, dict.fromkeys(outermost, subject)))
     for ax in axes:
         style.scale(ax, log)
-    figure.supxlabel(style.text(time), fontsize=10)
+    figure.supxlabel(style.text(marks.axis_name(observed)), fontsize=10)
     return style.finish(figure, table)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ MARGINS = (0.4, 0.5)  # inches around the panels, across and down
 # A legend's entry is as wide as its mark and its characters, in inches.
 LEGEND_MARK = 0.55
 LEGEND_CHARACTER = 0.06
+LABEL_CHARACTER = 0.06  # inches, in an axis's label
 
 
 def varied(look: dict[str, Any], **changes: Any) -> dict[str, Any]:
@@ -43,14 +45,19 @@ def text(value: Any) -> str:
     return str(value).replace("$", r"\$")
 
 
+def wrapped(value: Any, inches: float) -> str:
+    """A user's label as ``text``, in lines of about this length."""
+    width = max(int(inches / LABEL_CHARACTER), 1)
+    return text(textwrap.fill(str(value), width, break_long_words=False, break_on_hyphens=False))
+
+
 def panels(
     count: int, columns: int | None = None, size: tuple[float, float] = (3.2, 2.6), **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
     """A figure with ``count`` styled panels, each of ``size`` inches. ``sharing`` is ``sharex`` or ``sharey``."""
     import matplotlib.pyplot as plt
 
-    if not 0 < count <= MAX_PANELS:
-        raise ModelError(f"A figure takes from 1 to {MAX_PANELS} panels, and this needs {count}. Choose what to show.")
+    refuse_too_many(count)
     if not columns:
         columns = count if count < 4 else math.ceil(math.sqrt(count))
     columns = min(columns, count)
@@ -66,6 +73,11 @@ def panels(
     return figure, axes[:count]
 
 
+def refuse_too_many(count: int) -> None:
+    if not 0 < count <= MAX_PANELS:
+        raise ModelError(f"A figure takes from 1 to {MAX_PANELS} panels, and this needs {count}. Choose what to show.")
+
+
 def tidy(ax: Axes) -> None:
     """Give a panel the shared look: two spines and small type."""
     ax.spines[["top", "right"]].set_visible(False)
@@ -76,12 +88,19 @@ def tidy(ax: Axes) -> None:
 
 def label(ax: Axes, x: Any = None, y: Any = None, title: Any = None) -> None:
     """Name a panel and its axes, in plain text."""
+    width, height = ax.bbox.size / ax.figure.dpi
     if x is not None:
-        ax.set_xlabel(text(x))
+        ax.set_xlabel(wrapped(x, width))
     if y is not None:
-        ax.set_ylabel(text(y))
+        ax.set_ylabel(wrapped(y, height))
     if title is not None:
         ax.set_title(text(title), fontsize=9, loc="left")
+
+
+def remark(ax: Axes, words: str) -> None:
+    """Say above a panel, in small type, what it does not show. This adds to any earlier remark."""
+    lines = [*ax.get_title("right").splitlines(), text(words)]
+    ax.set_title("\n".join(lines), loc="right", fontsize=7, color=GREY)
 
 
 def log_axes(log: bool | str) -> str:

@@ -36,16 +36,17 @@ def survival_panels(check: SurvivalCheck | None, endpoint: Any) -> list[Survival
     return panels
 
 
-def draw_survival(axes: Sequence[Axes], panels: Sequence[SurvivalPanel], x: str, level: float) -> None:
+def draw_survival(axes: Sequence[Axes], panels: Sequence[SurvivalPanel], check: SurvivalCheck, level: float) -> None:
     """In each panel, the observed curve over the band of the simulated ones."""
     from matplotlib.ticker import PercentFormatter
 
     style.share_by_endpoint(axes, [panel.endpoint for panel in panels], x=True)
     for ax, (_, labels, rows) in zip(axes, panels, strict=True):
-        band = f"Simulated survival ({level:.0%})"
+        band = f"Simulated survival ({level:.0%} CI)"
         ax.fill_between(rows["x"], rows["lower"], rows["upper"], step="post", label=band, **style.BAND)
         look = style.varied(style.CURVE, color=style.INK)
         ax.step(rows["x"], rows["observed"], where="post", label="Observed survival", **look)
         ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         ax.set_ylim(-_MARGIN, 1 + _MARGIN)
-        style.label(ax, x, rows["statistic"].iloc[0].capitalize(), marks.caption(labels))
+        title = marks.caption(check.observed.model, labels)
+        style.label(ax, marks.axis_name(check.observed, check.x), rows["statistic"].iloc[0].capitalize(), title)

@@ -23,7 +23,7 @@ REACH = 28.0
 def decorrelated(residuals: NDArray, loadings: NDArray, sd: NDArray) -> NDArray:
     """For subjects with equally many observations.
 
-    ``residuals``, ``sd`` and the result are (subjects, observations). ``loadings`` is (subjects, observations, effects).
+    ``residuals``, ``sd`` and the result are (subjects, observations); ``loadings`` has a third axis for the effects.
     """
     subjects, observations, effects = loadings.shape
     if observations > max(FEW_OBSERVATIONS, FEW_FOR_EACH_EFFECT * effects):

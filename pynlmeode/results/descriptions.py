@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pynlmeode.model.labels import Description, describe, describe_response
+from pynlmeode.model.labels import Description, describe, describe_parameter, describe_response
 from pynlmeode.model.language.expression import symbol
 from pynlmeode.model.language.formula import LINEAR_PREDICTOR
 from pynlmeode.model.model import Model
@@ -18,19 +18,16 @@ def descriptions(parameters: Parameters) -> dict[str, Description]:
     """
     model = parameters.model
     found = {}
-    for k, entry in enumerate(parameters.table):
-        own = describe(model, entry.name)
-        if entry.kind is Kind.FIXED and parameters.fixed[k].owner == LINEAR_PREDICTOR:
-            # A linear model's coefficient is named after its column, whose unit is not the coefficient's.
-            is_intercept = not parameters.fixed[k].column.name
-            found[entry.name] = own._replace(unit=_typical_unit(model, LINEAR_PREDICTOR) if is_intercept else "")
-        else:
-            found[entry.name] = own._replace(unit=own.unit or _implied_unit(parameters, entry))
+    for entry in parameters.table:
+        own = describe_parameter(model, entry.name)
+        found[entry.name] = own._replace(unit=own.unit or _implied_unit(parameters, entry))
     return found
 
 
 def _implied_unit(parameters: Parameters, entry: Entry) -> str:
     model = parameters.model
+    if entry.name == LINEAR_PREDICTOR:
+        return _typical_unit(model, LINEAR_PREDICTOR)
     if entry.kind is Kind.SD:
         effect = parameters.effects(parameters.blocks[entry.block].level)[entry.effects[0]]
         is_added = parameters.transforms[effect.parameter] is IDENTITY and not effect.column.name

@@ -29,7 +29,7 @@ class Grid:
     With states or a hazard, a stretch is a subject's records until their time restarts; otherwise, an innermost group.
 
     first, last: (stretches), each one's first and last place among the sorted records.
-    subject: (stretches), each one's subject.
+    subject, first_rows: (stretches), each one's subject, and the row in the data of its first record.
     spans: (stretches, 2), each one's first and last value of ``column``; it begins earlier if a hazard's risk does.
     """
 
@@ -59,6 +59,7 @@ class Grid:
         self.first = np.flatnonzero(begins_stretch)
         self.last = np.append(self.first[1:], len(order)) - 1
         self.subject = observations.groups[0][order][self.first]
+        self.first_rows = self._rows[self.first]
         self.spans = np.c_[self._along[self.first], self._along[self.last]]
         if model.hazards and self.column == events.roles["TIME"]:
             self.spans[starts_of(events.subject)[self.first], 0] = risk_starts(observations)

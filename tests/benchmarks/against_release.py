@@ -93,7 +93,7 @@ def _options(arguments):
     parser.add_argument("--only", nargs="+", default=["*"], metavar="NAME", help="only these rows; * matches any text")
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="not these rows")
     parser.add_argument("--sizes", nargs="+", type=int, default=DEFAULT_SIZES, help="numbers of subjects for the calls")
-    parser.add_argument("--slow", action="store_true", help="also sample from over 1,000 subjects")
+    parser.add_argument("--slow", action="store_true", help="also the rows that take minutes")
     parser.add_argument("--budget", type=float, default=0.6, help="CPU seconds for which to repeat each timing")
     parser.add_argument("--first-attempt", action="store_true", help="fit here with multistart=0: no other starts")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and run none")
@@ -101,7 +101,7 @@ def _options(arguments):
     if not (options.checkout / "pynlmeode" / "__init__.py").is_file():
         parser.error(f"{options.checkout} holds no pynlmeode/")
     if not options.slow:
-        options.skip = [*options.skip, "sample, * subjects ????*"]
+        options.skip = [*options.skip, "sample, * subjects ????*", "table, 5,000 samples"]
     return options
 
 

@@ -20,6 +20,7 @@ FIT_METHODS = ("lb", "fo", "foce", "laplace")
 QUICK_CALLS = (
     *("read", "Model", "fit, FOCEI", *(f"fit, {method}" for method in FIT_METHODS), "fit, SDE", "summary", "table"),
     *("predict", "simulate", "predictive_check, 100", "vpc, 100", "plot.goodness_of_fit", "save", "load"),
+    *("plot.individuals", "plot.individuals, log"),
 )
 LONG_CALLS = ("bootstrap, 4", "sample, 200")  # left out at the largest size
 
@@ -63,12 +64,20 @@ def calls_on(subjects, folder):
         "predictive_check, 100": lambda: pn.predictive_check(fit, n=100, seed=1),
         "vpc, 100": lambda: pn.vpc(fit, n=100, seed=1),
         "plot.goodness_of_fit": lambda: drawn(pn.plot.goodness_of_fit(fit)),
+        "plot.individuals": lambda: drawn(pn.plot.individuals(fit)),
+        "plot.individuals, log": lambda: drawn(pn.plot.individuals(fit, log=True)),
         "save": lambda: fit.save(saved),
         "load": lambda: pn.load(saved),
         "bootstrap, 4": lambda: pn.bootstrap(fit, 4, seed=1, n_jobs=1),
         "sample, 200": lambda: pn.sample(model, data, draws=200, chains=2, seed=1, threads=1),
     }
     return {name: calls[name] for name in call_names(subjects)}
+
+
+def dense_table():
+    """``table()`` of a new fit to two subjects with 5,000 samples each, ready to run."""
+    model, data = study(ORAL, "ka + V + CL", times=np.linspace(0.1, 24, 5000), subjects=2)
+    return pn.fit(model, data, max_iter=0, covariance=None, threads=1).table
 
 
 def by_size(sizes=SIZES):

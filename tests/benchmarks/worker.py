@@ -36,14 +36,14 @@ def objectives():
 
 def calls(sizes, folder):
     """For each call and size, a function that prepares the call and gives it."""
-    from tests.benchmarks.calls import call_names, calls_on
+    from tests.benchmarks.calls import call_names, calls_on, dense_table
 
     prepared = cache(partial(calls_on, folder=folder))
     return {
         f"{name}, subjects {size}": lambda name=name, size=size: prepared(size)[name]
         for size in sizes
         for name in call_names(size)
-    }
+    } | {"table, 5,000 samples": dense_table}
 
 
 def shapes():

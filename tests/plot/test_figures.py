@@ -21,6 +21,7 @@ PKPD = pn.Model(
     lloq={1: 1.0},
     start={"CL": 2, "V": 10, "E0": 50, "sd(CL)": 0.3, "sd(E0)": 0.2, "sigma[1]": 0.1, "sigma[2]": 1},
 )
+BOLUS = {"CL": 2, "V": 10, "sd(CL)": 0.3, "sigma": 0.1}
 ODD = r"$\bad{$"  # fails if read as mathematics
 
 
@@ -58,7 +59,11 @@ def is_drawn(ax, x, y):
         ("data", {"by": "ARM", "log": True}, 4),
         ("individuals", {"subjects": [2, 5], "log": "xy"}, 4),
         ("goodness_of_fit", {"log": True, "x": "TAD"}, 8),
+        ("iwres", {"log": True}, 4),
         ("qq", {}, 4),
+        ("eta_histograms", {}, 2),
+        ("eta_qq", {}, 2),
+        ("eta_pairs", {}, 1),
         ("acf", {}, 2),
         ("random_effects", {"log": True}, 4),
         ("vpc", {"by": "ARM", "log": True, "prediction_corrected": True, "n": 20}, 6),
@@ -127,12 +132,71 @@ def test_random_effects_meet_their_own_covariates(fit):
     assert len(pn.plot.random_effects(fit, []).axes) == 3
 
 
-def test_a_covariate_that_varies_within_a_subject_is_refused(fit):
-    data = fit.data.assign(DOSE=np.where((fit.data["ID"] == 3) & (fit.data["TIME"] > 5), 2, 1))
+def test_a_covariate_that_varies_within_a_subject_is_shown_as_varying(fit):
+    late = (fit.data["ID"] == 3) & (fit.data["TIME"] > 5)
+    data = fit.data.assign(DOSE=np.where(late, 2, 1), CRCL=60 + fit.data["ID"] + fit.data["TIME"])
     varying = pn.fit(THEOPH, data, max_iter=0)
-    with pytest.raises(pn.DataError, match=r"DOSE varies within 1 of 12 groups \(ID 3\)"):
-        pn.plot.random_effects(varying, ["Wt", "DOSE"])
-    assert "DOSE" not in pn.plot.random_effects(varying).table
+    figure = pn.plot.random_effects(varying, ["CRCL", "DOSE"])
+    np.testing.assert_allclose(figure.table["CRCL"], data.query("EVID == 0").groupby("ID")["CRCL"].mean())
+    assert "mean" in figure.axes[0].get_xlabel()
+    assert figure.table["DOSE"].tolist() == [1, 1, "(varies)", *[1] * 9]
+    assert "DOSE, CRCL" in pn.plot.random_effects(varying).get_supxlabel()
+
+
+def test_the_figures_of_random_effects_draw_the_modes(fit):
+    eta, sd = fit.random_effects["ID"], fit.estimates["estimate"]["sd(V)"]
+    pairs = pn.plot.eta_pairs(fit)
+    assert is_drawn(pairs.axes[2], eta["CL"], eta["V"])
+    assert pairs.axes[2].get_title("left") == f"r {stats.pearsonr(eta['CL'], eta['V'])[0]:.2f}, model 0.00"
+    assert is_drawn(pn.plot.eta_qq(fit).axes[2], stats.norm.ppf((eta["V"].rank() - 0.5) / 12), eta["V"] / sd)
+    ax = pn.plot.eta_histograms(fit).axes[2]
+    x, density = ax.lines[0].get_data()
+    np.testing.assert_allclose(density, stats.norm.pdf(x, 0, sd))
+    assert sum(bar.get_width() * bar.get_height() for bar in ax.patches) == pytest.approx(1)
+
+
+def test_absolute_residuals_meet_their_predictions(fit):
+    rows = fit.table().query("EVID == 0")
+    assert is_drawn(pn.plot.iwres(fit).axes[0], rows["IPRED"], abs(rows["DV"] - rows["IPRED"]) / fit.sigma)
+
+
+def test_each_period_has_its_own_colour_for_points_and_curves():
+    model = PKPD.replace(formula="DV ~ cp", endpoint=None, lloq=None, random="CL ~ 1", start=BOLUS)
+    first = pn.regimen(100, [1, 4, 8], subjects=3)
+    second = first.assign(AMT=3 * first["AMT"], EVID=4 * first["EVID"])
+    data = pn.simulate(model, pd.concat([first, second]).sort_values("ID", kind="stable", ignore_index=True), seed=1)
+    figure = pn.plot.individuals(pn.fit(model, data, max_iter=0), [3, 2])
+    measured = data.query("ID == 2 and EVID == 0")["DV"].to_numpy().reshape(2, 3)
+    points, curves = figure.axes[1].lines[::3], figure.axes[1].lines[1::3]
+    np.testing.assert_array_equal([line.get_ydata() for line in points], measured)
+    assert [line.get_label() for line in points] == ["Period 1", "Period 2"]
+    assert [line.get_color() for line in points] == [line.get_color() for line in curves]
+    assert points[0].get_color() != points[1].get_color()
+    assert figure.table.query("ID == 2").groupby("period")["PRED"].max().tolist() == pytest.approx([10, 30])
+
+
+@pytest.mark.parametrize(
+    "name", ["data", "individuals", "goodness_of_fit", "iwres", "vpc", "npde", "predictive_check", "random_effects"]
+)
+def test_labels_and_units_reach_the_axes(name):
+    labels = {"DV": "Drug $", "TIME": "Time", "Wt": "Weight", "CL": "Clearance"}
+    fit = pn.fit(THEOPH.update(labels=labels, units={"DV": "mg/L", "TIME": "h", "Wt": "kg"}), theoph())
+    figure = getattr(pn.plot, name)(fit, **({"n": 50} if name in ("vpc", "npde", "predictive_check") else {}))
+    words = [figure.get_supxlabel(), figure.get_supylabel()]
+    words += [text for ax in figure.axes for text in (ax.get_xlabel(), ax.get_ylabel())]
+    expected = {"random_effects": ["Weight (kg)", "η(Clearance)"], "predictive_check": ["(h·mg/L)", "(h)"]}
+    assert all(text in " ".join(words) for text in expected.get(name, ["Time (h)", "(mg/L)"]))
+    assert not {"DV", "TIME", "Wt"} & set(words)
+
+
+def test_the_vpc_names_its_percentiles_marks_its_bins_and_needs_ten_values_for_an_outer_one(fit):
+    data = pn.simulate(fit, pn.regimen(300, [1, 2, 6, 24], subjects=20), seed=1).query("TIME < 24 or ID <= 9")
+    figure = pn.plot.vpc(fit, data, n=20, quantiles=[0.05, 0.5, 0.92], points=False)
+    assert "Observed 5th and 92nd percentiles" in [text.get_text() for text in figure.legends[0].texts]
+    lowest, median, highest, bins = figure.axes[0].lines
+    assert np.isnan(lowest.get_ydata()).tolist() == [False, False, False, True]
+    assert not np.isnan([median.get_ydata(), highest.get_ydata()]).any()
+    assert bins.get_xdata()[::3].tolist() == [1, 2, 6, 24]
 
 
 @pytest.mark.parametrize("name", ["DVID", "OBSID", "CMT"])
@@ -145,7 +209,7 @@ def test_the_vpc_draws_nothing_below_the_limit(pkpd):
     figure = pn.plot.vpc(pkpd, n=30, endpoint=1)
     ax = figure.axes[0]
     assert figure.table["observed"].isna().any() and figure.table["lower"].isna().any()
-    assert all(np.nanmin(line.get_ydata()) >= 1 for line in ax.lines)
+    assert all(np.nanmin(line.get_ydata()) >= 1 for line in ax.lines if line.get_label() != "Bins")
     assert all(path.vertices[:, 1].min() >= 1 for band in ax.collections for path in band.get_paths())
     corrected = pn.plot.vpc(pkpd, n=30, endpoint=1, prediction_corrected=True)
     assert "Below the limit" not in [line.get_label() for line in corrected.axes[0].lines]

@@ -46,7 +46,8 @@ def vpc(
 
     data: other data than the fit's, for external validation. by: columns to stratify by.
     x: the column to bin, by default the time; ``"TAD"`` is the time after dose.
-    bins: how many, or their edges. They follow nominal times, or else are cut at gaps to have similar counts.
+    bins: how many, or their edges. By default they follow nominal times, or else are cut at gaps to have similar
+        counts; and none spans a wide gap.
     prediction_corrected: scale each value by its bin's median PRED over its own (Bergstrand and others 2011);
         ``"additive"`` shifts it instead, for a response that is a logarithm already or changes sign. Discrete
         endpoints are left as they are.
@@ -85,6 +86,7 @@ class VisualCheck:
 
     along, values: each measurement's place on the axis called ``x``, and its value after any prediction correction.
     strata: each stratum's labels, and the positions of its measurements.
+    quantiles: each percentile's fraction, by its name in the table.
     bands: for each row of the table, ``lower`` and ``upper``, cut off where the censored values begin.
     """
 
@@ -108,6 +110,7 @@ class VisualCheck:
         level = fraction(level, "level")
         if not len(self._quantiles):
             raise ModelError("quantiles must list at least one, such as (0.05, 0.5, 0.95).")
+        self.quantiles = {f"{100 * q:g}%": q for q in self._quantiles}
         self._assay = replication.simulator.assay
         self.distributions = replication.distributions
         self._discrete = [discrete_statistics(one) for one in self.distributions]  # by endpoint
@@ -129,8 +132,10 @@ class VisualCheck:
 
     def _rows(self, bins: int | ArrayLike | None) -> tuple[pd.DataFrame, list[bool]]:
         """Make the bins. Gives a row for each bin and statistic, and whether to show it: a share needs a limit."""
-        percentiles = [f"{100 * q:g}%" for q in self._quantiles]
+        percentiles = list(self.quantiles)
         has_limit = np.isfinite(self._assay.limits)
+        period = self.observed.period
+        profile = self.observed.subject * period.max() + period
         rows = []
         shown = []
         for labels, members in self.strata:
@@ -140,7 +145,7 @@ class VisualCheck:
             names = [*percentiles, *discrete, *SIDES]
             shown_in_stratum = [not has_levels(self.distributions[k])] * len(percentiles)
             shown_in_stratum += [*map(bool, discrete), *has_limit[:, members].any(axis=1)]
-            for number, positions in enumerate(binned(self.along[members], bins), 1):
+            for number, positions in enumerate(binned(self.along[members], bins, profile[members]), 1):
                 self._bins.append(members[positions])
                 along = self.along[members[positions]]
                 place = {"bin": number, "x": np.median(along), "x_min": along.min(), "x_max": along.max()}
