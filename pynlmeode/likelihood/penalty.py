@@ -13,7 +13,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.prior_density import COORDINATE, PriorTerm, evaluate_priors, prior_table
 from pynlmeode.model.language.expression import Expr, evaluate
 from pynlmeode.model.language.functions import FUNCTIONS, log
-from pynlmeode.model.priors import InverseWishart, JointNormal
+from pynlmeode.model.priors import InverseWishart, JointNormal, NormalKernel
 from pynlmeode.model.transforms import FOLDED, Kind
 from pynlmeode.problem.parameters import Entry
 from pynlmeode.problem.priors import Priors, ScaledPrior, tied_names
@@ -42,6 +42,8 @@ class LogPrior:
         self._joint = [k for k, term in enumerate(self._terms) if isinstance(term.prior, JointNormal)]
         correlation = priors.correlation([parameters.names[self._rows[k]] for k in self._joint])
         self._whitening = np.linalg.inv(np.linalg.cholesky(correlation))  # W, with W'W = inv(correlation)
+        has_constant = np.array([not isinstance(self._terms[k].prior, NormalKernel) for k in self._joint], bool)
+        self._joint_constant = np.log(np.diag(self._whitening))[has_constant].sum()
 
     def _prior_of(self, entry: Entry) -> ScaledPrior | None:
         """The entry's prior. SDs or correlations that are one parameter count once, under the first of their names."""
@@ -79,7 +81,7 @@ class LogPrior:
         if self._joint:  # the joint density over the product of the margins, which were counted above
             z, z_slopes = self._standardised(x, x_slopes)
             whitened = self._whitening @ z
-            total += 0.5 * (z @ z - whitened @ whitened) + np.log(np.diag(self._whitening)).sum()
+            total += 0.5 * (z @ z - whitened @ whitened) + self._joint_constant
             gradient += (z - whitened @ self._whitening) @ z_slopes
 
         for prior, part, root, root_slopes in self._matrices(theta):

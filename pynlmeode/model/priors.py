@@ -188,9 +188,20 @@ class InverseWishart:
         matrix = _positive_definite(self.scale)
         if matrix is None:
             raise ModelError("InverseWishart(df, scale) needs a symmetric, positive definite matrix as its scale.")
-        if not (_is_finite_number(self.df) and self.df > len(matrix) - 1):
-            raise ModelError(f"InverseWishart(df, scale) needs df above {len(matrix) - 1} here, not {self.df!r}.")
+        least = self._least_df(len(matrix))
+        if not (_is_finite_number(self.df) and self.df > least):
+            raise ModelError(f"InverseWishart(df, scale) needs df above {least} here, not {self.df!r}.")
         object.__setattr__(self, "scale", tuple(map(tuple, matrix.tolist())))  # tuples can be hashed and compared
+
+    @staticmethod
+    def _least_df(q: int) -> int:
+        return q - 1
+
+    def _log_constant(self) -> float:
+        from scipy.special import multigammaln
+
+        scale = np.array(self.scale)
+        return 0.5 * self.df * np.linalg.slogdet(scale / 2)[1] - multigammaln(self.df / 2, len(scale))
 
     def log_density(self, omega: NDArray) -> tuple[float, NDArray]:
         """log p(Omega), and its derivative in each entry of Omega. It is -inf where Omega is singular.
@@ -198,8 +209,6 @@ class InverseWishart:
         For q by q matrices and the scale S (Gelman and others 2013, table A.1),
         2 log p = df log|S / 2| - 2 log Gamma_q(df / 2) - (df + q + 1) log|Omega| - tr(S inv(Omega)).
         """
-        from scipy.special import multigammaln
-
         scale = np.array(self.scale)
         q = len(scale)
         sign, log_determinant = np.linalg.slogdet(omega)
@@ -207,9 +216,44 @@ class InverseWishart:
             return -math.inf, np.zeros((q, q))
         inverse = np.linalg.inv(omega)
         power = self.df + q + 1
-        constant = 0.5 * self.df * np.linalg.slogdet(scale / 2)[1] - multigammaln(self.df / 2, q)
-        value = constant - 0.5 * (power * log_determinant + np.sum(scale * inverse))
+        value = self._log_constant() - 0.5 * (power * log_determinant + np.sum(scale * inverse))
         return float(value), 0.5 * (inverse @ scale @ inverse - power * inverse)
+
+
+# Densities without their normalising constants, which is how NONMEM's objective has its priors.
+
+
+@dataclass(frozen=True)
+class NormalKernel(JointNormal):
+    """log p = -z^2 / 2; and for several that are correlated, -z' inv(correlation) z / 2."""
+
+    @staticmethod
+    def log_density(y: Expr, /, *arguments: Expr) -> Expr:
+        mean, sd = arguments
+        z = (y - mean) / sd
+        return -0.5 * z * z
+
+
+@dataclass(frozen=True)
+class GammaKernel(Gamma):
+    """log p = (shape - 1) log(y) - rate y."""
+
+    @staticmethod
+    def log_density(y: Expr, /, *arguments: Expr) -> Expr:
+        shape, rate = arguments
+        return (shape - 1) * log(y) - rate * y
+
+
+@dataclass(frozen=True)
+class InverseWishartKernel(InverseWishart):
+    """2 log p = -(df + q + 1) log|Omega| - tr(S inv(Omega)). It need only have a mode, and no finite integral."""
+
+    @staticmethod
+    def _least_df(q: int) -> int:
+        return -q - 1
+
+    def _log_constant(self) -> float:
+        return 0.0
 
 
 def _positive_definite(given: Any) -> NDArray | None:

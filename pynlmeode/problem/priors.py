@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -203,7 +203,7 @@ class Priors:
         if not self.as_penalty and (block.held.any() or any(name in bounds for name in block.names)):
             raise ModelError(f"An InverseWishart cannot serve {key!r}, which has entries held or bounded.")
         order = [sds.index(name) for name in block_sds]
-        self.matrices[block] = InverseWishart(prior.df, np.array(prior.scale)[np.ix_(order, order)])
+        self.matrices[block] = replace(prior, scale=np.array(prior.scale)[np.ix_(order, order)])
         return dict.fromkeys(block.names, FLAT)
 
 

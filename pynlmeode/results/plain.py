@@ -17,7 +17,17 @@ from pynlmeode.model.language.formula import Terms
 from pynlmeode.model.language.functions import Function
 from pynlmeode.model.language.parser import Call
 from pynlmeode.model.preparation import Preparation, RowChoice
-from pynlmeode.model.priors import Gamma, HalfNormal, InverseWishart, JointNormal, Normal, Uniform
+from pynlmeode.model.priors import (
+    Gamma,
+    GammaKernel,
+    HalfNormal,
+    InverseWishart,
+    InverseWishartKernel,
+    JointNormal,
+    Normal,
+    NormalKernel,
+    Uniform,
+)
 from pynlmeode.model.structure import Structure
 
 # The dataclasses that a model's arguments may hold, by the name under which they are saved.
@@ -25,9 +35,8 @@ _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Equations, Statement, Formula, Terms, Factor, Fitted, LearntCoding, Routes, Preparation, RowChoice)
 }
-_RECORDS |= {
-    kind.__name__: kind for kind in (Uniform, Normal, JointNormal, HalfNormal, Gamma, InverseWishart)
-}  # priors
+_PRIORS = (Uniform, Normal, JointNormal, HalfNormal, Gamma, InverseWishart)
+_RECORDS |= {kind.__name__: kind for kind in (*_PRIORS, NormalKernel, GammaKernel, InverseWishartKernel)}
 
 
 def to_plain(value: Any) -> Any:

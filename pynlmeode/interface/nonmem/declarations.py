@@ -25,6 +25,7 @@ _DEFAULT_VARIANCE = 0.1  # the start where a record gives none
 _PRINTED_PRECISION = 1e-5  # of the six digits in an .ext file
 _LARGEST_SHIFT = 0.01  # of its diagonal, by which rounding may leave a block short of positive definite
 _SHIFT_MARGIN = 1e-7  # the least eigenvalue of a shifted block's correlation matrix
+_LEAST_VARIANCE = 1e-14  # of its initial value: what stands for a variance that was estimated as 0
 _SCALES = ("SD", "STANDARD", "VARIANCE", "COVARIANCE", "CORRELATION", "CHOLESKY", "UNINT")
 _NUMBERING = re.compile(r"^\W*((TH(ETA)?|OM(EGA)?|SIG(MA)?|ETA|EPS)\W*\d+\b|\d+)[\W_]*", re.IGNORECASE)
 _WORDS = re.compile(r"[A-Za-z][\w .~/+-]*(\([A-Za-z]\w*\))?", re.ASCII)
@@ -116,9 +117,11 @@ class Matrix:
                 new = blocks[-1].values
             elif block.fixed and np.allclose(new, block.values, rtol=_PRINTED_PRECISION, atol=0):
                 new = block.values
-            elif new.any():
-                new = _positive_definite(np.where(block.values != 0, new, 0.0), block.line)
-            blocks.append(replace(block, values=new, fixed=block.fixed or not new.any()))
+            elif new.any() or not block.fixed:
+                new = np.where(block.values != 0, new, 0.0) if block.values.any() else new.copy()
+                np.fill_diagonal(new, np.maximum(np.diag(new), _LEAST_VARIANCE * np.diag(block.values)))
+                new = _positive_definite(new, block.line)
+            blocks.append(replace(block, values=new))
         return replace(self, blocks=tuple(blocks))
 
 

@@ -136,10 +136,11 @@ def known_options(
     remaining = iter(options)
     for option in remaining:
         name = option.name.upper()
-        if option.value is None and name not in with_values and (full := expanded(name, switches)):
+        is_bare = option.value is None and (name in switches or name not in with_values)
+        if is_bare and (full := expanded(name, switches)):
             yield replace(option, name=full)
             continue
-        if option.value is None and name not in with_values and (joined := _NAME_WITH_VALUE.fullmatch(option.name)):
+        if is_bare and (joined := _NAME_WITH_VALUE.fullmatch(option.name)):
             option = Option(joined[1], joined[2], option.line)
         if (full := expanded(option.name, with_values)) is None:
             hint = suggest(name[:_SHOWN], [*switches, *with_values])

@@ -1,0 +1,54 @@
+"""The ``FORMAT`` of NONMEM's tables: a delimiter and a Fortran format, as in ``s1PE12.5``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from numpy.typing import NDArray
+
+from pynlmeode.interface.nonmem.options import Option
+from pynlmeode.interface.nonmem.records import StreamError
+
+_FORMAT = re.compile(r"([,STCQ]?)(?:(?:[0-9]P,?)?(ES|[EDFG])([0-9]{1,2})\.([0-9]{1,2}).*)?", re.IGNORECASE)
+_DELIMITERS = {"": " ", "S": " ", ",": ",", "C": ",", "Q": ",", "T": "\t"}
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each number takes ``width`` characters. ``kind`` is Python's: "E" with an exponent, or "f" without."""
+
+    width: int
+    decimals: int
+    kind: str = "E"
+    delimiter: str = " "
+
+    def changed_by(self, option: Option) -> Format:
+        """The format that an option gives. It may give only the delimiter."""
+        found = _FORMAT.fullmatch(option.text)
+        if found is None:
+            raise StreamError(f"Write {option} as a delimiter and a format, such as FORMAT=,1PE13.6.", option.line)
+        delimiter = _DELIMITERS[found[1].upper()]
+        if found[2] is None:
+            return Format(self.width, self.decimals, self.kind, delimiter)
+        return Format(int(found[3]), int(found[4]), "f" if found[2].upper() == "F" else "E", delimiter)
+
+    def line(self, cells: Iterable[str]) -> str:
+        return " " + self.delimiter.join(cells).rstrip()
+
+    def labels(self, labels: Iterable[str]) -> str:
+        return self.line(label.ljust(self.width) for label in labels)
+
+    def numbers(self, values: Iterable[float]) -> list[str]:
+        return [f"{value + 0.0:{self.width}.{self.decimals}{self.kind}}".replace("NAN", "NaN") for value in values]
+
+    def rows(self, values: NDArray) -> Iterator[str]:
+        """A line for each row of a matrix."""
+        template = self.line([f"%{self.width}.{self.decimals}{self.kind}"] * values.shape[1])
+        for row in (values + 0.0).tolist():  # adding 0 takes the sign from -0
+            yield (template % tuple(row)).replace("NAN", "NaN")
+
+
+TABLE_FORMAT = Format(11, 4)
+RESULT_FORMAT = Format(12, 5)  # of .ext, .phi, .cov and .cor
