@@ -20,6 +20,7 @@ class CorrelationDerivatives(NamedTuple):
     by_row: NDArray  # (observations): half the function's derivative in the logarithm of a factor on that row
     gradient: NDArray  # in the correlation's parameters
     information: NDArray  # the expected Hessian in them
+    of_determinant: NDArray  # the gradient of log|C| alone
 
 
 class Whitening:
@@ -30,7 +31,7 @@ class Whitening:
 
     conditional_sd: NDArray
     _series: Series
-    _positions: tuple[NDArray, NDArray]  # the pairs whose correlations are the ``entries``
+    _pair_keys: NDArray  # of the pairs of residuals whose correlations are the ``entries``
 
     def __new__(cls, series: Series) -> Whitening:
         """Gives the subclass that suits the series' correlation structure."""
@@ -38,7 +39,7 @@ class Whitening:
 
     def entries(self, values: NDArray) -> NDArray:
         """The entries of C that are needed, as one vector, at these values of the correlation's parameters."""
-        return self._series.structure.between(*self._positions, values)
+        return self._series.structure.of_pairs(self._pair_keys, values)
 
     def set(self, values: NDArray) -> float:
         """Take the correlation's parameters. Give log|C|, which is NaN if they describe no correlation."""
@@ -74,7 +75,7 @@ class MarkovWhitening(Whitening):
 
     def __init__(self, series: Series) -> None:
         self._series = series
-        self._positions = series.position, series.position[series.previous]
+        self._pair_keys = series.structure.pair_keys(series.position, series.position[series.previous])
 
     def entries(self, values: NDArray) -> NDArray:
         return super().entries(values) * (self._series.previous >= 0)
@@ -110,7 +111,8 @@ class MarkovWhitening(Whitening):
         by_row = through_own_row + rho * through_previous_row - handed_back
         in_rho = 2 * (rho * (through_own_row - 1) / conditional_variance - through_previous_row)
         information_on_rho = (2 + 2 * rho**2) / conditional_variance**2
-        return CorrelationDerivatives(by_row, slopes @ in_rho, (slopes * information_on_rho) @ slopes.T)
+        information = (slopes * information_on_rho) @ slopes.T
+        return CorrelationDerivatives(by_row, slopes @ in_rho, information, slopes @ (-2 * rho / conditional_variance))
 
 
 class _EqualLengths(NamedTuple):
@@ -130,31 +132,31 @@ class _EqualLengths(NamedTuple):
         return stacked
 
 
+def _distinct(positions: NDArray) -> tuple[NDArray, NDArray]:
+    """The different sets of positions that these series have, and which of them each has."""
+    if (positions == positions[0]).all():  # as in a balanced design
+        return positions[:1], np.zeros(len(positions), np.int64)
+    distinct, pattern = np.unique(positions, axis=0, return_inverse=True)
+    return distinct, pattern.ravel()
+
+
 class DenseWhitening(Whitening):
     """Each series has a full correlation matrix. Elements that must be equal, as at one distance, share an entry."""
 
     def __init__(self, series: Series) -> None:
         self._groups: list[_EqualLengths] = []
-        n_coordinates = series.position.shape[1]
-        firsts, seconds = [series.position[:0]], [series.position[:0]]
+        self._series = series
+        self._pair_keys = np.zeros(0, np.int64)
         lengths = np.diff(series.first)
-        n_entries = 0
         for length in np.unique(lengths[lengths > 1]):
             rows = series.order[series.first[:-1][lengths == length, None] + np.arange(length)]
-            positions, pattern = np.unique(series.position[rows], axis=0, return_inverse=True)
-            first, second = np.broadcast_arrays(positions[:, :, None], positions[:, None])
-            keys = series.structure.pair_keys(first, second)
+            positions, pattern = _distinct(series.position[rows])
+            keys = series.structure.pair_keys(positions[:, :, None], positions[:, None])
             distinct_keys, entry = np.unique(keys, return_inverse=True)
-            example = np.empty(len(distinct_keys), np.int64)  # a pair for each entry
-            example[entry.ravel()] = np.arange(keys.size)
-            firsts.append(first.reshape(-1, n_coordinates)[example])
-            seconds.append(second.reshape(-1, n_coordinates)[example])
-            entries = n_entries + entry.reshape(keys.shape)
+            entries = len(self._pair_keys) + entry.reshape(keys.shape)
             identity = np.eye(length)
-            self._groups.append(_EqualLengths(rows, pattern.ravel(), entries, identity, 2 * np.tri(length) - identity))
-            n_entries += len(example)
-        self._series = series
-        self._positions = np.concatenate(firsts), np.concatenate(seconds)
+            self._groups.append(_EqualLengths(rows, pattern, entries, identity, 2 * np.tri(length) - identity))
+            self._pair_keys = np.concatenate([self._pair_keys, distinct_keys])
 
     def _factorise(self, entries: NDArray) -> None:
         self._factors = [np.linalg.cholesky(group.matrices(entries, diagonal=1)) for group in self._groups]
@@ -183,12 +185,15 @@ class DenseWhitening(Whitening):
         by_row = (in_matrix * matrix).sum(axis=1)
         gradient = np.zeros(len(slopes))
         information = np.zeros((len(slopes), len(slopes)))
+        of_determinant = np.zeros(len(slopes))
         if not len(slopes):
-            return CorrelationDerivatives(by_row, gradient, information)
+            return CorrelationDerivatives(by_row, gradient, information, of_determinant)
         for group, inverse in zip(self._groups, self._inverses, strict=True):
             # With E = inv(F) dC inv(F'): d log|C| = tr(E), and dF = F tril(E), halved on the diagonal.
-            e = (inverse @ group.matrices(slopes, diagonal=0) @ inverse.mT)[:, group.pattern].reshape(len(slopes), -1)
+            distinct_e = inverse @ group.matrices(slopes, diagonal=0) @ inverse.mT
+            e = distinct_e[:, group.pattern].reshape(len(slopes), -1)
             in_e = group.identity - group.lower_triangle * (adjoint[group.rows] @ whitened[group.rows].mT)
             gradient += e @ in_e.ravel()
             information += e @ e.T
-        return CorrelationDerivatives(by_row, gradient, information)
+            of_determinant += distinct_e.trace(axis1=2, axis2=3)[:, group.pattern].sum(axis=1)
+        return CorrelationDerivatives(by_row, gradient, information, of_determinant)

@@ -79,13 +79,16 @@ class Cor(Structure):
 
     def between(self, a: NDArray, b: NDArray, values: NDArray) -> NDArray:
         """Correlations of different residuals at positions ``a`` and ``b`` (coordinates on the last axis)."""
-        distances = self.distance(a - b)
-        inputs = dict(zip(self._inputs, [distances, *values], strict=True))
-        return np.broadcast_to(evaluate(self._expression, inputs.__getitem__), distances.shape)
+        return self.of_pairs(self.pair_keys(a, b), values)
 
     def pair_keys(self, a: NDArray, b: NDArray) -> NDArray:
         """A number for each pair of positions. Pairs with the same number have the same correlation."""
         return self.distance(a - b)
+
+    def of_pairs(self, keys: NDArray, values: NDArray) -> NDArray:
+        """The correlations of the pairs with these ``pair_keys``, given the parameters' natural values."""
+        inputs = dict(zip(self._inputs, [keys, *values], strict=True))
+        return np.full(keys.shape, evaluate(self._expression, inputs.__getitem__))
 
     @cached_property
     def _inputs(self) -> list[Expr]:
@@ -154,16 +157,15 @@ class CorSymm(Cor):
         pairs = zip(*np.triu_indices(last, 1), strict=True)
         return {f"rho[{i + 1}, {j + 1}]": (ATANH, 0.0) for i, j in pairs}
 
-    def between(self, a: NDArray, b: NDArray, values: NDArray) -> NDArray:
-        size = round(0.5 + np.sqrt(0.25 + 2 * len(values)))  # there are size (size - 1) / 2 values
-        upper = np.zeros((size, size))
-        upper[np.triu_indices(size, 1)] = values
-        rows = a[..., 0].astype(int) - 1
-        columns = b[..., 0].astype(int) - 1
-        return (upper + upper.T)[rows, columns]
-
     def pair_keys(self, a: NDArray, b: NDArray) -> NDArray:
-        return a[..., 0] * (self.max_positions + 1) + b[..., 0]
+        """Each pair's place in a square table of all the positions that there can be."""
+        return (a[..., 0].astype(int) - 1) * self.max_positions + b[..., 0].astype(int) - 1
+
+    def of_pairs(self, keys: NDArray, values: NDArray) -> NDArray:
+        size = round(0.5 + np.sqrt(0.25 + 2 * len(values)))  # there are size (size - 1) / 2 values
+        upper = np.zeros((self.max_positions, self.max_positions))
+        upper[:size, :size][~np.tri(size, dtype=bool)] = values
+        return (upper + upper.T).take(keys)
 
 
 def _is_stationary(phi: NDArray) -> bool:
@@ -225,9 +227,9 @@ class CorARMA(Cor):
             found["phi1"] = (IDENTITY, START_CORRELATION)
         return found
 
-    def between(self, a: NDArray, b: NDArray, values: NDArray) -> NDArray:
+    def of_pairs(self, keys: NDArray, values: NDArray) -> NDArray:
         """NaN unless the process is stationary and invertible, so that a search steps back."""
-        lags = self.distance(a - b).astype(int)
+        lags = keys.astype(int)
         phi = values[: self.p]
         theta = values[self.p :]
         if not (_is_stationary(phi) and _is_stationary(-theta)):

@@ -203,7 +203,11 @@ def solve_normal_equations(equations: NormalEquations, unused: int) -> int:
         for i in range(j + 1, p):
             factor[i, j] /= factor[j, j]
     equations.log_determinant[0] = log_determinant
-    invert(factor, p, equations.covariance)
+    clear(equations.covariance)
+    for j in range(p):
+        equations.covariance[j, j] = 1.0
+    _solve_forwards(factor, p, equations.covariance)  # by whole rows, which is quicker than ``invert`` for a large p
+    _solve_backwards(factor, p, equations.covariance)
     transform(equations.covariance, reduced[p], p, equations.solution)
     return 0
 

@@ -166,11 +166,11 @@ class LinearMixed:
         self._log_variance_slopes = variance_slopes / self._row_variances[:, None]  # (n, residual parameters)
         if not self._whitening:
             return np.einsum("j,jk->k", 1 - blocks.leverage - blocks.residuals**2, self._log_variance_slopes)
-        in_log_weight, in_correlation, self._correlation_information = self._whitening.differentiate(
+        self._in_correlation = found = self._whitening.differentiate(
             self._weighted_matrix, blocks.matrix, blocks.adjoint, self._correlation_slopes(self._whitening)
         )
-        gradient = np.einsum("j,jk->k", 1 - in_log_weight, self._log_variance_slopes)
-        gradient[self._correlation_places] = in_correlation
+        gradient = np.einsum("j,jk->k", 1 - found.by_row, self._log_variance_slopes)
+        gradient[self._correlation_places] = found.gradient
         return gradient
 
     def _correlation_slopes(self, whitening: Whitening) -> NDArray:
@@ -197,7 +197,12 @@ class LinearMixed:
         slopes = self._log_variance_slopes
         of_residuals = np.einsum("j,jk,jl->kl", 1 - blocks.leverage, slopes, slopes)
         if self._whitening:
-            of_residuals[np.ix_(self._correlation_places, self._correlation_places)] = self._correlation_information
+            places = self._correlation_places
+            # With C the correlation, a factor on all the variances has the term tr(inv(C) dC) = d log|C|.
+            mean_slopes = (1 - blocks.leverage) @ slopes / len(slopes)
+            of_residuals[places] = np.outer(self._in_correlation.of_determinant, mean_slopes)
+            of_residuals[:, places] = of_residuals[places].T
+            of_residuals[np.ix_(places, places)] = self._in_correlation.information
         omega_gradient = self.least_squares.omega_gradient
         of_root = covariance_information(blocks.precisions, omega_gradient, blocks.root, self._root_slopes, signed)
         return joined(of_residuals, of_root)
