@@ -17,6 +17,8 @@ from pynlmeode.model.language.self_start import SelfStart
 from pynlmeode.problem.problem import Problem
 
 MAX_POINTS = 500  # observations that a grid is tried on
+RIDGE = 1e-12  # on the normal equations, relative to their diagonal: a candidate's columns may be all but collinear
+TINY = 1e-300  # and may be zero
 
 Grid = Iterable[tuple[float, ...]]
 
@@ -152,14 +154,16 @@ def _best_of_grid(name: str, x: list[NDArray], y: NDArray, size: int) -> NDArray
         """(candidates, observations)"""
         arguments = [*x, *values.T[:, :, None]]
         found = evaluate(curve, lambda leaf: arguments[leaf.value[1]])
-        return np.nan_to_num(found, posinf=0, neginf=0)
+        return np.where(np.isfinite(found), found, 0.0)
 
     # A linear parameter's column is the curve with that parameter at 1 and the other linear ones at 0.
     columns = [predictions(candidates + np.eye(size)[k]) for k in linear] or [predictions(candidates)]
     design = np.stack(columns, axis=2)
-    coefficients = np.linalg.pinv(design) @ y
+    gram = design.mT @ design
+    ridge = np.eye(len(columns)) * (RIDGE * gram + TINY)
+    coefficients = np.linalg.solve(gram + ridge, (y @ design)[:, :, None])[:, :, 0]
     fitted = (design @ coefficients[:, :, None])[:, :, 0]
-    best = np.argmin(np.sum((fitted - y) ** 2, axis=1))
+    best = np.argmin(np.fmin(np.sum((fitted - y) ** 2, axis=1), np.inf))  # a NaN counts as infinite
     values = candidates[best]
     if linear:
         values[list(linear)] = coefficients[best]
