@@ -35,6 +35,8 @@ INFORMATIVE_LOSS = 10.0
 # Powell's damping: an update takes the curvature along the step as at least this share of B's. If it is skipped
 # instead, a fit with a singular covariance can take a third more evaluations.
 LEAST_SEEN_CURVATURE = 0.2
+# After a long step the objective may be found less precisely, to within this share of what the step promised.
+ERROR_AFTER_STEP = 3e-3
 
 # Along a flat valley a parameter can run off towards zero or infinity for next to no gain, until the equations are too
 # stiff to solve. It goes no further once it is this far from its start, in x, and a long step in it gains this little.
@@ -153,6 +155,7 @@ class TrustRegion:
         self._coordinates = coordinates
         self._scoring_gain = scoring_gain
         self._noise = noise
+        self._error = 0.0  # of ``value``, beyond the noise
         self._x_limits = coordinates.x(coordinates.limits) if coordinates.bounded else None
         self._x = self._first_x = coordinates.x(theta)
         self._slope = coordinates.slope(theta)  # d theta / dx
@@ -198,7 +201,7 @@ class TrustRegion:
         gained = self.value - value
         if not math.isfinite(value + x_gradient.sum()):
             gained = -math.inf
-        elif max(abs(gained), promised) < self._noise:
+        elif max(abs(gained), promised) < self._noise + self._error:
             gained = -0.5 * step @ (self.x_gradient + x_gradient)  # the trapezoidal rule along the step
         ratio = gained / promised
 
@@ -208,6 +211,7 @@ class TrustRegion:
             self._slope = slope
             self.theta = theta
             self.revalue((value, gradient))
+            self._error = ERROR_AFTER_STEP * min(gained, promised)
             if gained < RUNAWAY_GAIN:
                 self._stop_runaways(step)
 

@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.design import Directions, with_copies
+from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.solver import FAILURES, Solver
-from pynlmeode.backend.system import System
+from pynlmeode.backend.system import System, compiled
 from pynlmeode.backend.threads import SubjectPool
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored
@@ -31,6 +32,7 @@ from pynlmeode.model.transforms import IDENTITY
 from pynlmeode.problem.problem import Problem
 
 PREDICTION_RTOL = 1e-9
+ROUGH_RTOL = 3e-4
 
 # Copies of the subjects are solved together until there are so many, which fills the lanes and spreads Python's
 # overhead; or until their jets hold so many numbers, which keeps them in the CPU's cache.
@@ -70,6 +72,7 @@ class Evaluator:
     With ``copies``, the subjects are there that many times, each copy with a theta and etas of its own. The copies
     share the problem's records, and follow one another along the first axis of ``theta``, ``eta`` and ``jets``.
     A ``lender`` is another evaluator of the problem, never at work at the same time, whose solutions may be reused.
+    With ``eta_only``, there are first derivatives along the random directions, and no others.
     """
 
     def __init__(
@@ -80,17 +83,22 @@ class Evaluator:
         variance: bool = True,
         copies: int | None = None,
         lender: Evaluator | None = None,
+        eta_only: bool = False,
     ) -> None:
         if numerics.solver not in ("auto", "explicit", "implicit"):
             raise ModelError(f'solver must be "auto", "explicit" or "implicit", not {numerics.solver!r}.')
         if not 1e-13 <= numerics.rtol <= 1e-2:
             raise ModelError(f"rtol must lie between 1e-13 and 1e-2, not {numerics.rtol!r}.")
         self.problem = problem
+        self.order = order
         self.numerics = numerics
         self.copies = copies or 1
         self.design = with_copies(problem.design, self.copies)
         self.basis = problem.basis(order)
         self.system, self.records = problem.compile(order, numerics.solver)
+        if eta_only:
+            self.basis = Basis(self.design.n_random)
+            self.system = compiled(problem.dynamics, self.basis, numerics.solver)
         self._has_variance = variance
 
         n_parameters = problem.parameters.size
@@ -174,12 +182,18 @@ class Evaluator:
         return not tables.states or bool(tables.linear and self.records.repeats.max(initial=0) <= FEWEST_CYCLES)
 
     @property
-    def is_costly(self) -> bool:
-        """Whether solving takes long enough that it pays to set up a cheaper way."""
+    def cost(self) -> int:
+        """A rough measure of one solution's work, to compare with COSTLY."""
         tables = self.system.tables
         if not tables.states or self._kept_states is not None:
-            return False
-        return len(self.records.time) * self.system.size * (1 if tables.linear else INTEGRATOR_COST) >= COSTLY
+            return 0
+        return len(self.records.time) * self.system.size * (1 if tables.linear else INTEGRATOR_COST)
+
+    @cached_property
+    def rough(self) -> Evaluator:
+        """An evaluator that is only good enough to lead towards the modes."""
+        numerics = self.numerics._replace(rtol=max(self.numerics.rtol, ROUGH_RTOL))
+        return Evaluator(self.problem, self.order, numerics, variance=False, eta_only=True)
 
     @property
     def moving(self) -> list[int]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.linearised import Determinants, conditioning, log_determinants
 from pynlmeode.likelihood.marginal import MarginalLikelihood
@@ -42,7 +42,7 @@ class FirstOrder(MarginalLikelihood):
         self._determinants_by_worker: dict[int, Determinants] = {}
 
     def _fill(self, start: NDArray | None) -> bool:
-        found = self._modes.find(start, then=self._differentiate)
+        found = self._find_modes(start, then=self._differentiate)
         self.values[:] = self._modes.state.value + self._log_determinant + self._scoring.last_step_gain
         return found
 
@@ -76,7 +76,7 @@ class FirstOrder(MarginalLikelihood):
             return
         n_solutions = 1 + len(evaluator.moving)
         if evaluator.is_exact:
-            is_cheaper = evaluator.is_costly and n_solutions < len(theta)
+            is_cheaper = evaluator.cost >= COSTLY and n_solutions < len(theta)
         else:
             is_cheaper = n_solutions < 2 * len(theta)
         n_slopes = len(evaluator.jets) * len(evaluator.moving) * len(evaluator.system.tables.targets)

@@ -33,6 +33,7 @@ class JointDensity:
     """
 
     expansion = Expansion.NOTHING
+    gauss_newton = False
 
     def __init__(self, evaluator: Evaluator, variance_informs: bool = True) -> None:
         """Unless ``variance_informs``, the information on eta leaves out the residual variance's derivatives."""
@@ -59,6 +60,7 @@ class JointDensity:
             inert=frozenset(() if problem.noise else problem.layout.residual_directions),
             expansion=self.expansion,
             variance_informs=variance_informs,
+            gauss_newton=self.gauss_newton,
         )
         self._sources = {"jets": evaluator.flat_jets, "directions": evaluator.directions}
 
@@ -174,6 +176,19 @@ class JointDensity:
         direction = self.design.eta_direction
         in_eta = self.by_subject(by_run[:, direction][:, :, direction] * z[:, :, None] * z[:, None, :])
         return np.eye(self.n_effects) + self.omega.transposed @ in_eta @ self.omega.root
+
+
+class RoughDensity(JointDensity):
+    """Another density, solved loosely and with first derivatives in eta alone. Its Hessian is Gauss-Newton's.
+
+    It costs a small part of the other, and has nearly the same modes.
+    """
+
+    gauss_newton = True
+
+    def __init__(self, density: JointDensity) -> None:
+        super().__init__(density.evaluator.rough)
+        self.omega = density.omega
 
 
 class ExpandedDensity(JointDensity):

@@ -138,7 +138,7 @@ class Laplace(MarginalLikelihood):
 
     def _fill(self, start: NDArray | None) -> bool:
         curvature = self._curvature
-        if not self._modes.find(start):
+        if not self._find_modes(start):
             return False
         n_flat = find_axes(curvature, False)
         if n_flat:

@@ -19,7 +19,7 @@ from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forwar
 from pynlmeode.likelihood.information import covariance_information, joined, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.linearised import MarginalInformation, conditioning, marginal_information
-from pynlmeode.likelihood.modes import Modes
+from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
@@ -63,6 +63,7 @@ class MarginalLikelihood:
         self.values = np.zeros(self.n_subjects)
         self.scores = np.zeros((self.n_subjects, len(density.theta)))
         self._scoring_by_worker: dict[int, Scoring] = {}
+        self._accepted: tuple[NDArray, NDArray] | None = None  # the best theta so far, and the gradient there
 
     # For the estimator
 
@@ -94,6 +95,7 @@ class MarginalLikelihood:
     def accept(self) -> None:
         """The point last evaluated is the best so far, and later searches for modes start from it."""
         self._modes.remember()
+        self._accepted = self.theta.copy(), self.scores.sum(axis=0)
 
     def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
         """Search for the modes from other starts. Give the best u, and the subjects for which that is new.
@@ -179,6 +181,14 @@ class MarginalLikelihood:
     def _fill(self, start: NDArray | None) -> bool:
         """Find the modes, and fill ``values`` and ``scores``. Say whether that worked."""
         raise NotImplementedError
+
+    def _find_modes(self, start: NDArray | None, then: Job | None = None) -> bool:
+        """``Modes.find``, as precisely as the step from the best point calls for."""
+        gain = 0.0
+        if self._accepted:
+            theta, gradient = self._accepted
+            gain = 0.5 * gradient @ (theta - self.theta)  # as it is for Newton's step
+        return self._modes.find(start, then, gain=gain)
 
     def _covariances_of_u(self) -> NDArray:
         """inv(H) for each subject."""

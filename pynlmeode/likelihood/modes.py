@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.joint_density import JointDensity
+from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
+from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
 from pynlmeode.likelihood.newton import FAILED, KNOWN, STARTING, ModeSearch, SearchState, newton
 from pynlmeode.likelihood.subject import RunSums, subject_derivatives
+from pynlmeode.likelihood.terms import Expansion
 from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
 
 Job = Callable[[int, NDArray], None]  # takes a thread's number and some subjects
@@ -21,6 +22,15 @@ AXIS_END = 2.0  # how far a thorough search starts along each effect, both ways
 MAX_AXES = 20  # the effects that it does so for
 KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
 BETTER = 1e-3  # a mode is new if its l is this much lower
+
+# Where solving is costly, a search on the rough density goes first.
+GUIDE_TOLERANCE = 1e-2
+GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
+FAR = 1e-2  # after a change in theta that gains less than this for each subject, the predicted modes need no guide
+
+# A long step in theta needs no precise modes. Each search may leave this share of the step's gain for one subject.
+SHARE_OF_GAIN = 1e-2
+LOOSEST = 1e-2
 
 
 def scan(evaluator: Evaluator, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
@@ -67,6 +77,9 @@ class Modes:
         self._earlier_theta: NDArray | None = None
         self._theta_change = np.zeros(len(density.theta))
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
+        can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
+        is_worth_guiding = density.evaluator.cost >= COSTLY and density.evaluator.copies == 1
+        self._guide = Modes(RoughDensity(density), GUIDE_TOLERANCE) if can_be_guided and is_worth_guiding else None
 
     def _memory(self, worker: int) -> tuple[ModeSearch, WarmStart]:
         if worker not in self._by_worker:
@@ -112,44 +125,92 @@ class Modes:
         """The modes of eta = L u."""
         return self.u @ self.density.omega.transposed
 
-    def find(self, start: NDArray | None = None, then: Job | None = None, known: NDArray | None = None) -> bool:
+    def find(
+        self,
+        start: NDArray | None = None,
+        then: Job | None = None,
+        known: NDArray | None = None,
+        to_beat: NDArray | None = None,
+        gain: float = 0.0,
+    ) -> bool:
         """Search for the modes, and say whether every subject's density could be computed.
 
         The search begins at ``start``, or else where the last ``remember`` predicts, or else at u = 0. ``then`` runs on
-        each chunk of subjects while its jets are still in the CPU's cache. A subject that is heading for its ``known``
-        mode is dropped.
+        each chunk of subjects while its jets are still in the CPU's cache. ``gain`` is how far the objective is
+        expected to have fallen since ``remember``.
+
+        A subject is dropped, as KNOWN, if it is heading for its ``known`` mode, or clearly for an l above ``to_beat``.
         """
         density = self.density
+        is_warm = start is None and self._earlier_theta is not None
+        gain_per_subject = gain / density.n_subjects if is_warm else 0.0
+        tolerance = max(self._tolerance, min(SHARE_OF_GAIN * gain_per_subject, LOOSEST))
+        is_far = gain_per_subject > FAR if is_warm else start is None
+        guide = self._guide if known is not None or (is_far and not density.evaluator.kinked) else None
+        self._begin(0.0 if start is None else start, guide)
+        if is_warm:
+            self._theta_change[:] = density.theta - self._earlier_theta
+
+        def job(worker: int, subjects: NDArray) -> None:
+            if is_warm:
+                _, warm_start = self._memory(worker)
+                warm_start.subjects[: len(subjects)] = subjects
+                predict_modes(warm_start, len(subjects))
+            if guide:
+                self._search(worker, self._follow(guide, worker, subjects, known, to_beat), tolerance, known)
+            else:
+                self._search(worker, subjects, tolerance, known)
+            if then:
+                then(worker, subjects)
+
+        density.pool.run(job)
+        return bool((self.state.phase != FAILED).all())
+
+    def _begin(self, start: NDArray | float, guide: Modes | None = None) -> None:
+        """Make every subject ready for a search from this u, and the guide's too."""
         state = self.state
         state.phase[:] = STARTING
         state.evaluations[:] = 0
         state.step[:] = 0.0
         state.length[:] = 0.0
         state.value_at_kink[:] = np.inf
-        is_warm = start is None and self._earlier_theta is not None
-        if is_warm:
-            assert self._earlier_theta is not None
-            self._theta_change[:] = density.theta - self._earlier_theta
-        else:
-            state.trial[:] = 0.0 if start is None else start
-            density.eta[:] = state.trial @ density.omega.transposed
+        state.trial[:] = start
+        np.matmul(state.trial, self.density.omega.transposed, out=state.eta)
+        if guide:
+            guide.density.theta[:] = self.density.theta
+            guide._begin(start)
 
-        def job(worker: int, subjects: NDArray) -> None:
-            search, warm_start = self._memory(worker)
-            if known is not None:
-                search = search.replace(known_modes=known)
-            count = len(subjects)
-            search.subjects[:count] = subjects
-            if is_warm:
-                predict_modes(warm_start, count)
-            while count:
-                density.evaluate_some(worker, search.subjects[:count])
-                count = newton(search, count)
-            if then:
-                then(worker, subjects)
+    def _search(self, worker: int, subjects: NDArray, tolerance: float, known: NDArray | None) -> None:
+        """Search from these subjects' trial points. One that is heading for its ``known`` mode is dropped."""
+        search, _ = self._memory(worker)
+        if known is not None:
+            search = search.replace(known_modes=known)
+        if tolerance != search.tolerance:
+            search.tolerance = tolerance
+        count = len(subjects)
+        search.subjects[:count] = subjects
+        while count:
+            self.density.evaluate_some(worker, search.subjects[:count])
+            count = newton(search, count)
 
-        density.pool.run(job)
-        return bool((state.phase != FAILED).all())
+    def _follow(
+        self, guide: Modes, worker: int, subjects: NDArray, known: NDArray | None, to_beat: NDArray | None
+    ) -> NDArray:
+        """Move these subjects' trial points to where the guide's search ends, unless it fails. Give those left."""
+        state = self.state
+        rough = guide.state
+        rough.trial[subjects] = state.trial[subjects]
+        rough.eta[subjects] = state.eta[subjects]
+        guide._search(worker, subjects, GUIDE_TOLERANCE, known)
+
+        led = subjects[rough.phase[subjects] != FAILED]
+        state.trial[led] = rough.u[led] + rough.step[led]
+        state.eta[led] = np.einsum("sk,rk->sr", state.trial[led], self.density.omega.root)
+        is_dropped = rough.phase[led] == KNOWN
+        if to_beat is not None:
+            is_dropped |= rough.value[led] > to_beat[led] + GUIDE_ERROR
+        state.phase[led[is_dropped]] = KNOWN
+        return subjects[state.phase[subjects] != KNOWN]
 
     def remember(self) -> None:
         """Keep the derivatives at the present modes, from which later searches predict their starts."""
@@ -169,7 +230,7 @@ class Modes:
         before = self.state.value.copy()
         lowest = before.copy()
         for start in self._other_starts(best, thorough):
-            self.find(start, known=best)
+            self.find(start, known=best, to_beat=lowest)
             improved = (self.state.phase != KNOWN) & (self.state.value < lowest - BETTER)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]

@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.native.jit import Kernel
-from pynlmeode.backend.native.structs import Floats2, Floats3, Ints, Struct
-
-MISSING = -1
+from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 
 
 class Extrapolation(Struct):
@@ -30,39 +28,43 @@ class Extrapolation(Struct):
     moving: Ints  # the directions on which the jets depend
     columns: Ints  # those of ``jets`` that the solver fills
     values: Floats2  # (outputs, columns): at the origin
-    slopes: Floats3  # (outputs, moving directions, columns)
+    slopes: Floats3  # (moving directions, outputs, columns)
     jets: Floats2  # the result
+    sums: Floats  # (columns): of one output
 
 
 @Kernel
 def extrapolate(w: Extrapolation, count: int) -> int:
     """Fill the jets of the first ``count`` of ``runs``."""
+    sums = w.sums
     for i in range(count):
         run = w.runs[i]
         for output in range(w.first_output[run], w.first_output[run + 1]):
-            jet = w.jets[output]
-            for c in range(len(w.columns)):
-                jet[w.columns[c]] = w.values[output, c]
+            for c in range(len(sums)):
+                sums[c] = 0.0
             for k in range(len(w.moving)):
                 change = w.directions[run, w.moving[k]] - w.origin[run, w.moving[k]]
                 if change != 0.0:
-                    slopes = w.slopes[output, k]
-                    for c in range(len(w.columns)):
-                        jet[w.columns[c]] += change * slopes[c]
+                    slopes = w.slopes[k, output]
+                    for c in range(len(sums)):
+                        sums[c] += change * slopes[c]
+            for c in range(len(sums)):
+                w.jets[output, w.columns[c]] = w.values[output, c] + sums[c]
     return 0
 
 
 @lru_cache(maxsize=256)
-def _slope_columns(basis: Basis, columns: tuple[int, ...], direction: int) -> NDArray:
-    """For each of these columns of the flat jets, the one that holds its derivative along the direction, or MISSING."""
+def _exact_slopes(basis: Basis, columns: tuple[int, ...], direction: int) -> NDArray:
+    """Pairs of positions in ``columns``, of which the second holds the first's derivative along the direction."""
     width = len(basis.keys)
-    found = np.full(len(columns), MISSING)
+    position = {column: c for c, column in enumerate(columns)}
+    pairs = []
     for c, column in enumerate(columns):
         quantity, component = divmod(column, width)
         key = tuple(sorted((*basis.keys[component], direction)))
-        if key in basis.index:
-            found[c] = quantity * width + basis.index[key]
-    return found
+        if key in basis.index and quantity * width + basis.index[key] in position:
+            pairs.append((c, position[quantity * width + basis.index[key]]))
+    return np.array(pairs, np.int64).reshape(-1, 2)
 
 
 class TaylorJets:
@@ -84,19 +86,18 @@ class TaylorJets:
         solve_moved: Callable[[int, NDArray], None],
     ) -> None:
         origin = directions.copy()
-        values = jets[:, columns]
-        slopes = np.empty((len(jets), len(moving), len(columns)))
-        exact = [_slope_columns(basis, tuple(columns.tolist()), d) for d in moving]
-        for k, sources in enumerate(exact):
-            slopes[:, k] = jets[:, sources]
-
+        values = jets.take(columns, axis=1)
+        slopes = np.empty((len(moving), *values.shape))
         # Runs step to alternate sides, so that the errors of one-sided differences cancel in the sum over subjects.
         sides = 1.0 - 2.0 * (np.arange(len(directions)) % 2)
         side_of_output = np.repeat(sides, np.diff(first_output))[:, None]
-        for k, d in enumerate(moving):
+        for d, along in zip(moving, slopes, strict=True):
             solve_moved(d, steps[d] * sides)
-            unknown = exact[k] == MISSING
-            slopes[:, k, unknown] = (jets[:, columns[unknown]] - values[:, unknown]) * (side_of_output / steps[d])
+            jets.take(columns, axis=1, out=along, mode="clip")  # any other mode goes through a copy
+            along -= values
+            along *= side_of_output / steps[d]
+            known, source = _exact_slopes(basis, tuple(columns.tolist()), d).T
+            along[:, known] = values[:, source]
 
         self._shared = Extrapolation(
             first_output=first_output,
@@ -111,4 +112,4 @@ class TaylorJets:
 
     def fill(self, runs: NDArray) -> None:
         """Bring these runs' jets up to date with their directions."""
-        extrapolate(self._shared.replace(runs=runs), len(runs))
+        extrapolate(self._shared.replace(runs=runs, sums=np.empty(len(self._shared.columns))), len(runs))

@@ -59,6 +59,7 @@ class Terms:
     inert: frozenset[int]  # the directions on which no prediction depends
     expansion: Expansion = Expansion.NOTHING
     variance_informs: bool = True  # whether the information on eta counts the variance's derivatives
+    gauss_newton: bool = False  # whether the Hessian is made from first derivatives alone, in all the directions
 
     @property
     def _n_doubled(self) -> int:
@@ -67,7 +68,8 @@ class Terms:
     @property
     def basis(self) -> Basis:
         """The derivatives that the deviance has."""
-        return Basis(self.solver_basis.directions + self._n_doubled, self.solver_basis.random)
+        directions = self.solver_basis.directions
+        return Basis(directions + self._n_doubled, directions if self.gauss_newton else self.solver_basis.random)
 
     # The inputs, and their derivatives along the directions
 
@@ -96,7 +98,7 @@ class Terms:
         def solved(key: Key) -> Expr:
             """The column that has this derivative. Both copies of a random direction are one to the solver."""
             solver_key = tuple(sorted(d - doubled if d >= doubled else d for d in key))
-            if not self.inert.isdisjoint(solver_key):
+            if not self.inert.isdisjoint(solver_key) or (self.gauss_newton and len(key) == 2):
                 return ZERO
             return source.column(output * len(solver_basis.keys) + solver_basis.index[solver_key])
 

@@ -22,7 +22,7 @@ from pynlmeode.estimators.rivals.proposals import Proposals, Rival
 from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, rough_search
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
-from pynlmeode.likelihood.evaluator import Evaluator, Numerics
+from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
@@ -36,6 +36,8 @@ UNCONVERGED_ALLOWANCE = 3.0  # times as much, while there is no converged fit to
 # A rough search is given up when it would not get there with so many times what its steps now gain.
 CLOSE_OPTIMISM = 2.5  # next to an optimum, the quadratic model is nearly right
 FAR_OPTIMISM = 20.0  # far from one, a search may crawl for a while
+
+VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
 
@@ -71,7 +73,10 @@ class Search:
         self.meter = WorkMeter(problem)
         numerics = Numerics(settings.rtol, settings.solver, threads, self.meter)
         self.evaluator = Evaluator(problem, settings.estimator.derivative_order, numerics)
-        self._without_noise = Evaluator(problem.twin("ignore"), 1, numerics) if problem.noise else self.evaluator
+        self.first_order = self.evaluator  # for work that needs no second derivatives
+        if self.evaluator.order > 1 and self.evaluator.cost >= VERY_COSTLY:
+            self.first_order = Evaluator(problem, 1, numerics)
+        self._without_noise = Evaluator(problem.twin("ignore"), 1, numerics) if problem.noise else self.first_order
         self.outcomes: list[Outcome] = []
         self._seen: list[OtherOptimum] = []  # where rough searches settled
         self._tried: list[NDArray] = []
