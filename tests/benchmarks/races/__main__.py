@@ -4,6 +4,7 @@ from r_compat.compare.running import main, restart_on_one_thread
 from tests.benchmarks.races import (
     against_glmm,
     against_jags,
+    against_nextstat,
     against_nlme,
     against_nlmixr2,
     against_pynlme,
@@ -13,6 +14,7 @@ from tests.benchmarks.races import (
 GROUPS = [
     *against_nlme.GROUPS,
     *against_pynlme.GROUPS,
+    *against_nextstat.GROUPS,
     against_rxode2.SIMULATE,
     *against_jags.GROUPS,
     against_nlmixr2.STARTUP,

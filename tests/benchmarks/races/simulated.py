@@ -93,3 +93,22 @@ def oral(subjects: int) -> Study:
     design = _design(subjects, [{"AMT": 320}], _TIMES).query("EVID == 0")[["ID", "TIME", "DV"]].assign(DOSE=320.0)
     formula = "DV ~ DOSE * ka / (v * ka - cl) * (exp(-cl / v * TIME) - exp(-ka * TIME))"
     return _study(design, {"ka": 1.5, "cl": 2.8, "v": 32}, ("ka", "cl", "v"), 0.5, formula=formula)
+
+
+def oral_doses(subjects: int) -> Study:
+    """One oral dose, as an event."""
+    design = _design(subjects, [{"AMT": 320}], _TIMES)
+    truth = {"ka": 1.5, "cl": 2.8, "v": 32}
+    return _study(design, truth, tuple(truth), 0.15, equations=_ORAL + "cl * cp", error="proportional")
+
+
+def bolus(subjects: int) -> Study:
+    """One bolus into the first of two compartments."""
+    equations = """
+        cp = central / v
+        d/dt(central) = -cl * cp - q * (cp - peripheral / vp)
+        d/dt(peripheral) = q * (cp - peripheral / vp)
+    """
+    design = _design(subjects, [{"AMT": 320}], _TIMES)
+    truth = {"cl": 4, "v": 20, "q": 8, "vp": 50}
+    return _study(design, truth, tuple(truth), 0.15, equations=equations, error="proportional")
