@@ -1,5 +1,8 @@
 """Nonlinear mixed-effects models with ODEs: Lindstrom-Bates and FOCE on one compiled backend."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from pynlmeode import plot
 from pynlmeode.data import check, datasets, read
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
@@ -48,6 +51,19 @@ from pynlmeode.studies import (
 from pynlmeode.studies.loading import load
 from pynlmeode.version import __version__
 
+if TYPE_CHECKING:
+    from pynlmeode.studies import search
+    from pynlmeode.studies.case_deletion import influence
+    from pynlmeode.studies.importance_resampling import ImportanceResampling, sir
+
+# Names that are imported on first use. Each is a module, or an attribute of one.
+_ON_FIRST_USE = {
+    "ImportanceResampling": "pynlmeode.studies.importance_resampling",
+    "influence": "pynlmeode.studies.case_deletion",
+    "search": "pynlmeode.studies.search",
+    "sir": "pynlmeode.studies.importance_resampling",
+}
+
 __all__ = [
     "ConvergenceWarning",
     "CorAR1",
@@ -65,6 +81,7 @@ __all__ = [
     "Fit",
     "Gamma",
     "HalfNormal",
+    "ImportanceResampling",
     "InverseWishart",
     "Model",
     "ModelError",
@@ -97,6 +114,7 @@ __all__ = [
     "gls",
     "gnls",
     "importance_likelihood",
+    "influence",
     "library",
     "lme",
     "load",
@@ -113,10 +131,25 @@ __all__ = [
     "refit",
     "regimen",
     "sample",
+    "search",
     "self_start",
     "sequential",
     "simulate",
+    "sir",
     "vpc",
 ]
 
 accept_whole_doubles(globals(), passed_on_to=[fit, sample])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = import_module(_ON_FIRST_USE[name])
+    globals()[name] = module if module.__name__.endswith(f".{name}") else getattr(module, name)
+    accept_whole_doubles(globals(), passed_on_to=[fit, sample], only=[name])
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

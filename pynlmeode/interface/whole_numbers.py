@@ -46,15 +46,18 @@ def _accepting(function: Callable[..., Any], more_names: Iterable[str]) -> Calla
     return accepting
 
 
-def accept_whole_doubles(namespace: dict[str, Any], passed_on_to: Iterable[Callable[..., Any]]) -> None:
+def accept_whole_doubles(
+    namespace: dict[str, Any], passed_on_to: Iterable[Callable[..., Any]], only: Iterable[str] = ()
+) -> None:
     """Do so for the functions in a module's ``__all__``, the methods of its classes, and likewise for its modules.
 
-    ``passed_on_to`` are the functions whose arguments others take as ``**keywords``.
+    ``passed_on_to`` are the functions whose arguments others take as ``**keywords``. A name that has yet to be
+    imported is passed over, to be given later in ``only``.
     """
     passed_on_to = list(passed_on_to)
     more_names = {name for function in passed_on_to for name in _integer_arguments(function)}
-    for name in namespace.get("__all__", ()):
-        found = namespace[name]
+    for name in only or namespace.get("__all__", ()):
+        found = namespace.get(name)
         if inspect.ismodule(found):
             accept_whole_doubles(vars(found), passed_on_to)
         elif inspect.isclass(found):

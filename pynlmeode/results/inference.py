@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.transforms import FOLDED, Kind
+from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
+from pynlmeode.results.interval_scale import IntervalScale
 
 ROUNDING = 1e-10  # slopes that differ by less than this share of the largest are equal
 
@@ -41,22 +42,14 @@ def p_value(statistic: NDArray, numerator: NDArray | float, denominator: NDArray
 def intervals(parameters: Parameters, values: NDArray, margins: NDArray, variance_factors: Sequence[float]) -> NDArray:
     """Lower and upper limits on the natural scale, (2, parameters), from ``values`` and the ``margins`` round them.
 
-    Each interval is symmetric on the scale where its estimate is nearest to normal. Given ``variance_factors``, that
-    of a random effect's SD is centred on SD sqrt(factor), which undoes the downward bias of maximum likelihood.
+    Each interval is symmetric on the scale where its estimate is nearest to normal.
     """
-    centres = values.copy()
-    margins = margins.copy()
-    limits = np.empty((2, len(values)))
+    scale = IntervalScale(parameters)
+    centres = scale.forward(values)
     with np.errstate(all="ignore"):
-        for k, entry in enumerate(parameters.table):
-            on_that_scale = entry.kind is Kind.FIXED and parameters.fixed[k].transform is not FOLDED
-            if not on_that_scale:
-                centres[k] = entry.scale.forward(values[k])
-                margins[k] /= entry.scale.slope(centres[k])
-            if entry.kind is Kind.SD and variance_factors:
-                centres[k] += 0.5 * np.log(variance_factors[k])
-            limits[:, k] = entry.scale.inverse(centres[k] - margins[k]), entry.scale.inverse(centres[k] + margins[k])
-    return limits
+        half_widths = margins / scale.slopes(centres)
+        centres += scale.bias(variance_factors)
+        return np.array([parameters.natural(scale.inverse(centres + side * half_widths)) for side in (-1, 1)])
 
 
 def sd_interval(sd: float, df: int, level: float) -> NDArray:

@@ -24,6 +24,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.results import inference
 from pynlmeode.results.as_priors import as_priors
 from pynlmeode.results.convergence import Status, history_table
+from pynlmeode.results.derived import Covariates, Quantities, Uncertainty, derived
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.residuals import Residuals
 
@@ -291,6 +292,53 @@ class ParameterEstimates:
             return found
         n_fixed = len(parameters.fixed)
         return found.iloc[n_fixed:] if which == "var-cov" else found.iloc[:n_fixed]
+
+    def derived(
+        self,
+        quantities: Quantities,
+        at: Covariates = None,
+        *,
+        relative_to: Covariates = None,
+        level: float = 0.95,
+        uncertainty: Any = None,
+    ) -> pd.DataFrame:
+        """Quantities that follow from the estimates, such as a half-life, for a subject with no random effects.
+
+        Parameters
+        ----------
+        quantities
+            An expression in the parameters, defined names and covariates; or a list of them, or a dict by name. It may
+            use ``sd(CL)``, ``cor(CL, V)``, ``sigma``, and any other name in ``estimates`` between backticks.
+        at
+            Covariates, as in ``{"WT": 50}``. Lists, or a DataFrame, give several subjects. A term of ``fixed`` whose
+            covariate is not given is left out, so that by default a parameter has its value in ``estimates``.
+        relative_to
+            The covariates of a reference subject. The result is then the ratio to that subject's.
+        level
+            The intervals' coverage.
+        uncertainty
+            The result of ``pn.bootstrap`` or ``pn.sir``, or a DataFrame of draws, for their SD and percentiles. By
+            default the fit's covariance is used, by the delta method.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate se rse lower upper``, with a row for each quantity, and for each subject if there are several.
+            A quantity has no interval if it depends on an estimate that has no standard error.
+
+        Examples
+        --------
+        >>> theoph = pn.datasets.load("theoph", events=True)
+        >>> pk = pn.library.oral() + pn.library.compartments(1) + pn.library.linear_elimination()
+        >>> fit = pn.fit(pn.Model("DV ~ cp", pk, random=pn.PdDiag("ka + CL ~ 1"), transform="log"), theoph)
+        >>> fit.derived({"half-life": "log(2) * V / CL"})["estimate"].round().to_dict()
+        {'half-life': 8.0}
+        """
+        estimate = self.estimate
+        known = Uncertainty(estimate.values, self._covariance, self._errors, self._df, estimate.variance_factors)
+        columns = [*self.data.columns, *self.initial_model.data_names()]  # a mixture's MIX is among the second
+        options: dict[str, Any] = {"at": at, "relative_to": relative_to, "level": level, "draws": uncertainty}
+        return derived(self._parameters, known, columns, quantities, **options)
 
     @property
     def _lone_sigma(self) -> int | None:

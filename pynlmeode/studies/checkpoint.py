@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from pynlmeode.errors import DataError, DataWarning, warn
+from pynlmeode.results.fit import Fit
+from pynlmeode.results.frames import frame_to_plain
 from pynlmeode.results.plain import to_plain
-from pynlmeode.results.saving import write_atomically
+from pynlmeode.results.saving import model_identity, write_atomically
 from pynlmeode.studies.arguments import whole_number
 from pynlmeode.version import __version__
 
@@ -65,6 +67,11 @@ class Checkpoint:
         self._study = _digest(self._identity)
         return [name for name in identity if identity[name] != self._identity.get(name)]
 
+    def begin(self, seed: int, description: Mapping[str, Any]) -> None:
+        """``claim`` the folder, and refuse if it is another study's."""
+        if differences := self.claim(seed, description):
+            raise self.refusal(differences)
+
     def refusal(self, differences: Sequence[str]) -> DataError:
         """The error for a call that is not the one that began this study."""
         return DataError(
@@ -103,9 +110,18 @@ def begun(folder: str | PathLike[str] | None, description: Callable[[], Mapping[
     if folder is None:
         return None
     checkpoint = Checkpoint(folder)
-    if differences := checkpoint.claim(0, description()):
-        raise checkpoint.refusal(differences)
+    checkpoint.begin(0, description())
     return checkpoint
+
+
+def describe_fit(fit: Fit) -> dict[str, Any]:
+    """The parts of a study's description that say which fit it starts from."""
+    return {
+        "data": frame_to_plain(fit.data),
+        "model": model_identity(fit.initial_model),
+        "parameter values": fit.estimate.values.tolist(),
+        "methods and options": vars(fit.settings),
+    }
 
 
 def study_seed(seed: int | None, checkpoint: Checkpoint | None) -> int:

@@ -12,6 +12,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.old_rules import OldRule
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
+from pynlmeode.results.derived import tabled_values
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import given_theta
 
@@ -100,18 +101,8 @@ def tabled_thetas(
 
     The rows come in random order, and none recurs until all have been used.
     """
-    free = {name: k for k, name in enumerate(parameters.names) if not parameters.held[k]}
-    if missing := [name for name in free if name not in table.columns]:
-        raise ModelError(f"The draws in uncertainty have no column for {', '.join(missing)}.")
     own_values, _ = parameters.values(theta)
-    values = np.tile(own_values, (len(table), 1))
-    with np.errstate(all="ignore"):
-        for name, k in free.items():
-            column = table[name].to_numpy(float)
-            is_fixed_effect = k < len(parameters.fixed)
-            values[:, k] = parameters.fixed[k].transform.forward(column) if is_fixed_effect else column
-    if not len(values) or not np.isfinite(values).all():
-        raise ModelError("The draws in uncertainty are empty, missing or out of range. Give usable rows only.")
+    values = tabled_values(parameters, table, own_values)
     passes = math.ceil(n / len(values))
     rows = np.concatenate([rng.permutation(len(values)) for _ in range(passes)])
     return np.array([parameters.vector(values[row]) for row in rows[:n]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
@@ -53,14 +54,16 @@ class Runner:
         keys: Iterable[Key],
         task: Callable[[Any], Callable[[], Any]],
         *,
+        write: Callable[[Any], Any] = lambda result: result,
         read: Callable[[Any], Any] = lambda plain: plain,
         failures: Callable[[Any], int] = lambda result: 0,
     ) -> list[Any]:
         """The result of each key's task, in the order of the keys. A task that the checkpoint has is not run again.
 
         task: ``task(key)`` is called in this process, shortly before a worker is free, and gives the call for the
-            worker to make: usually a ``functools.partial``. That call returns plain data, which JSON can hold.
-        read: checks a result that comes from the checkpoint, and raises ``ValueError`` or the like if it is damaged.
+            worker to make: usually a ``functools.partial``.
+        write: turns a result into plain data for the checkpoint, unless JSON can hold it as it is.
+        read: turns that back into a result, and raises ``ValueError`` or the like if it is damaged.
         failures: counts the failed fits in a result, for the progress bar and for ``failed``.
         """
         keys = list(keys)
@@ -71,13 +74,17 @@ class Runner:
         with warnings.catch_warnings():
             for key, result in self._as_finished([key for key in keys if key not in done], task):
                 if self._checkpoint:
-                    self._checkpoint.write(key, result)
+                    self._checkpoint.write(key, write(result))
                 done[key] = result
                 self.failed += failures(result)
                 self._bar.advance(note=f"{self.failed} fits failed" if self.failed else "")
         return [done[key] for key in keys]
 
     def _as_finished(self, keys: list[Key], task: Callable[[Key], Callable[[], Any]]) -> Iterator[tuple[Key, Any]]:
+        may_be_configured = "joblib" in sys.modules  # by parallel_config
+        if self._n_jobs == 1 or (self._n_jobs is None and not may_be_configured):
+            yield from (_keyed(key, task(key)) for key in keys)
+            return
         from joblib import Parallel, delayed
 
         left = dict.fromkeys(keys)  # a set that keeps its order

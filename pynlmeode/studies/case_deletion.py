@@ -1,0 +1,160 @@
+"""Each subject's influence: how the estimates move when that subject is left out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ConvergenceWarning, ModelError, warn
+from pynlmeode.estimators.at_optimum import AtOptimum, refuse_without_objective
+from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH
+from pynlmeode.estimators.optimizer import SearchSettings, minimize
+from pynlmeode.estimators.trust_region import bounded_step
+from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.results.fit import Fit
+from pynlmeode.studies.checkpoint import begun, describe_fit
+from pynlmeode.studies.runner import Runner
+
+TASK = 10  # the subjects that a worker is given at once
+SEARCH = SearchSettings(gain_tolerance=1e-5, max_iter=0)  # ends within 0.01 standard errors, with no Hessian
+LONGEST_STEP = 10.0  # of the one-step approximation, in standard errors
+
+
+def influence(
+    fit: Fit,
+    *,
+    refit: bool = True,
+    n_jobs: int | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """How far the estimates move when each subject in turn is left out.
+
+    Parameters
+    ----------
+    fit
+        A converged fit with standard errors, by FO, FOCE, Laplace's approximation or quadrature.
+    refit
+        False takes one Newton step in place of each fit. That costs less than one fit in all, but understates a large
+        influence.
+    n_jobs, checkpoint, progress
+        As in ``pn.bootstrap``.
+
+    Returns
+    -------
+    DataFrame
+        A row for each subject. ``cook`` is sqrt(d' inv(C) d), for the change d in the estimates and their covariance C.
+        ``delta_ofv`` is how much better the other subjects are fitted without this one, and ``converged`` is that
+        fit's. Then comes the change in each parameter, in standard errors.
+
+    Examples
+    --------
+    >>> theoph = pn.datasets.load("theoph", events=True)
+    >>> pk = pn.library.oral() + pn.library.compartments(1) + pn.library.linear_elimination()
+    >>> fit = pn.fit(pn.Model("DV ~ cp", pk, random=pn.PdDiag("ka + CL ~ 1"), transform="log"), theoph)
+    >>> int(pn.influence(fit)["CL"].idxmax())
+    1
+    """
+    refuse_without_objective(fit, "influence")
+    if not fit.problem.observations.grouping or fit.problem.n_subjects < 2:
+        raise ModelError('influence needs several subjects. If the data has them, name the column: groups="Subject".')
+    if not np.any(np.diag(fit.estimate.covariance) > 0):
+        raise ModelError('influence needs standard errors. Give it pn.refit(fit, covariance="default").')
+    subjects, _, _ = fit.problem.slots(0)
+    if refit:
+        folder = begun(checkpoint, lambda: {"kind": "influence", **describe_fit(fit)})
+        firsts = range(0, len(subjects), TASK)
+        unit = f" x {TASK} subjects"
+        with Runner("influence", unit, len(firsts), n_jobs=n_jobs, checkpoint=folder, progress=progress) as runner:
+            rows = np.vstack(runner.run(firsts, partial(_task, fit)))
+    else:
+        rows = np.array(_after_one_step(AtOptimum(fit)))
+
+    changes, distances = _in_standard_errors(fit, rows[:, 2:])
+    table = pd.DataFrame({"cook": distances, "delta_ofv": rows[:, 0], "converged": rows[:, 1] == 1}, subjects)
+    if not table["converged"].all():
+        unconverged = subjects[~table["converged"]].tolist()
+        warn(f"The fits without these subjects have not converged: {unconverged!s:.200}.", ConvergenceWarning)
+    return pd.concat([table, changes.set_axis(subjects)], axis=1)
+
+
+def _in_standard_errors(fit: Fit, values: NDArray) -> tuple[pd.DataFrame, NDArray]:
+    """The changes from the fit's estimates to each row of ``values``, and their Mahalanobis lengths.
+
+    They are taken on the scale of the values, where an SD that falls to zero has moved a finite way.
+    """
+    known = np.diag(fit.estimate.covariance) > 0
+    covariance = fit.estimate.covariance[np.ix_(known, known)]
+    errors = np.sqrt(np.diag(covariance))
+    changes = (values - fit.estimate.values)[:, known] / errors
+    precision = np.linalg.pinv(covariance / np.outer(errors, errors), rcond=1e-10, hermitian=True)
+    distances = np.sqrt(np.sum(changes @ precision * changes, axis=1))
+    return pd.DataFrame(changes, columns=np.array(fit.problem.parameters.names)[known]), distances
+
+
+def _row(optimum: AtOptimum, theta: NDArray, fall: float, converged: bool) -> list[float]:
+    values, _ = optimum.parameters.values(theta)
+    return [float(fall), float(converged), *values.tolist()]
+
+
+def _after_one_step(optimum: AtOptimum) -> list[list[float]]:
+    """Without a subject the gradient at the estimates is less its score, and Newton's step follows from that."""
+    errors = optimum.coordinates.scale
+    information = optimum.information * np.outer(errors, errors)
+    low, high = (optimum.coordinates.limits - optimum.theta) / errors
+    rows = []
+    for score in optimum.scores * errors:
+        step = bounded_step(information, -score, LONGEST_STEP, low, high)
+        fall = step @ (score - 0.5 * information @ step)
+        rows.append(_row(optimum, optimum.theta + step * errors, fall, converged=True))
+    return rows
+
+
+def _task(fit: Fit, first: int) -> Callable[[], Any]:
+    return partial(_after_fits, fit, range(first, min(first + TASK, fit.problem.n_subjects)))
+
+
+def _after_fits(fit: Fit, subjects: range) -> list[list[float]]:
+    """A worker's job: search from the fit's estimates and modes, without each of these subjects."""
+    optimum = AtOptimum(fit)
+    settings = replace(NONSMOOTH_SEARCH if optimum.objective.nonsmooth else SEARCH, max_iter=fit.settings.max_iter)
+    rows = []
+    with np.errstate(all="ignore"):
+        for subject in subjects:
+            others = _Without(optimum.objective, subject)
+            first = others.evaluate(optimum.theta, optimum.modes)
+            found = minimize(others, optimum.theta, optimum.coordinates, settings, first=first)
+            rows.append(_row(optimum, found.theta, first[0] - found.value, found.converged))
+    return rows
+
+
+class _Without:
+    """The objective less one subject's share. The data stays bound as it is, so every parameter keeps its meaning."""
+
+    def __init__(self, objective: MarginalLikelihood, subject: int) -> None:
+        self._objective = objective
+        self._subject = subject
+
+    def evaluate(self, theta: NDArray, start: NDArray | None = None) -> tuple[float, NDArray]:
+        value, gradient = self._objective.evaluate(theta, start)
+        if not math.isfinite(value):
+            return value, gradient
+        return value - self._objective.values[self._subject], gradient - self._objective.scores[self._subject]
+
+    def accept(self) -> None:
+        self._objective.accept()
+
+    def information(self) -> NDArray:
+        return self._objective.information((np.arange(self._objective.n_subjects) != self._subject).astype(float))
+
+    def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
+        return differenced(self.evaluate, theta, steps)

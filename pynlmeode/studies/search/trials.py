@@ -1,0 +1,72 @@
+"""The fits that a search tries, on the runner's workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
+from pynlmeode.results.fit import Fit
+from pynlmeode.studies.runner import Runner, quietly
+
+Fitter = Callable[[], Fit]  # gives the same fit whenever and wherever it is called
+
+
+class Trial(NamedTuple):
+    """What a search needs of a fit. A checkpoint keeps all of it but the ``fit``."""
+
+    ofv: float  # NaN if the model could not be fitted at all
+    llf: float
+    n_parameters: int
+    failure: str  # why there is no converged fit; or empty
+    doubt: str  # why some of a converged fit's parameters are not determined; or empty
+    fit: Fit | None = None
+
+    def fit_by(self, fitter: Fitter) -> Fit:
+        """The fit itself. If it was not kept, its ``fitter`` makes it again."""
+        return quietly(fitter) if self.fit is None else self.fit
+
+
+def tried(fitter: Fitter) -> Trial:
+    """A worker's job. A model that cannot be fitted is a result like any other."""
+    try:
+        fit = fitter()
+    except (ModelError, DataError) as error:
+        return Trial(math.nan, math.nan, 0, failure=str(error), doubt="")
+    messages = " ".join(fit.messages)
+    failure = "" if fit.converged else messages or f"The fit has not converged: {fit.status}."
+    has_no_error = fit.settings.covariance and any(
+        not (entry.held or variance >= 0)
+        for entry, variance in zip(fit.problem.parameters.table, fit.estimate.covariance.diagonal(), strict=True)
+    )
+    doubt = (messages or "Some estimates have no standard error.") if has_no_error else ""
+    return Trial(fit.ofv, fit.llf, fit.n_parameters, failure, doubt, fit)
+
+
+def run_trials(runner: Runner, fitters: Mapping[str, Fitter]) -> list[Trial]:
+    """Try each fit. Its key must name it among all those of the search."""
+    return runner.run(
+        fitters,
+        lambda key: partial(tried, fitters[key]),
+        write=lambda trial: trial[:-1],
+        read=_from_checkpoint,
+        failures=lambda trial: bool(trial.failure),
+    )
+
+
+def _from_checkpoint(saved: Any) -> Trial:
+    ofv, llf, n_parameters, failure, doubt = saved
+    return Trial(float(ofv), float(llf), int(n_parameters), str(failure), str(doubt))
+
+
+def threads_for(n_jobs: int | None) -> int | None:
+    """The threads of each fit: as many as pay, unless workers share the cores."""
+    return None if n_jobs in (None, 1) else 1
+
+
+def repeat_warnings(fit: Fit) -> None:
+    """Trials are quiet, but the fit that a search gives must say what any fit would."""
+    for message in fit.messages:
+        warn(message, ConvergenceWarning)

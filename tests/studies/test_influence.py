@@ -1,0 +1,46 @@
+"""Each subject's influence, against fits of the data without that subject."""
+
+import numpy as np
+import pytest
+
+import pynlmeode as pn
+from tests.models import THEOPH, lines, theoph
+
+LINE = pn.Model("y ~ a + b * x", random=pn.PdDiag("a + b ~ 1"), start={"a": 3, "b": 1})
+
+
+def assert_as_refitted(fit, subject):
+    found = pn.influence(fit).loc[subject].astype(float)
+    without = pn.refit(fit, fit.data[fit.data["ID"] != subject])
+    assert found["delta_ofv"] == pytest.approx(fit.ofv - fit.subject_ofv[subject] - without.ofv, abs=2e-3)
+    np.testing.assert_allclose(found.iloc[3 : 3 + len(fit.params)], (without.params - fit.params) / fit.bse, atol=0.01)
+    return found, without
+
+
+@pytest.mark.parametrize("subject", [1, 12])
+def test_it_is_what_a_refit_gives(fit, subject):
+    found, without = assert_as_refitted(fit, subject)
+    change = without.estimate.values - fit.estimate.values
+    assert found["cook"] == pytest.approx(np.sqrt(change @ np.linalg.solve(fit.estimate.covariance, change)), rel=0.02)
+
+
+def test_it_takes_priors_and_mixtures():
+    data = lines(groups=20)
+    assert_as_refitted(pn.fit(LINE, data, priors={"a": pn.Normal(2, 0.3)}), 4)
+    data["y"] += 8 * (data["ID"] % 3 == 0)
+    assert_as_refitted(pn.fit(LINE.update(mixture={"high": 0.3, "low": 0.7}, fixed="a ~ MIX"), data), 4)
+
+
+def test_one_step_is_close_in_a_large_study_and_finds_an_outlier():
+    data = lines(groups=100)
+    data.loc[data["ID"] == 7, "y"] += 5
+    fit = pn.fit(LINE, data)
+    exact = pn.influence(fit)
+    quick = pn.influence(fit, refit=False)
+    assert exact["cook"].idxmax() == quick["cook"].idxmax() == 7
+    np.testing.assert_allclose(quick[["a", "b"]], exact[["a", "b"]], atol=0.03)
+
+
+def test_it_needs_standard_errors():
+    with pytest.raises(pn.ModelError, match="needs standard errors"):
+        pn.influence(pn.fit(THEOPH, theoph(), covariance=None))
