@@ -31,11 +31,13 @@ from pynlmeode.results.parameter_estimates import ParameterEstimates
 from pynlmeode.results.prediction import Output, Predictor, effect_tables, on_rows, output_names
 from pynlmeode.results.probabilities import bound_for_levels, endpoint_with_levels, probability_table
 from pynlmeode.results.quantile_residuals import quantile_residuals, refuse_without_cdf
+from pynlmeode.results.residuals import Residuals
 from pynlmeode.results.shrinkage import shrinkage
 from pynlmeode.results.states import states
 from pynlmeode.results.summary import Summary, summarise
 
 _TABLE_COLUMNS = ("PRED", "IPRED", "IWRES", "CWRES", "QRES")  # that ``table`` gives unasked
+_MORE_RESIDUALS = {"WRES": Residuals.population_weighted, "CWRESI": Residuals.conditional_weighted_with_interaction}
 
 
 def _is_list(level: Any) -> TypeGuard[Sequence[int]]:
@@ -358,6 +360,7 @@ class Fit(ParameterEstimates):
         A model that states a distribution also has ``QRES``, the quantile residuals. Only a normal response has CWRES.
         ``output`` adds a column for each quantity that it names, at the subjects' modes: individual parameters such as
         ``"CL"``, random effects such as ``"eta(CL)"``, states, defined names and expressions. They are NaN on doses.
+        It may also name NONMEM's ``"WRES"`` and ``"CWRESI"``.
         """
         predictions = self.predict(level=[0, None]).to_numpy()  # type: ignore[list-item]
         iwres = np.full(len(self.data), np.nan)
@@ -370,6 +373,12 @@ class Fit(ParameterEstimates):
             qres[self.problem.rows] = self._quantile_residuals(None, seed=0)
             table["QRES"] = qres
         quantities = [name for name in dict.fromkeys(output_names(output)) if name not in _TABLE_COLUMNS]
+        for name, residuals in _MORE_RESIDUALS.items():
+            if name in quantities:
+                quantities.remove(name)
+                values = np.full(len(self.data), np.nan)
+                values[self.problem.rows] = residuals(self._residuals)
+                table[name] = values
         if quantities:
             table[quantities] = self.predict(output=quantities).to_numpy()
         return table

@@ -12,6 +12,7 @@ from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.foce import foce
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.likelihood.whitening import Whitening
+from pynlmeode.model.variance import Var, VarConstProp
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.responses import is_normal
 from pynlmeode.results.decorrelation import decorrelated
@@ -24,6 +25,7 @@ class _Expansion(NamedTuple):
     fitted: NDArray
     sd: NDArray  # of the residual
     slopes: tuple[NDArray, NDArray]  # of ``fitted``: in the coefficients, and in the subject's eta
+    variance_slopes: NDArray  # of the square of ``sd``, in eta
 
 
 class Residuals:
@@ -35,7 +37,8 @@ class Residuals:
         self._eta = eta
         self._numerics = numerics
         self._method = method
-        self.fitted, self.sd, self.slopes = self._expand(eta)
+        self._expansion = self._expand(eta)
+        self.fitted, self.sd, self.slopes, _ = self._expansion
         self.is_normal = is_normal(problem.model, problem.observations.endpoint[problem.rows])
         # A Hazard's response is a code, which cannot be compared with its prediction, the survival.
         is_code = np.isin(problem.observations.endpoint[problem.rows], list(problem.model.hazards))
@@ -44,7 +47,9 @@ class Residuals:
     def _expand(self, eta: NDArray) -> _Expansion:
         evaluator = Evaluator(self.problem, 1, self._numerics)
         jets = evaluator.evaluate(self._theta, eta)
-        return _Expansion(jets[:, MEAN, 0], np.sqrt(jets[:, VARIANCE, 0]), evaluator.slopes())
+        design = evaluator.design
+        variance_slopes = jets[:, VARIANCE, 1:][:, design.eta_direction] * design.z[self.problem.run]
+        return _Expansion(jets[:, MEAN, 0], np.sqrt(jets[:, VARIANCE, 0]), evaluator.slopes(), variance_slopes)
 
     @cached_property
     def objective_sd(self) -> NDArray:
@@ -70,15 +75,22 @@ class Residuals:
             objective.evaluate(self._theta)
         return objective.last_evaluation().eta
 
-    def whitened(self, matrix: NDArray) -> NDArray:
-        """Each row divided by its SD, and freed of the correlation between residuals."""
+    def whitened(self, matrix: NDArray, sd: NDArray | None = None) -> NDArray:
+        """Each row divided by its SD or by this ``sd``, and freed of the correlation between residuals."""
         with np.errstate(invalid="ignore"):  # a response that is certain has no residual
-            matrix = matrix / self.sd[:, None]
+            matrix = matrix / (self.sd if sd is None else sd)[:, None]
         if self.problem.model.correlation is None:
             return matrix
         whitening = Whitening(self.problem.series)
         whitening.set(self.problem.parameters.correlation(self._theta))
         return whitening.whiten(matrix)
+
+    @cached_property
+    def _at_modes(self) -> tuple[NDArray, _Expansion]:
+        if self._method.uses_modes or not self.problem.n_effects:
+            return self._eta, self._expansion
+        eta = self._posthoc_modes()
+        return eta, self._expand(eta)
 
     def conditional_weighted(self) -> NDArray:
         """CWRES = C^(-1/2) (y - f + G eta), with C = G Omega G' + R and the symmetric root (Hooker and others 2007).
@@ -86,29 +98,68 @@ class Residuals:
         f and its slopes G are at the subject's mode eta. R holds the squares of ``objective_sd``.
         An observation that is not normal has none, and takes no part in the others'.
         """
-        problem = self.problem
-        if self._method.uses_modes or not problem.n_effects:
-            eta = self._eta
-            fitted = self.fitted
-            _, g = self.slopes
-        else:
-            eta = self._posthoc_modes()
-            fitted, _, (_, g) = self._expand(eta)
-        omega_root, _ = problem.layout.root(self._theta)
-        marginal = self.measured - fitted + np.sum(g * eta[problem.subject], axis=1)
-        loadings = g @ omega_root  # so that G Omega G' = loadings loadings'
-        sd = self.objective_sd
-        if problem.model.correlation is not None:  # whitening makes R the identity
-            marginal = self.whitened(marginal[:, None])[:, 0]
-            loadings = self.whitened(loadings)
-            sd = np.ones(len(sd))
+        return self._weighted(*self._at_modes, self.objective_sd)
 
-        # Subjects with equally many measurements are done together.
-        cwres = np.full(len(sd), np.nan)
+    def conditional_weighted_with_interaction(self) -> NDArray:
+        """CWRESI: as CWRES, but under any method R is ``_sd_with_interaction`` at the modes."""
+        eta, expansion = self._at_modes
+        return self._weighted(eta, expansion, self._sd_with_interaction(eta, expansion))
+
+    def population_weighted(self) -> NDArray:
+        """WRES: as CWRES at eta = 0, or as CWRESI there if the method has interaction."""
+        eta = np.zeros_like(self._eta)
+        expansion = self._expand(eta)
+        sd = self._sd_with_interaction(eta, expansion) if self._method.interaction else expansion.sd
+        return self._weighted(eta, expansion, sd)
+
+    def _sd_with_interaction(self, eta: NDArray, expansion: _Expansion) -> NDArray:
+        """The SD of the residual h epsilon over the population, with h taken to first order round this eta.
+
+        With the slopes S of h, its square is (h - S eta)^2 + S Omega S'. h is the residual SD, except that a combined
+        error has an epsilon for each part, as NONMEM's has: h is then the proportional part, and the other is added.
+        """
+        problem = self.problem
+        variance = expansion.sd**2
+        varying = variance
+        combined = [k for k, endpoint in enumerate(problem.model.endpoints) if _is_combined(endpoint.error)]
+        with np.errstate(all="ignore"):
+            if combined:  # a variance a^2 + b^2 f^2 has the slopes 2 b^2 f G
+                _, g = expansion.slopes
+                proportional = expansion.fitted / 2 * np.sum(expansion.variance_slopes * g, 1) / np.sum(g * g, 1)
+                is_combined = np.isin(problem.observations.endpoint[problem.rows], combined)
+                varying = np.where(is_combined, np.nan_to_num(proportional), variance)
+            h = np.sqrt(varying)
+            slopes = np.where(h[:, None] > 0, expansion.variance_slopes / (2 * h[:, None]), 0.0)
+        omega_root, _ = problem.layout.root(self._theta)
+        at_zero = h - np.sum(slopes * eta[problem.subject], axis=1)
+        return np.sqrt(variance - varying + at_zero**2 + np.sum((slopes @ omega_root) ** 2, axis=1))
+
+    def _weighted(self, eta: NDArray, expansion: _Expansion, sd: NDArray) -> NDArray:
+        problem = self.problem
+        _, g = expansion.slopes
+        omega_root, _ = problem.layout.root(self._theta)
+        marginal = self.measured - expansion.fitted + np.sum(g * eta[problem.subject], axis=1)
+        loadings = g @ omega_root  # so that G Omega G' = loadings loadings'
+        if problem.model.correlation is not None:  # whitening makes R the identity
+            marginal = self.whitened(marginal[:, None], sd)[:, 0]
+            loadings = self.whitened(loadings, sd)
+            sd = np.ones(len(sd))
         measured = np.flatnonzero((problem.censoring == 0) & self.is_normal)
-        counts = np.bincount(problem.subject[measured])
-        first = np.cumsum(counts) - counts
-        for count in np.unique(counts[counts > 0]):
-            alike = measured[first[counts == count, None] + np.arange(count)]  # (subjects, count)
-            cwres[alike] = decorrelated(marginal[alike], loadings[alike], sd[alike])
-        return cwres
+        weighted = np.full(len(sd), np.nan)
+        weighted[measured] = by_subject(marginal[measured], loadings[measured], sd[measured], problem.subject[measured])
+        return weighted
+
+
+def _is_combined(error: str | Var | None) -> bool:
+    return error == "combined" or isinstance(error, VarConstProp)
+
+
+def by_subject(residuals: NDArray, loadings: NDArray, sd: NDArray, subject: NDArray) -> NDArray:
+    """``decorrelated``, for rows that are in the order of ``subject``. Subjects with equally many are done together."""
+    weighted = np.empty(len(sd))
+    counts = np.bincount(subject)
+    first = np.cumsum(counts) - counts
+    for count in np.unique(counts[counts > 0]):
+        alike = first[counts == count, None] + np.arange(count)  # (subjects, count)
+        weighted[alike] = decorrelated(residuals[alike], loadings[alike], sd[alike])
+    return weighted

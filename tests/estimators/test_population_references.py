@@ -29,10 +29,9 @@ def test_at_nonmem_estimates(case):
         np.testing.assert_allclose(fit.subject_ofv, expected["subjects"]["ofv"], atol=1e-3)
         for name, modes in fit.random_effects["ID"].items():
             np.testing.assert_allclose(modes, expected["subjects"][f"eta_{name}"], atol=2e-4)
-    table = fit.table().query("EVID == 0")
+    table = fit.table(["WRES", "CWRESI"]).query("EVID == 0")
     for name, values in expected.get("observations", {}).items():
-        if name not in ("WRES", "CWRESI"):  # other statistics, which the table does not offer
-            np.testing.assert_allclose(table[name], values, rtol=2e-4, atol=2e-4)
+        np.testing.assert_allclose(table[name], values, rtol=2e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize("case", [case for case in NONMEM if "wang" not in case])
