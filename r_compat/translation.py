@@ -57,6 +57,8 @@ def bind(model: pn.Model, data: pd.DataFrame) -> Problem:
         raise InexpressibleError("a parameter on the formula's left side")
     if model.system.lines["transit"]:
         raise InexpressibleError("transit(), for an estimated number of transit compartments")
+    if model.system.lines["empty"]:
+        raise InexpressibleError("empty()")
     for history_call in calls(model.modelled_expressions()):
         raise InexpressibleError(f"{function_of(history_call)}()")
     problem = Problem(model, data)

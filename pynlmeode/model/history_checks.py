@@ -1,4 +1,4 @@
-"""Where ``eta()``, ``tad()``, ``dose()`` and ``previous()`` may stand, and what they may name."""
+"""Where ``eta()``, ``tad()``, ``previous()`` and the like may stand, and what they may name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.arguments import with_random_effects
 from pynlmeode.model.language.equations import DOSE_PROPERTIES
 from pynlmeode.model.language.expression import PREVIOUS, Expr, leaves, names, walk
-from pynlmeode.model.language.history import DOSE, ETA, TAD, calls, function_of, name_in
+from pynlmeode.model.language.history import CARRIED, DOSE, ETA, RECORDED, TAD, calls, function_of, name_in
 from pynlmeode.model.language.parser import suggest
 from pynlmeode.model.language.printing import as_text
 
@@ -27,6 +27,8 @@ def refuse_misused_calls(model: Model, expressions: Sequence[Expr]) -> None:
             _check_effect(model, str(name_in(call)))
         elif function_of(call) == PREVIOUS:
             _check_previous(model, call)
+        elif function_of(call) in (CARRIED, RECORDED):
+            _check_source(model, call)
         else:
             _check_dosed_state(model, call)
     for test in leaves(expressions):
@@ -61,6 +63,19 @@ def _check_effect(model: Model, name: str) -> None:
             f"eta({name}) is used, but {name!r} has no random effect.{suggest(name, effects)} Name it in random, or "
             f"remove eta({name})."
         )
+
+
+def _check_source(model: Model, call: Expr) -> None:
+    """carried() names a quantity of the model, and recorded() one of the data."""
+    name = str(name_in(call))
+    own = [*model.system.lines["name"], *model.states]
+    if function_of(call) == CARRIED and name not in own:
+        raise ModelError(
+            f"{as_text(call)} must name a state or a defined name.{suggest(name, own)} For a column or a parameter, "
+            f"add a line such as x = {name}."
+        )
+    if function_of(call) == RECORDED and name in (*own, *model.parameters):
+        raise ModelError(f"{as_text(call)} must name a column of the data, and {name!r} belongs to the model.")
 
 
 def _check_dosed_state(model: Model, call: Expr) -> None:

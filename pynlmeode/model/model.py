@@ -25,7 +25,7 @@ from pynlmeode.model.language.equations import Formula
 from pynlmeode.model.language.expression import ZERO, Expr, dependents, label, names, symbol, walk
 from pynlmeode.model.language.factors import Factor
 from pynlmeode.model.language.formula import LINEAR_PREDICTOR, Terms, formulas_as_text
-from pynlmeode.model.language.history import DOSE, ETA, TAD, calls, effect_names, function_of
+from pynlmeode.model.language.history import CARRIED, DOSE, ETA, RECORDED, TAD, calls, effect_names, function_of
 from pynlmeode.model.language.parser import Call, suggest
 from pynlmeode.model.language.system import EquationSystem
 from pynlmeode.model.mixture import refuse_misuse
@@ -146,7 +146,7 @@ class Model:
     endpoints: tuple[Endpoint, ...] = field(init=False)
     fixed_terms: Mapping[str, Terms] = field(init=False)  # of the parameters that ``fixed`` names
     parameters: Mapping[str, Parameter] = field(init=False)
-    has_calls: bool = field(init=False)  # whether it uses eta(), tad(), dose() or previous()
+    has_calls: bool = field(init=False)  # whether it uses eta(), tad(), previous() or the like
     effects_in_eta: tuple[str, ...] = field(init=False)  # the names inside eta()
     bare_effects: tuple[str, ...] = field(init=False)  # those that are no parameter, and so have no typical value
     parameters_on_left: tuple[str, ...] = field(init=False)  # of a formula, as in boxcox(DV, lam)
@@ -194,7 +194,7 @@ class Model:
             raise ModelError("preparation is set when one of R's calls is translated. Leave it out, or give None.")
 
     def _check_calls(self) -> None:
-        """Refuse eta(), tad(), dose() and previous() where they have no meaning."""
+        """Refuse eta(), tad(), previous() and the like where they have no meaning."""
         of_data = [endpoint.response for endpoint in self.endpoints]
         of_data += [terms.offset for terms in self._formulas()]
         of_data += [factor.expr for factor in self.factors()]
@@ -378,6 +378,11 @@ class Model:
         """Whether a subject's records are solved in order of time, as they are for states and for hazards."""
         return bool(self.states or self.hazards)
 
+    @cached_property
+    def carries(self) -> bool:
+        """Whether anything passes from each record to the next, through carried() or empty()."""
+        return bool(self.system.lines["empty"] or (self.has_calls and calls(self.modelled_expressions(), CARRIED)))
+
     def _formulas(self) -> list[Terms]:
         random = [terms for pd in self.levels for block in pd.blocks for terms in block.terms.values()]
         return [*(parameter.terms for parameter in self.parameters.values()), *random]
@@ -401,6 +406,7 @@ class Model:
     def data_names(self) -> list[str]:
         """The names that must be columns of the data, event columns apart."""
         exprs = self._expressions()
+        exprs += [symbol(call.value[1]) for call in calls(exprs, RECORDED)] if self.has_calls else []
         groups = [*self.grouping, *filter(None, [self.endpoint])]
         for structure in (self.correlation, *(endpoint.error for endpoint in self.endpoints)):
             if isinstance(structure, Cor | Var):

@@ -62,9 +62,15 @@ class Observations:
     """
 
     def __init__(
-        self, model: Model, data: pd.DataFrame, fitting: bool, any_endpoint: bool = False, whole: bool = True
+        self,
+        model: Model,
+        data: pd.DataFrame,
+        fitting: bool,
+        any_endpoint: bool = False,
+        whole: bool = True,
+        every_row: bool = False,
     ) -> None:
-        """With ``any_endpoint``, rows of endpoints that the model lacks get an output too.
+        """With ``any_endpoint``, rows of endpoints that the model lacks get an output too; with ``every_row``, all.
 
         Data that is not the ``whole`` of a fit's, such as one patient's, may lack some endpoints.
         """
@@ -96,7 +102,7 @@ class Observations:
         read_classes(self)
         candidates = events.observed if fitting else events.predicted
         modelled = self.endpoint[events.row] >= 0
-        self.wanted = candidates & (modelled | any_endpoint)
+        self.wanted = (candidates & (modelled | any_endpoint)) | every_row
         self.measured = events.observed & modelled
         self.other_endpoints = events.row[candidates & ~self.wanted]
         self.missing = events.missing[self.endpoint[events.missing] >= 0]

@@ -31,10 +31,11 @@ from pynlmeode.model.language.expression import (
     symbol,
 )
 from pynlmeode.model.language.functions import ifelse
-from pynlmeode.model.language.history import DOSE, TAD, calls, effect_names
+from pynlmeode.model.language.history import CARRIED, DOSE, RECORDED, TAD, calls, effect_names
 from pynlmeode.model.model import Model
 from pynlmeode.model.old_rules import OldRule
 from pynlmeode.problem import refusals
+from pynlmeode.problem.carried import carried_quantities, with_covariates, with_updates
 from pynlmeode.problem.classes import refuse_latent
 from pynlmeode.problem.design import Layout
 from pynlmeode.problem.dose_columns import refuse_dose_time_columns
@@ -78,6 +79,7 @@ class Problem:
         By default they are made from this data.
     outputs: expressions to compute instead of the endpoints' means.
     any_endpoint: whether they are also computed on the rows of endpoints that the model lacks.
+    every_row: whether they are computed on doses and resets too, just after the event.
     markov: prepare for correlated residuals to be taken one after another, each given the last.
     noise: what to do with a model's system noise: a purpose of ``SystemNoise``, or ``"ignore"``. By default it is
         filtered when fitting, and otherwise ignored.
@@ -106,6 +108,7 @@ class Problem:
         parameters: Parameters | None = None,
         outputs: Sequence[Expr] = (),
         any_endpoint: bool = True,
+        every_row: bool = False,
         markov: bool = False,
         noise: str | None = None,
         step: float = np.inf,
@@ -119,7 +122,9 @@ class Problem:
         self.noise = _noise_purpose(model, noise, fitting)
         self._fitting = fitting
         self._simulating = simulating
-        self._has_calls = model.has_calls or bool(calls(outputs))  # of eta(), tad(), dose() or previous()
+        self._has_calls = model.has_calls or bool(calls(outputs))  # of eta(), tad(), previous() or the like
+        self._carries = model.carries or bool(calls(outputs, CARRIED))
+        self._every_row = every_row
         self._outputs = outputs
         self._any_endpoint = any_endpoint and bool(outputs)
         self._records: Records | None = None
@@ -136,6 +141,8 @@ class Problem:
         estimating = fitting and new_parameters
         refusals.refuse_missing_doses(self.schedule, dynamics, self.parameters.dosed, estimating)
         dynamics = with_hazards(dynamics, self.schedule)
+        if self._carries:
+            dynamics = with_updates(dynamics, model)
         self._lay_out(dynamics)
         self.dynamics = self._in_directions(dynamics)
         self._check_covariates(new_parameters)
@@ -153,12 +160,12 @@ class Problem:
         model = self.model
         data = with_routes(model, data, known_routes(model, parameters))
         self.observations = Observations(
-            model, data, self._fitting, any_endpoint=self._any_endpoint, whole=parameters is None
+            model, data, self._fitting, self._any_endpoint, whole=parameters is None, every_row=self._every_row
         )
         if self.noise in ("filter", "smooth") and not self._fitting:  # a filter reads the measurements, as a fit does
             self.observations.refuse_pooling()
         self.data = self.observations.data
-        self.schedule = Schedule(self.observations, self._gathers_noise, step)
+        self.schedule = Schedule(self.observations, self._gathers_noise, step, self._carries)
         self.rows = self.schedule.row[self.schedule.output]
 
     def _new_parameters(self, searching: bool) -> Parameters:
@@ -218,15 +225,20 @@ class Problem:
         """The states that are dosed or are in an output, and all those that can affect them."""
         rhs = self.model.system.lines["d/dt"]
         needed: set[str] = set()
-        new = {*dosed, *names(outputs)} & rhs.keys()
+        new = {*dosed, *self._names_behind(outputs)} & rhs.keys()
         while new:
             needed |= new
             drivers = [rhs[state] for state in new]
+            drivers += [test for state, test in self.model.system.lines["empty"].items() if state in new]
             if self.noise:
                 for row in loadings(self.model, list(new)):
                     drivers += row
-            new = (set(names(drivers)) & rhs.keys()) - needed
+            new = (set(self._names_behind(drivers)) & rhs.keys()) - needed
         return [state for state in self.model.states if state in needed]
+
+    def _names_behind(self, exprs: list[Expr]) -> list[str]:
+        """The names in these expressions, and in whatever they carry over from the record before."""
+        return names([*exprs, *carried_quantities(self.model, exprs).values()] if self._carries else exprs)
 
     def _lay_out(self, dynamics: Dynamics) -> None:
         """Set ``used``, ``layout``, ``design`` and ``n_subjects``."""
@@ -242,6 +254,8 @@ class Problem:
         dynamics = dynamics.substituted(self.layout.meanings)
         functions_of_time = self.schedule.meanings(leaves(dynamics.expressions()))
         dynamics = dynamics.substituted(functions_of_time)
+        if self._has_calls and calls(dynamics.expressions(), CARRIED, RECORDED):
+            dynamics = with_covariates(dynamics, self.schedule, self.layout.directions)
         if self._has_calls and calls(dynamics.expressions(), PREVIOUS):
             dynamics = self.earlier_records.written_out(dynamics, self.layout.directions)
         if self._gathers_noise:
@@ -369,6 +383,8 @@ class Problem:
         covariates = self._covariate_table(system)
         if self.noise == "draw":
             updated = np.ones(len(covariates), bool)
+        elif self._carries and self.dynamics.updates:
+            updated = ~schedule.inserted
         elif self.noise or self.dynamics.updates:
             updated = schedule.output
         else:

@@ -12,7 +12,7 @@ from pynlmeode.model.distributions.categories import level_symbols
 from pynlmeode.model.distributions.logarithms import keep_link
 from pynlmeode.model.language.expression import ZERO, Expr, constant, level, names, symbol
 from pynlmeode.model.language.functions import ifelse
-from pynlmeode.model.language.history import DOSE, ETA, TAD, calls
+from pynlmeode.model.language.history import CARRIED, DOSE, ETA, TAD, calls
 from pynlmeode.model.model import Endpoint, Model
 from pynlmeode.model.variance import FITTED
 from pynlmeode.problem.residual import by_endpoint
@@ -76,7 +76,7 @@ def _in_outputs(model: Model, endpoint: Endpoint, parts: list[Expr]) -> tuple[Ex
             return FITTED
         if expr not in parts:
             parts.append(expr)
-        moves = not modelled.isdisjoint(names([expr])) or bool(calls([expr], ETA, TAD, DOSE))
+        moves = not modelled.isdisjoint(names([expr])) or bool(calls([expr], ETA, TAD, DOSE, CARRIED))
         return symbol(Solved(FIRST_PART + parts.index(expr), moves))
 
     if isinstance(endpoint.distribution, Hazard):

@@ -61,10 +61,13 @@ class Schedule:
         fresh: whether all before it is forgotten. A stretch is the records from one fresh record up to the next.
         inserted, output, dose: whether it is inserted, whether it has a wanted output, and whether it is a dose.
         gathering: for how long it gathers noise, or 0.
-        resets: whether the model's states start again. Only with a hazard, which goes on, is such a record not fresh.
+        resets: whether the model's states start again. With a hazard or carried(), which go on, that is not fresh.
     """
 
-    def __init__(self, observations: Observations, gather: bool = False, step: float = np.inf) -> None:
+    def __init__(
+        self, observations: Observations, gather: bool = False, step: float = np.inf, carries: bool = False
+    ) -> None:
+        """``carries`` says that values pass from each record to the next, so that none can be left out."""
         self.observations = observations
         self.columns = observations.columns
         self.model = model = observations.model
@@ -74,8 +77,9 @@ class Schedule:
         for name, how in model.interpolation.items():
             self._fill(name, how, restarts)
 
-        if model.follows_time:
-            fresh = starts_of(events.subject) if model.hazards else restarts | (events.ss == 1)
+        goes_on = carries or bool(model.hazards)
+        if model.follows_time or carries:
+            fresh = starts_of(events.subject) if goes_on else restarts | (events.ss == 1)
             event = _up_to_last_wanted(observations.wanted, fresh)
         else:
             fresh = np.ones(len(restarts), bool)
@@ -101,7 +105,7 @@ class Schedule:
         self.output = observations.wanted[self.event] & ~self.inserted
         self.dose = events.dose[self.event] & ~self.inserted
         self.resets = self.fresh
-        if hazards:
+        if goes_on:
             changes_states = events.reset | (events.ss == 1)
             self.resets = self.fresh | (changes_states[self.event] & ~self.inserted)
 
@@ -366,7 +370,7 @@ class Schedule:
         position = np.array([*solved, 0])  # the last is for the records that are no dose, whose cmt is -1
         return Records(
             first=first,
-            time=self.time,
+            time=self.time if self.model.follows_time else np.zeros(len(event)),
             action=action,
             output=np.where(self.output, np.cumsum(self.output) - 1, -1),
             covariates=covariates,

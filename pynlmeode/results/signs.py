@@ -28,7 +28,7 @@ from pynlmeode.model.language.expression import (
     symbol,
     walk,
 )
-from pynlmeode.model.language.history import DOSE, TAD, calls
+from pynlmeode.model.language.history import CARRIED, DOSE, TAD, calls
 from pynlmeode.model.model import Model
 from pynlmeode.model.transforms import IDENTITY
 from pynlmeode.problem.problem import Problem
@@ -57,7 +57,7 @@ def _amounts_and_rates(
     roots = list(rhs)
     for endpoint in model.endpoints:
         roots += endpoint.right_side
-    moving = dependents(roots, [TIME, *map(symbol, model.states), *calls(roots, TAD, DOSE, PREVIOUS)])
+    moving = dependents(roots, [TIME, *map(symbol, model.states), *calls(roots, TAD, DOSE, CARRIED, PREVIOUS)])
 
     quantities = {symbol(state): state for state in amounts}
     terms = [lines["f"][state] for state in amounts if state in lines["f"]]

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
-from pynlmeode.model.language.expression import PREVIOUS, Expr
-from pynlmeode.model.language.history import calls
+from pynlmeode.model.language.expression import PREVIOUS, Expr, names
+from pynlmeode.model.language.history import RECORDED, calls, name_in
+from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.model import Model
+from pynlmeode.problem.carried import carried_quantities
 from pynlmeode.problem.previous import NO_RECORD, looks_back_at_response
 from pynlmeode.problem.problem import Problem
 from pynlmeode.studies.assay import Assay
@@ -21,6 +23,15 @@ def refuse_unchainable(model: Model, outputs: Sequence[Expr]) -> None:
     """Refuse the models whose responses cannot be drawn one after another."""
     if model.hazards and calls([*model.modelled_expressions(), *outputs], PREVIOUS):
         raise ModelError("A model with a Hazard and previous() cannot be simulated, since events add and remove rows.")
+    handed_on = carried_quantities(model, [*model.modelled_expressions(), *outputs])
+    if handed_on and model.hazards:
+        raise ModelError("A model with a Hazard and carried() cannot be simulated, since events add and remove rows.")
+    for call, quantity in handed_on.items():
+        read = {*names([quantity]), *map(name_in, calls([quantity], RECORDED))}
+        if any(endpoint.column in read for endpoint in model.endpoints):
+            raise ModelError(
+                f"{as_text(call)} holds an earlier response, so the model cannot be simulated. With previous(), it can."
+            )
     if not looks_back_at_response(model, outputs):
         return
     obstacles = {

@@ -16,7 +16,7 @@ from pynlmeode.model.language.parser import Call, Parser, Place, Token
 from pynlmeode.model.language.printing import as_text, quoted, with_named_parts
 
 DOSE_PROPERTIES = ("f", "alag", "rate", "dur", "transit", "mtt")
-KINDS = ("name", "d/dt", "initial", "diffusion", *DOSE_PROPERTIES)
+KINDS = ("name", "d/dt", "initial", "diffusion", "empty", *DOSE_PROPERTIES)
 _PROPERTY_SPELLINGS = {"F": "f", "lag": "alag"}
 TIME = symbol("t")
 
@@ -233,10 +233,10 @@ def _left_side(parser: Parser) -> tuple[str, Token, str | None]:
             parser.fail("an initial value is written state(0)", token)
         parser.expect(")")
         return "initial", head, None
-    elif (kind := _PROPERTY_SPELLINGS.get(head.value, head.value)) not in ("diffusion", *DOSE_PROPERTIES):
+    elif (kind := _PROPERTY_SPELLINGS.get(head.value, head.value)) not in ("diffusion", "empty", *DOSE_PROPERTIES):
         parser.fail(
-            "a line starts with a name, d/dt(x), x(0), f(x), alag(x), rate(x), dur(x), transit(x), mtt(x) or "
-            "diffusion(x)",
+            "a line starts with a name, d/dt(x), x(0), f(x), alag(x), rate(x), dur(x), transit(x), mtt(x), "
+            "empty(x) or diffusion(x)",
             head,
         )
     state = parser.name()

@@ -15,9 +15,9 @@ MAX_STATES = 200
 class EquationSystem:
     """Equations in which only the states, ``t``, parameters and data columns remain.
 
-    ``lines`` maps a kind (``"name"``, ``"d/dt"``, ``"initial"``, ``"diffusion"`` or a dose property) to its
-    expressions by name; for ``"diffusion"``, by state and Wiener process. ``equations`` are what it was made from.
-    With ``own_pi``, the name ``pi`` is a parameter and not the constant.
+    ``lines`` maps a kind (``"name"``, ``"d/dt"``, ``"initial"``, ``"diffusion"``, ``"empty"`` or a dose property)
+    to its expressions by name; for ``"diffusion"``, by state and Wiener process. ``equations`` are what it was made
+    from. With ``own_pi``, the name ``pi`` is a parameter and not the constant.
     """
 
     def __init__(self, equations: Equations, own_pi: bool) -> None:
