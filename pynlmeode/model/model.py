@@ -421,7 +421,7 @@ class Model:
         """The data names that the equations take as they come: no test of the data picks out or replaces a value."""
         roots = self.modelled_expressions()
         own = [symbol(name) for name in ("t", *self.parameters, *self.states)]
-        own += calls(roots, ETA, TAD, DOSE)
+        own += calls(roots, ETA, TAD, DOSE, CARRIED, RECORDED)
         modelled = dependents(roots, own)
         tests = [node for node in walk(roots) if node.op in ("lt", "le", "eq", "level") and node not in modelled]
         taken = walk(roots, lambda node: node.op == "select" and node.args[0] not in modelled)

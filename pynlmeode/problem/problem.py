@@ -401,6 +401,8 @@ class Problem:
             needed_everywhere = k in system.steering or self.noise == "draw"
             needed = None if needed_everywhere else self._outputs_reading(leaf)
             table[:, k] = schedule.values(leaf, f"Column {names([leaf])[0]!r}", needed)
+            if self._carries and leaf in leaves(self.dynamics.updates):  # a blank matters only if it is handed on
+                table[:, k] = schedule.leaf(leaf)
             if leaf.op == "symbol" and leaf.value not in event_columns and leaf.value in self.model.plain_covariates:
                 rows = schedule.row if needed is None else schedule.row[needed]
                 self.observations.columns.refuse_missing_code(leaf.value, rows)
