@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import pandas as pd
 
 from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
 from pynlmeode.estimators import small_sample
+from pynlmeode.estimators.em.search import first_stage, second_stage
 from pynlmeode.estimators.methods import covariance_named, method_named, refuse_unserved
 from pynlmeode.estimators.mixture import MixtureSearch, refuse_unfit_for_mixture
 from pynlmeode.estimators.outcome import Outcome
@@ -29,6 +32,8 @@ from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import default_method
 
+LEAST_OFV_ERROR = 0.0001
+
 
 def fit(
     model: Model,
@@ -41,6 +46,7 @@ def fit(
     rtol: float = 1e-6,
     solver: str = "auto",
     points: int | None = None,
+    ofv_error: float | None = None,
     priors: Mapping[str, Any] | None = None,
     multistart: int = 1,
     seed: int = 0,
@@ -51,16 +57,19 @@ def fit(
 
     method: ``"focei"`` (the default), ``"foce"``, ``"fo"``, ``"laplace"`` (the default for censored data, and for
         distributions other than the normal), ``"agq"`` (adaptive quadrature, with ``points`` nodes for each random
-        effect) or ``"lb"`` (Lindstrom-Bates, as R's nlme).
+        effect), ``"lb"`` (Lindstrom-Bates, as R's nlme), or the exact ``"imp"`` (importance sampling) and ``"saem"``.
+        If none is named and the approximation breaks down, the fit finishes by ``"imp"``, and says so.
     max_iter: 0 gives the objective and the random effects at the starting values.
     reml: restricted maximum likelihood, for ``"lb"``.
     covariance: ``"conservative"`` (the default: the larger of the next two, with Student's t), ``"sandwich"``
         (NONMEM's default), ``"hessian"``, ``"score"``, or None. ``"lb"`` has R's standard errors, or None.
     rtol: the integrators' relative tolerance. ``solver="explicit"`` or ``"implicit"`` overrides the automatic choice.
+    ofv_error: for ``"imp"`` and ``"saem"``, the Monte Carlo error of the objective to aim for; by default about 0.02.
     priors: by parameter, as ``pn.sample`` takes them or ``as_priors`` makes them. The fit then maximises the penalised
         likelihood, and a prior's range acts as bounds.
     multistart: 1 also tries the starts from which the model's structure says that a better optimum may be reached,
         within a bound on the work. 0 tries none. More adds starts that are scattered by ``seed`` round the model's own.
+    seed: for those starts, and for the draws of ``"imp"`` and ``"saem"``.
     threads: by default, as many as pay. The result does not depend on it.
     progress: whether a long fit shows a progress bar in a terminal or notebook. It is logged in any case.
     """
@@ -75,6 +84,7 @@ def fit(
         rtol=rtol,
         solver=solver,
         points=points,
+        ofv_error=ofv_error,
         priors=priors,
         multistart=multistart,
         seed=seed,
@@ -100,6 +110,7 @@ def _fit(
     rtol: float,
     solver: str,
     points: int | None,
+    ofv_error: float | None,
     priors: Mapping[str, Any] | None,
     multistart: int,
     seed: int,
@@ -111,6 +122,7 @@ def _fit(
         raise ModelError(f"fit takes a Model and then the data, not {type(model).__name__}.")
     estimator = default_method(censored=False) if method is None else method_named(method)
     _check_counts(max_iter, multistart, points)
+    _check_error(ofv_error)
     if isinstance(data, pd.DataFrame):
         data = without_classes(model, data).copy()
     problem = Problem(model, data, markov=estimator.markov, searching=max_iter > 0)
@@ -128,35 +140,44 @@ def _fit(
         multistart=int(multistart),
         seed=seed,
         priors=dict(priors) if priors else None,
+        ofv_error=ofv_error,
     )
     refuse_unserved(problem, settings)
     _check_data(problem, settings, informed(known))
     searched = problem_within(known, problem) if max_iter else problem
 
     with np.errstate(all="ignore"), FitProgress(enabled=progress) as shown:
+        first = first_stage(problem, settings)
         search: Search | MixtureSearch
         if model.mixture:
-            search = MixtureSearch(searched, settings, threads, shown.report)
+            search = MixtureSearch(searched, first, threads, shown.report)
             best = search.run()
             beta = best.theta[: searched.parameters.n_fixed]
             remarks = phases_of(search.evaluator.problem, beta).flip_flop(beta) if max_iter else []
             others = []
         else:
-            search = Search(searched, settings, threads, shown, on_branch)
+            search = Search(searched, first, threads, shown, on_branch)
             best = search.run()
             remarks = []
             others = search.other_optima()
+        of_search = best.estimate
+        if first is not settings:
+            best = second_stage(searched, search.evaluator, best, settings, shown)
         estimate = best.estimate
         if max_iter and settings.covariance == "conservative":
             estimate = _corrected_for_small_samples(search.evaluator, best)
         shown.note(f"{estimate.status}, objective {estimate.ofv:.3f}")
     messages = (*estimate.messages, *search.messages, *remarks)
+    # Other optima are known only by the first stage's objective, so it is their distance from the best that is kept.
+    has_second_stage = best.estimate is not of_search
+    shift = estimate.ofv - of_search.ofv if has_second_stage else 0.0
+    evaluations = sum(outcome.estimate.evaluations for outcome in search.outcomes)
     estimate = replace(
         with_history_in(problem.parameters, estimate, searched.parameters),
         messages=messages,
-        evaluations=sum(outcome.estimate.evaluations for outcome in search.outcomes),
-        attempts=tuple(outcome.estimate.ofv for outcome in search.outcomes),
-        other_optima=tuple(_as_numbers(searched, other) for other in others),
+        evaluations=evaluations + has_second_stage * estimate.evaluations,
+        attempts=tuple(outcome.estimate.ofv + shift for outcome in search.outcomes),
+        other_optima=tuple(_as_numbers(searched, other, shift) for other in others),
         seconds=time.perf_counter() - began,
     )
     for message in messages:
@@ -172,6 +193,11 @@ def _check_counts(max_iter: Any, multistart: Any, points: Any) -> None:
         raise ModelError("max_iter must be a whole number from 0, and so must multistart.")
     if points is not None and not is_whole(points, 1):
         raise ModelError(f"points must be a whole number from 1, not {points!r}.")
+
+
+def _check_error(ofv_error: Any) -> None:
+    if ofv_error is not None and not (isinstance(ofv_error, Real) and LEAST_OFV_ERROR <= float(ofv_error) < math.inf):
+        raise ModelError(f"ofv_error must be a number from {LEAST_OFV_ERROR}, such as 0.005; not {ofv_error!r}.")
 
 
 def _check_data(problem: Problem, settings: Settings, with_priors: set[str]) -> None:
@@ -232,6 +258,6 @@ def _corrected_for_small_samples(evaluator: Evaluator, outcome: Outcome) -> Esti
     )
 
 
-def _as_numbers(problem: Problem, optimum: OtherOptimum) -> tuple[float, ...]:
+def _as_numbers(problem: Problem, optimum: OtherOptimum, shift: float) -> tuple[float, ...]:
     values, _ = problem.parameters.values(optimum.theta)
-    return (float(optimum.ofv), *problem.parameters.natural(values).tolist())
+    return (float(optimum.ofv + shift), *problem.parameters.natural(values).tolist())

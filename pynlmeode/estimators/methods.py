@@ -72,6 +72,8 @@ def carried_options(earlier: Settings, method: Method) -> dict[str, Any]:
         "points": earlier.points,
         "covariance": covariance,
     }
+    if earlier.ofv_error:
+        options["ofv_error"] = earlier.ofv_error
     if earlier.priors:
         options["priors"] = CarriedPriors(earlier.priors)
     return options

@@ -33,6 +33,7 @@ _EDGE_MARGIN = 1e-6  # relative; nothing can be held at the very edge of its ran
 _STEP_WITHOUT_SE = 0.1  # the first distance, relative to the estimate, when there is no standard error
 _MAX_SCALED_SE = 2  # a larger SE on the log or atanh scale means an estimate at its edge, where that scale is useless
 _OFV_NOISE = 0.05  # a held fit may be this much better than the free one without showing that to be no optimum
+_ERRORS = 6  # and so many of the objective's Monte Carlo errors more
 
 
 class _Point(NamedTuple):
@@ -96,6 +97,7 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
     step_without_se = _STEP_WITHOUT_SE * max(abs(centre), _STEP_WITHOUT_SE)
     distance = target * se / scale.slope(centre) if se > 0 else step_without_se
 
+    root_tolerance = _ROOT_TOLERANCE + fit.estimate.ofv_error / target  # sampling blurs the rise
     inside = _Point(0.0, 0.0)  # the furthest point short of the target
     outside: _Point | None = None  # the nearest point past it
     for attempt in range(_MAX_FITS):
@@ -104,7 +106,7 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
         rise, converged = _rise(fit, name, value)
         point = _Point(distance, math.sqrt(max(rise, 0)))
         is_at_jump = outside is not None and outside.distance - inside.distance < _BRACKET_TOLERANCE * distance
-        if abs(point.root - target) < _ROOT_TOLERANCE or is_at_jump:
+        if abs(point.root - target) < root_tolerance or is_at_jump:
             if not converged:
                 warn(f"The fit with {name} held at {value:.4g} has not converged.", ConvergenceWarning)
             return value
@@ -152,6 +154,6 @@ def _rise(fit: Fit, name: str, value: float) -> tuple[float, bool]:
             rise = held.ofv - fit.ofv
         except ModelError:
             return math.inf, False
-    if rise < -_OFV_NOISE and fit.settings.estimator.minimises_ofv:
+    if rise < -(_OFV_NOISE + _ERRORS * fit.estimate.ofv_error) and fit.settings.estimator.minimises_ofv:
         raise ModelError(f"The objective is {-rise:.3g} lower at {name} = {value:.4g}. Fit again from there first.")
     return rise, held.converged

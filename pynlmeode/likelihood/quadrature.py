@@ -132,7 +132,7 @@ class RefinedQuadrature(Quadrature):
             return []
         return [
             f"Quadrature has not settled: its finest grid, of {self._points} points for each random effect, changed "
-            f"the objective by {self._last_change:.2g}. Check the fit with pn.importance_likelihood."
+            f"the objective by {self._last_change:.2g}. Check the fit with fit.check_approximation()."
         ]
 
 
@@ -153,6 +153,6 @@ def quadrature(evaluator: Evaluator, points: int | None = None) -> Laplace:
     if points > MAX_POINTS or points**q > MAX_NODES:
         raise ModelError(
             f"Quadrature with {points} nodes for each of {q} random effects is past the limit of {MAX_NODES:,} a "
-            'subject. Use fewer, or method="laplace" and then pn.importance_likelihood.'
+            'subject. Use fewer, or method="imp".'
         )
     return Quadrature(density, gauss_hermite(points))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.foce import fo, foce, focei
+from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
+from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.laplace import laplace
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.quadrature import quadrature
@@ -13,9 +17,11 @@ from pynlmeode.results.estimate import Settings
 def approximation(evaluator: Evaluator, settings: Settings) -> MarginalLikelihood:
     """The approximation to the data's likelihood that the method's record describes."""
     method = settings.estimator
+    if method.is_sampled and evaluator.problem.n_effects:
+        return ImportanceSampled(JointDensity(evaluator), np.random.default_rng(settings.seed))
     if method.uses_points:
         return quadrature(evaluator, settings.points)
-    if method.exact_hessian:
+    if method.exact_hessian or method.is_sampled:
         return laplace(evaluator)
     if not method.uses_modes:
         return fo(evaluator)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -23,6 +24,8 @@ from pynlmeode.results.wald import wald_tests
 
 NO_GAIN = 1e-4  # a likelihood-ratio statistic below this is zero, to the accuracy of the fits
 WORSE = 0.1  # one below minus this is more than the error of two searches in a flat valley
+MARGIN = 2.0  # in Monte Carlo errors: how far a statistic may be from its exact value
+USUAL_LEVELS = (0.05, 0.01)  # of significance
 ROUNDING = 1e-12  # the relative difference between two responses that are the same
 
 
@@ -46,6 +49,8 @@ def anova(
     gives the criteria alone. Where the larger adds one variance, whose null value is on the boundary, ``p`` is from
     the mixture of chi-squares (Stram and Lee 1994), and ``p_chisq`` is the plain, conservative value that R prints.
     Between different numbers of a mixture's classes no chi-square holds, and both are NaN.
+    Fits by ``"imp"`` or ``"saem"`` add ``statistic_error``, its Monte Carlo error. A statistic within two such errors
+    of zero counts as zero, and there is a warning if they could take ``p`` across 0.05 or 0.01.
     If the larger fits worse, there is a warning. Sequential results are compared by their PD stages.
     """
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
@@ -75,14 +80,30 @@ def anova(
             )
         small, large = sorted((before, fit), key=lambda one: one.n_parameters)
         statistic = 2 * (large.llf - small.llf) + small.penalty - large.penalty
-        row |= likelihood_ratio(statistic, small.problem.parameters, large.problem.parameters)
-        _warn_if_larger_is_worse(-statistic, small, large)
+        error = math.hypot(small.estimate.ofv_error, large.estimate.ofv_error)
+        nested = (small.problem.parameters, large.problem.parameters)
+        row |= _test_with_error(statistic, error, *nested) if error else likelihood_ratio(statistic, *nested)
+        _warn_if_larger_is_worse(-statistic, error, small, large)
     return pd.DataFrame(rows, pd.RangeIndex(1, len(fits) + 1, name="model"))
 
 
-def _warn_if_larger_is_worse(loss: float, small: Fit, large: Fit) -> None:
+def _test_with_error(statistic: float, error: float, small: Parameters, large: Parameters) -> dict[str, float]:
+    """``likelihood_ratio`` for a statistic that has a Monte Carlo error."""
+    margin = MARGIN * error
+    test = likelihood_ratio(statistic if statistic > margin else 0.0, small, large)
+    least, most = (likelihood_ratio(statistic + side * margin, small, large)["p"] for side in (1, -1))
+    if any(least < level < most for level in USUAL_LEVELS):
+        warn(
+            f"The statistic {statistic:.3g} has a Monte Carlo error of {error:.2g}, so p is anywhere from {least:.2g} "
+            f"to {most:.2g}. To narrow that, fit both again, as in pn.refit(fit, ofv_error={error / 5:.1g}).",
+            ConvergenceWarning,
+        )
+    return test | {"statistic": statistic, "statistic_error": error}
+
+
+def _warn_if_larger_is_worse(loss: float, error: float, small: Fit, large: Fit) -> None:
     """At its optimum, a model fits at least as well as any that is nested in it."""
-    if loss <= WORSE:
+    if loss <= WORSE + MARGIN * error:
         return
     causes = "they are not nested, or the larger fit has stopped at a local optimum"
     if not large.settings.estimator.minimises_ofv and large.problem.n_effects:
@@ -155,7 +176,11 @@ def _refuse_incomparable(a: Fit, b: Fit) -> None:
             "compared with a density. Use distributions of one kind, or compare predictive checks."
         )
     if a.settings.reml != b.settings.reml or not _same_approximation(a, b):
-        raise ModelError("The fits are by different methods, whose likelihoods cannot be compared. Use one for both.")
+        sampled = [fit.method for fit in (a, b) if fit.settings.estimator.is_sampled]
+        how = f', as pn.refit(fit, method="{sampled[0]}") does' if sampled else ""
+        raise ModelError(
+            f"The fits are by different methods, whose likelihoods cannot be compared. Use one for both{how}."
+        )
     if not _same_contrasts(a, b):
         raise ModelError("REML likelihoods cannot be compared between different fixed effects. Fit both by ML.")
 
@@ -206,6 +231,8 @@ def _same_approximation(a: Fit, b: Fit) -> bool:
     second = b.settings.estimator
     if not (a.problem.n_effects and b.problem.n_effects):  # with no random effects, a likelihood is exact
         return first.conventions is second.conventions
+    if first.is_sampled and second.is_sampled:
+        return True
     return first is second and (a.settings.points == b.settings.points or not first.uses_points)
 
 

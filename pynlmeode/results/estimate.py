@@ -27,6 +27,7 @@ class Settings:
     multistart: int
     seed: int
     priors: Mapping[str, Any] | None = None
+    ofv_error: float | None = None
 
     @property
     def estimator(self) -> Method:
@@ -62,6 +63,15 @@ class Estimate:
     # For a mixture, flattened. ``eta`` is that of each subject's most probable class.
     class_probabilities: tuple[float, ...] = ()  # (subjects, classes)
     class_eta: tuple[float, ...] = ()  # (classes, subjects, effects)
+    # From importance sampling. ``eta_covariances`` are then round these means, which are flattened.
+    ofv_error: float = 0.0  # the Monte Carlo standard error of ``ofv``
+    eta_means: tuple[float, ...] = ()  # (subjects, effects)
+
+    @property
+    def modes_by_class(self) -> NDArray:
+        """(classes, subjects, effects): the modes of eta. Without a mixture there is one class."""
+        n_classes = len(self.class_probabilities) // len(self.eta)
+        return np.reshape(self.class_eta, (n_classes, *self.eta.shape)) if n_classes else self.eta[None]
 
     @property
     def most_probable_classes(self) -> NDArray:

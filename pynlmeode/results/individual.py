@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pynlmeode.data.columns import find_column
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.importance import Proposal
+from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.modes import Modes
 from pynlmeode.problem.observations import Observations
@@ -165,13 +165,14 @@ class Individual:
         The groups that have been measured are drawn by importance sampling, and any others from the population.
         """
         omega_root, _ = problem.layout.root(self._predictor.theta)
-        draws = rng.standard_normal((DRAWS, problem.n_effects)) @ omega_root.T
         if self._modes is None:
-            return draws, np.ones(DRAWS)
+            return rng.standard_normal((DRAWS, problem.n_effects)) @ omega_root.T, np.ones(DRAWS)
 
-        u_batches, log_weight_batches = zip(*Proposal(self._modes).draws(DRAWS, rng), strict=True)
-        u = np.concatenate(u_batches)[:, 0]
-        log_weights = np.concatenate(log_weight_batches)[:, 0]
+        sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self._predictor.numerics)), rng)
+        with np.errstate(all="ignore"):
+            sampled.adapt(self._predictor.theta, self._modes.u)
+            _, u, log_weights = sampled.weighted_draws(self._predictor.theta, DRAWS)
+        draws = rng.standard_normal((len(u), problem.n_effects)) @ omega_root.T
         conditional_draws = u @ self._modes.density.omega.root.T
         own_place = self._own_places(problem)
         is_measured = own_place >= 0

@@ -36,6 +36,7 @@ class Algorithm(Enum):
 
     CONDITIONAL = auto()  # minimises an objective that is built on each subject's mode
     LINDSTROM_BATES = auto()  # alternates penalised least squares with the fit of a linear mixed model
+    IMPORTANCE = auto()  # goes on from a conditional fit to the maximum of the importance-sampled likelihood
 
 
 class Conventions(Enum):
@@ -63,6 +64,7 @@ class Method:
     interaction: bool = True  # takes the residual variance at the subject's eta; otherwise at eta = 0
     exact_hessian: bool = False  # in eta, as Laplace's approximation has it; otherwise its expectation
     uses_points: bool = False  # integrates over ``points`` nodes for each random effect
+    is_sampled: bool = False  # its objective is the exact one, by importance sampling, with a Monte Carlo error
     minimises_ofv: bool = True  # otherwise the estimate is a fixed point, and a nearby point may have a lower ofv
 
     # How it reports
@@ -93,6 +95,7 @@ FOCE = Method("foce", "FOCE", _FOCE_FEATURES, interaction=False)
 FO = Method("fo", "the first-order method", _FO_FEATURES, uses_modes=False, interaction=False)
 LAPLACE = Method("laplace", "Laplace's approximation", _LAPLACE_FEATURES, exact_hessian=True)
 AGQ = Method("agq", "adaptive Gaussian quadrature", _LAPLACE_FEATURES, exact_hessian=True, uses_points=True)
+IMP = Method("imp", "importance sampling", _LAPLACE_FEATURES, algorithm=Algorithm.IMPORTANCE, is_sampled=True)
 LINDSTROM_BATES = Method(
     "lb",
     "Lindstrom-Bates",
@@ -105,7 +108,7 @@ LINDSTROM_BATES = Method(
     covariances=("hessian",),
 )
 
-METHODS = {method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, LINDSTROM_BATES)}
+METHODS = {method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, IMP, LINDSTROM_BATES)}
 
 
 def default_method(censored: bool, model: Model | None = None) -> Method:

@@ -43,6 +43,7 @@ class ParameterEstimates:
         self.method = settings.method
         self.estimate = estimate
         self.ofv = estimate.ofv
+        self.ofv_error = estimate.ofv_error  # its Monte Carlo standard error; 0 unless the method samples
         self.converged = estimate.converged
         self.messages = list(estimate.messages)
         self.iterations = estimate.iterations

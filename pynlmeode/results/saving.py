@@ -174,6 +174,8 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "prior_weights": tuple_of(float),
         "class_probabilities": tuple_of(float),
         "class_eta": tuple_of(float),
+        "ofv_error": float,
+        "eta_means": tuple_of(float),
     }
     return Estimate(**{name: readers[name](value) for name, value in plain.items()})
 

@@ -212,6 +212,8 @@ def _search_facts(fit: Fit) -> list[Fact]:
         ("Objective", f"OFV {fit.ofv:.3f}   log-likelihood {fit.llf:.3f}   AIC {fit.aic:.2f}   BIC {fit.bic:.2f}"),
         ("Search", f"{state} ({effort})"),
     ]
+    if error := fit.estimate.ofv_error:
+        facts.insert(1, ("", f"Monte Carlo error of the OFV {error:.2g}, with seed {fit.settings.seed}"))
     if fit.priors:
         facts.append(
             ("Priors", f"on {', '.join(fit.priors)}; {fit.penalty:.3f} of the OFV, and not in the other three")

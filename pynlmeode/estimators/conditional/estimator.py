@@ -66,6 +66,18 @@ def outcome_of(
     if settings.priors:
         LogPrior(Priors(parameters, settings.priors, as_penalty=True)).refuse_impossible(theta)
     optimum, at_optimum = _search(objective, theta, coordinates, settings, report)
+    return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings)
+
+
+def diagnosed(
+    objective: MarginalLikelihood,
+    parameters: Parameters,
+    optimum: Optimum,
+    at_optimum: Evaluation,
+    coordinates: Coordinates,
+    settings: Settings,
+) -> Outcome:
+    """The outcome of a search that has ended: its estimates, their covariance, and what must be said of them."""
     hessian = optimum.hessian
     if objective.nonsmooth and settings.max_iter:
         hessian = objective.hessian_between_kinks(optimum.theta, at_optimum)

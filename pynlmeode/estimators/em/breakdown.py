@@ -1,0 +1,41 @@
+"""When a default fit must go on to the exact likelihood, since Laplace's approximation cannot be trusted."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pynlmeode.estimators.outcome import Outcome
+from pynlmeode.likelihood.axes import FLATTEST
+from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.results.convergence import Status
+from pynlmeode.results.methods import Method
+
+# A censored value only says on which side of a limit the response is, which skews its subject's distribution.
+HEAVY_CENSORING = 1 / 3  # as a share of one endpoint's observations
+
+
+def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | None:
+    """Why this conditional fit's approximation breaks down; None if there is no sign of that. It solves nothing."""
+    problem = evaluator.problem
+    if not problem.n_effects or outcome.estimate.status in (Status.NOT_SEARCHED, Status.MAX_ITER):
+        return None
+    root, _ = problem.layout.root(outcome.theta)
+    if root[evaluator.kinked].any():
+        return "a random effect moves an event, such as the end of a lag, past sampling times"
+    if not method.exact_hessian:
+        return None
+
+    endpoint = problem.observations.endpoint[problem.rows]
+    shares = np.bincount(endpoint, problem.censoring != 0) / np.maximum(np.bincount(endpoint), 1)
+    if shares.max() >= HEAVY_CENSORING:
+        of_what = "the" if len(problem.model.endpoints) == 1 else "one endpoint's"
+        return f"{shares.max():.0%} of {of_what} observations are censored"
+
+    inverse_root = np.linalg.pinv(root)
+    inverse_h = inverse_root @ outcome.estimate.eta_covariances @ inverse_root.T
+    is_flat = np.trace(inverse_h, axis1=1, axis2=2) > 1 / FLATTEST  # which is quick, and is needed for the next line
+    is_flat[is_flat] = np.linalg.eigvalsh(inverse_h[is_flat])[:, -1] > 1 / FLATTEST
+    if is_flat.any():
+        place = problem.observations.columns.place(problem.rows[is_flat[problem.subject]])
+        return f"the random effects have a nearly flat mode at {place}"
+    return None

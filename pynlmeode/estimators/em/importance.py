@@ -1,0 +1,134 @@
+"""Maximise the importance-sampled likelihood (Durbin and Koopman 1997; Skaug 2002).
+
+The draws are kept while the optimiser steps, so it sees a smooth function with an exact gradient, and converges as it
+does for a conditional method. Draws are made anew only after a long way, and are added where the gradient is noisy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.errors import ModelError
+from pynlmeode.estimators.conditional.estimator import diagnosed, with_penalty
+from pynlmeode.estimators.coordinates import Coordinates
+from pynlmeode.estimators.optimizer import Optimum, SearchSettings, minimize
+from pynlmeode.estimators.outcome import Outcome, Report
+from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.importance.exact import ExactLikelihood, Integral, usual_error
+from pynlmeode.results.convergence import History, Iteration, Status
+from pynlmeode.results.estimate import Settings
+
+# All these are in units of the objective.
+ROUGH_SEARCH = SearchSettings(gain_tolerance=0.03, max_iter=0)
+FINAL_SEARCH = SearchSettings(gain_tolerance=0.005, hessian_tolerance=0.05, max_hessians=3, max_iter=0)
+FAR = 2.0  # after a search that gains more than this, and than the next number for each subject, draws are made anew
+FAR_BY_SUBJECT = 0.02
+NOISE_COST = 0.003  # what the noise in the gradient may cost
+NOISY = 0.5  # a fit says so if that cost stays above this
+
+MAX_ROUGH_SEARCHES = 20
+ROUGH_ITERATIONS = 10  # on one set of draws
+FORWARD_STEP = 0.3  # as a share of the step for a central difference
+MISSED = 4.0  # a fit says so if the objective's error is this many times what was aimed for
+
+
+class _Objective:
+    """What the optimiser sees. It has the Hessian from a part of the sample, where that is enough."""
+
+    def __init__(self, exact: ExactLikelihood, settings: Settings) -> None:
+        self._exact = exact
+        self.marginal = with_penalty(exact.marginal, exact.problem.parameters, settings)
+        self.evaluate = self.marginal.evaluate
+        self.accept = self.marginal.accept
+        self.information = self.marginal.information
+
+    def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
+        with ExitStack() as stack:
+            for one in self._exact.classes:
+                stack.enter_context(one.with_one_replicate())
+            _, gradient = self.evaluate(theta)
+            moves = np.diag(FORWARD_STEP * steps)
+            rows = np.array([self.evaluate(theta + move)[1] - gradient for move in moves]) / moves.sum(axis=1)[:, None]
+        hessian = 0.5 * (rows + rows.T)
+        if np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian * np.outer(steps, steps))[0] > 0:
+            return hessian
+        return differenced(self.evaluate, theta, steps)
+
+
+def maximise(
+    exact: ExactLikelihood,
+    theta: NDArray,
+    coordinates: Coordinates,
+    settings: Settings,
+    report: Report,
+    eta: Sequence[NDArray] = (),
+) -> Outcome:
+    """Search from ``theta``, and diagnose the point that is reached. ``eta`` is as in ``ExactLikelihood.adapt``."""
+    problem = exact.problem
+    objective = _Objective(exact, settings)
+    exact.adapt(theta, "at the start of importance sampling", eta)
+    first = _evaluated(objective, theta)
+    history: History = (Iteration(first[0], theta, float(np.linalg.norm(first[1] * coordinates.slope(theta))), 0.0),)
+    optimum = Optimum(theta, *first, None, Status.NOT_SEARCHED, history)
+
+    def search(how: SearchSettings, most: int) -> Optimum:
+        """Go on from the optimum so far, which must be the point last evaluated."""
+        how = replace(how, max_iter=min(most, settings.max_iter - optimum.iterations))
+        found = minimize(objective, optimum.theta, coordinates, how, first=first, report=report)
+        return found._replace(history=optimum.history + found.history[1:])
+
+    noise = 0.0
+    if settings.max_iter:
+        for _ in range(MAX_ROUGH_SEARCHES):
+            optimum = search(ROUGH_SEARCH, ROUGH_ITERATIONS)
+            went_far = first[0] - optimum.value > max(FAR, FAR_BY_SUBJECT * problem.n_subjects)
+            if went_far:
+                exact.adapt(optimum.theta, "in the search")
+            first = _evaluated(objective, optimum.theta)
+            if not went_far:
+                break
+        noise = exact.refine_scores(np.linalg.pinv(objective.information(), hermitian=True), NOISE_COST)
+        first = _evaluated(objective, optimum.theta)
+        optimum = search(FINAL_SEARCH, settings.max_iter)
+        _evaluated(objective, optimum.theta)
+
+    integral = exact.integrate(optimum.theta, settings.ofv_error)
+    for one in exact.classes:
+        one.find_modes()
+    at_optimum = objective.marginal.last_evaluation()
+    at_optimum = at_optimum._replace(
+        values=integral.values, covariances=integral.covariances, remarks=_remarks(exact, integral, noise, settings)
+    )
+    value = float(integral.values.sum() + at_optimum.penalty)
+    history = (*optimum.history[:-1], optimum.history[-1]._replace(objective=value))
+    optimum = optimum._replace(value=value, history=history)
+    outcome = diagnosed(objective.marginal, problem.parameters, optimum, at_optimum, coordinates, settings)
+    estimate = replace(outcome.estimate, ofv_error=integral.error, eta_means=tuple(integral.means.ravel().tolist()))
+    return outcome._replace(estimate=estimate)
+
+
+def _evaluated(objective: _Objective, theta: NDArray) -> tuple[float, NDArray]:
+    value, gradient = objective.evaluate(theta)
+    if not np.isfinite(value):
+        raise ModelError("The model fails at all of a subject's draws. Try other starting values, or a smaller rtol.")
+    return value, gradient
+
+
+def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings: Settings) -> list[str]:
+    """Say so if the draws that are allowed were too few."""
+    problem = exact.problem
+    wanted = settings.ofv_error or usual_error(problem.n_subjects)
+    if integral.error <= MISSED * wanted and noise <= NOISY:
+        return []
+    worst = problem.subject == np.argmin(integral.effective_draws)
+    place = problem.observations.columns.place(problem.rows[worst])
+    return [
+        f"Importance sampling is imprecise: the objective's Monte Carlo error is {integral.error:.2g}, and the "
+        f"estimates may be {noise**0.5:.2g} standard errors from the maximum. The hardest subject is at {place}. "
+        "Compare a fit with another seed, or use fewer random effects."
+    ]

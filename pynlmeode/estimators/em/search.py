@@ -1,0 +1,56 @@
+"""The two stages of an exact fit: a conditional one, with its search for other optima, and then one that samples."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pynlmeode.errors import ModelError
+from pynlmeode.estimators.em.breakdown import breakdown
+from pynlmeode.estimators.em.importance import maximise
+from pynlmeode.estimators.outcome import Outcome
+from pynlmeode.estimators.progress import FitProgress
+from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.importance.exact import ExactLikelihood
+from pynlmeode.problem.problem import Problem
+from pynlmeode.results.estimate import Settings
+from pynlmeode.results.methods import IMP, default_method
+
+
+def first_stage(problem: Problem, settings: Settings) -> Settings:
+    """The settings of the search from the model's start. They are ``settings`` itself if nothing is to follow that."""
+    if not settings.estimator.is_sampled:
+        return settings
+    return replace(settings, method=default_method(problem.censored, problem.model).name)
+
+
+def second_stage(
+    problem: Problem, evaluator: Evaluator, first: Outcome, settings: Settings, progress: FitProgress
+) -> Outcome:
+    """Go on from a conditional fit, which used this ``evaluator``, to the exact maximum."""
+    if not problem.n_effects:  # there is nothing to integrate
+        return first
+    progress.begin(settings.estimator.title)
+    exact = ExactLikelihood(problem, first.theta, evaluator.numerics, np.random.default_rng(settings.seed))
+    return maximise(exact, first.theta, first.coordinates, settings, progress.report, [first.estimate.modes_by_class])
+
+
+def finished_if_needed(
+    problem: Problem, evaluator: Evaluator, first: Outcome, settings: Settings, progress: FitProgress
+) -> tuple[Outcome, Settings]:
+    """A default fit and its settings: as they are, or by ``"imp"`` if the approximation breaks down."""
+    cause = breakdown(evaluator, first, settings.estimator)
+    if cause is None:
+        return first, settings
+    fault = f'The approximation of method="{settings.method}" is poor here, as {cause}.'
+    exact_settings = replace(settings, method=IMP.name)
+    try:
+        outcome = second_stage(problem, evaluator, first, exact_settings, progress)
+    except ModelError as error:
+        return _saying(first, f"{fault} Importance sampling could not finish the fit. {error}"), settings
+    return _saying(outcome, f'{fault} So the fit was finished by method="imp", which is exact.'), exact_settings
+
+
+def _saying(outcome: Outcome, message: str) -> Outcome:
+    return outcome._replace(estimate=replace(outcome.estimate, messages=(message, *outcome.estimate.messages)))

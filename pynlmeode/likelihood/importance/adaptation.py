@@ -1,0 +1,127 @@
+"""Fit each subject's proposal to the distribution of its u, given its data.
+
+The proposal begins with a component at the best mode. Further ones go to the other modes, and to the places on the
+``traces`` that it covers worst. Trial draws then move each component to the mean and covariance of the weight that it
+is responsible for, which is population Monte Carlo (Cappe, Douc, Guillin, Marin and Robert 2008).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.likelihood.importance.proposal import MAX_COMPONENTS, Proposal
+from pynlmeode.likelihood.importance.sums import Sampler, Sums, Wanted
+from pynlmeode.likelihood.importance.traces import Places, Tracer, joined
+from pynlmeode.likelihood.modes import Modes
+from pynlmeode.likelihood.newton import FOUND, STALLED
+
+# A place gets a component if the weights there would be so many times those at the best mode, and if that times its
+# share of the likelihood comes to the second number. The product is about what it adds to the weights' variance.
+HEAVY = 2.0
+NOTICEABLE = 0.01
+
+# Trial draws
+TRIAL_ROUNDS = (16, 16, 32, 64)  # in each step, for the subjects that are not yet done
+EFFICIENT = 0.2  # a subject is done when this share of its draws are effective
+INERTIA = 1.0  # a component's former shape counts as so many draws for each number that describes it
+
+
+def adapt(
+    sampler: Sampler, modes: Modes, tracer: Tracer, rng: np.random.Generator, starts: Iterable[NDArray] = ()
+) -> None:
+    """Give the sampler a proposal for the present theta, where ``modes`` have just been found.
+
+    Further modes are looked for from the usual places, and from these ``starts``. The best are left in ``modes``.
+    """
+    others = _all_modes(modes, starts)
+    n = len(modes.u)
+    best = _mode_in_hand(modes, np.arange(n))
+    proposal = _covering(best, joined([others, tracer.trace(best)]))
+    sampler.use(proposal)
+    sampler.usual_value[:] = best.objective
+
+    subjects = np.arange(n)
+    for count in TRIAL_ROUNDS:
+        rounds = np.zeros(n, np.int64)
+        rounds[subjects] = count
+        sums = sampler.sample(Wanted.COMPONENTS, sampler.new_shifts(1, rng), rounds)
+        is_uneven = sums.effective_draws[subjects] < EFFICIENT * count * proposal.round_sizes[subjects]
+        weighed = subjects[sums.mean_weight[subjects] > 0]
+        sampler.usual_value[weighed] -= 2 * np.log(sums.mean_weight[weighed])
+        _refit(proposal, sums, weighed)
+        proposal.settle(weighed)
+        subjects = subjects[is_uneven]
+        if not len(subjects):
+            break
+
+
+def _all_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
+    """Each mode that is found, some more than once. ``modes`` is left at each subject's best."""
+    first = modes.u
+    found = [_mode_in_hand(modes, np.arange(len(first)))]
+    for start in chain(starts, modes._other_starts(first, thorough=True)):
+        modes.find(start, known=first)
+        if len(subjects := np.flatnonzero(np.isin(modes.state.phase, (FOUND, STALLED)))):
+            found.append(_mode_in_hand(modes, subjects))
+    places = joined(found)
+    modes.find(places.u[_least_of_each(places.subject, places.value)])
+    return places
+
+
+def _mode_in_hand(modes: Modes, subjects: NDArray) -> Places:
+    density = modes.density
+    precision = density.precision_in_u(density.sums.eta_information)
+    return Places(subjects, modes.u[subjects], modes.state.value[subjects], precision[subjects])
+
+
+def _least_of_each(subject: NDArray, key: NDArray) -> NDArray:
+    """For each subject that occurs, the place at which its key is least."""
+    order = np.argsort(key, kind="stable")
+    return order[np.unique(subject[order], return_index=True)[1]]
+
+
+def _covering(best: Places, candidates: Places) -> Proposal:
+    """A component at each subject's best mode; and then, one at a time, at its candidate that is covered worst."""
+    n, q = best.u.shape
+    proposal = Proposal(n, q)
+    everyone = np.arange(n)
+    proposal.add(everyone, 1.0, best.u, np.linalg.inv(best.precision))
+    proposal.settle(everyone)
+    log_usual_weight = -0.5 * best.value - proposal.log_density(everyone, best.u)
+    shares = np.exp(0.5 * (best.objective[candidates.subject] - candidates.objective))
+    for _ in range(MAX_COMPONENTS - 2):
+        log_weights = -0.5 * candidates.value - proposal.log_density(candidates.subject, candidates.u)
+        weights = np.exp(log_weights - log_usual_weight[candidates.subject])
+        is_needed = (weights > HEAVY) & (weights * shares > NOTICEABLE)
+        if not is_needed.any():
+            break
+        candidates = candidates.taken(is_needed)
+        shares = shares[is_needed]
+        worst = _least_of_each(candidates.subject, -weights[is_needed] * shares)
+        chosen = candidates.taken(worst)
+        proposal.add(chosen.subject, shares[worst], chosen.u, np.linalg.inv(chosen.precision))
+        proposal.settle(chosen.subject)
+    return proposal
+
+
+def _refit(proposal: Proposal, sums: Sums, subjects: NDArray) -> None:
+    """Move these subjects' components towards their weights' moments: the further, the more draws those rest on."""
+    q = proposal.means.shape[2]
+    rows, k = np.nonzero(sums.weight[subjects, 1:] > 0)
+    place = (subjects[rows], k + 1)
+    weight = sums.weight[place]
+    mean = sums.moments.u[place] / weight[:, None]
+    covariance = sums.moments.u_by_u[place] / weight[:, None, None] - mean[:, :, None] * mean[:, None, :]
+    effective = np.nan_to_num(weight**2 / sums.square[place], posinf=0.0)
+    trust = effective / (effective + INERTIA * q * (q + 3) / 2)
+
+    # The moments of a mixture of the old and the new.
+    step = mean - proposal.means[place]
+    between = (1 - trust[:, None, None]) * step[:, :, None] * step[:, None, :]
+    proposal.means[place] += trust[:, None] * step
+    proposal.covariances[place] += trust[:, None, None] * (covariance + between - proposal.covariances[place])
+    proposal.shares[place] = weight / sums.weight.sum(axis=1)[place[0]]

@@ -1,0 +1,156 @@
+"""``ImportanceSampled``: the exact likelihood as a smooth function of theta, on draws that are kept as theta moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.likelihood.importance.adaptation import adapt
+from pynlmeode.likelihood.importance.precision import refine
+from pynlmeode.likelihood.importance.sums import MAX_ROUNDS, Sampler, Sums, Wanted
+from pynlmeode.likelihood.importance.traces import Tracer
+from pynlmeode.likelihood.importance.transport import Transport, by_subject
+from pynlmeode.likelihood.joint_density import JointDensity
+from pynlmeode.likelihood.marginal import MarginalLikelihood
+
+# The sample for a search. It begins with so many rounds, or more in a small study, whose few subjects' errors would not
+# average out.
+SEARCH_REPLICATES = 2
+FIRST_ROUNDS = 8
+FIRST_ROUNDS_IN_ALL = 200
+MOST_SEARCH_DRAWS = 2000  # for each subject, on average
+
+
+class ImportanceSampled(MarginalLikelihood):
+    """The draws are made at the first theta that is evaluated, and again after each ``adapt``."""
+
+    mode_tolerance = 1e-6
+    nonsmooth = False  # the integral is smooth, even where the joint density is not
+
+    def __init__(self, density: JointDensity, rng: np.random.Generator) -> None:
+        super().__init__(density)
+        self.sampler = Sampler(density)
+        self._tracer = Tracer(density)
+        self._rng = rng
+        self.is_observed = np.diff(density.problem.first_output) > 0
+        self._is_adapted = False
+        self._transport: Transport | None = None
+
+    def adapt(self, theta: NDArray, start: NDArray | None = None, others: Iterable[NDArray] = ()) -> bool:
+        """Fit the proposal at this theta, which is to be the next one evaluated. Say whether the model allowed that.
+
+        The search for the modes begins at the u ``start``, and at the ``others``.
+        """
+        self._density.set_theta(theta)
+        if not self._modes.find(self._modes.u if start is None else start):
+            return False
+        adapt(self.sampler, self._modes, self._tracer, self._rng, others)
+        self._is_adapted = True
+        self._transport = None
+        return True
+
+    def move_to(self, theta: NDArray) -> None:
+        """Carry the draws to this theta."""
+        self._density.set_theta(theta)
+        if self._transport:
+            self.sampler.stretch, self.sampler.offset = self._transport.follow()
+
+    def values_of(self, sums: Sums) -> NDArray:
+        """Each subject's -2 log-likelihood from this sample, which was taken at the present theta."""
+        log_likelihood = np.log(sums.mean_weight) + np.linalg.slogdet(self.sampler.stretch)[1]
+        return np.where(self.is_observed, self.sampler.usual_value - 2 * log_likelihood, 0.0)
+
+    def weighted_draws(self, theta: NDArray, count: int) -> tuple[NDArray, NDArray, NDArray]:
+        """At least so many draws for each subject: their subjects, their u, and their log weights.
+
+        A subject's weights add up to its likelihood.
+        """
+        sampler = self.sampler
+        self.move_to(theta)
+        batches: list[tuple[NDArray, ...]] = []
+        n_replicates = -(-count // (MAX_ROUNDS * int(sampler.proposal.round_sizes.min())))
+        shifts = sampler.new_shifts(n_replicates, self._rng)
+        rounds = sampler.rounds_for(count / n_replicates)
+        sums = sampler.sample(Wanted.MOMENTS, shifts, rounds, lambda *batch: batches.append(batch))
+        subject, u, weight = map(np.concatenate, zip(*batches, strict=True))
+        return subject, u, np.log(weight / sums.weight.sum(axis=1)[subject]) - 0.5 * self.values_of(sums)[subject]
+
+    def _fill(self, start: NDArray | None) -> bool:
+        sampler = self.sampler
+        if not (self._is_adapted or self.adapt(self.theta.copy(), start)):
+            return False
+        if self._transport:
+            self.move_to(self.theta.copy())
+            self._sums = sampler.sample(Wanted.GRADIENT, self._sums.shifts, self._sums.rounds)
+        else:
+            rounds = FIRST_ROUNDS
+            while rounds * self.n_subjects < FIRST_ROUNDS_IN_ALL:
+                rounds *= 2
+            shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
+            self._sums = sums = sampler.sample(Wanted.INFORMATION, shifts, np.full(self.n_subjects, rounds))
+            if not sums.mean_weight.all():
+                return False
+            information = by_subject(self._density, sums.information) / sums.weight.sum(axis=1)[:, None, None]
+            self._transport = Transport(self._density, information, sums.means().u)
+        self._read_sums()
+        return True
+
+    def _read_sums(self) -> None:
+        assert self._transport is not None
+        self.values[:] = self.values_of(self._sums)
+        self.scores[:] = self._transport.scores(self._sums.means()) * self.is_observed[:, None]
+
+    def refine_scores(self, covariance: NDArray, weights: NDArray, tolerance: float) -> float:
+        """Add draws at the point last evaluated until the gradient's noise costs only ``tolerance``; give its cost.
+
+        An error e in the gradient moves the optimum to where the objective is higher by e' C e / 2, with C the inverse
+        Hessian, or ``covariance``. Each subject's variance counts by its weight.
+        """
+
+        def costs(sums: Sums) -> NDArray:
+            assert self._transport is not None
+            scores = np.nan_to_num(self._transport.scores(sums.means_by_bin()))
+            errors = scores - scores.mean(axis=0)
+            variances = np.sum(errors @ covariance * errors, axis=(0, 2)) / (len(scores) * (len(scores) - 1))
+            return 0.5 * variances
+
+        cost = refine(self.sampler, self._sums, costs, weights, tolerance, MOST_SEARCH_DRAWS).sum()
+        self._read_sums()
+        return float(cost)
+
+    @contextmanager
+    def with_one_replicate(self) -> Iterator[None]:
+        """Meanwhile, evaluate a part of the sample only."""
+        whole = self._sums
+        self._sums = Sums(self._density, Wanted.GRADIENT, whole.shifts[:, :1])
+        self._sums.rounds[:] = whole.rounds
+        try:
+            yield
+        finally:
+            self._sums = whole
+
+    def accept(self) -> None:
+        """Nothing is searched for at each theta, so there is nothing to remember."""
+
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+        """No subject has a better mode: ``adapt`` has covered them all."""
+        return self._modes.u, np.zeros(0, np.int64)
+
+    def information(self, weights: NDArray | None = None) -> NDArray:
+        assert self._transport is not None
+        counted = self.is_observed * (1.0 if weights is None else weights)
+        return self._transport.information(self._sums.means().u_by_u, counted)
+
+    def find_modes(self) -> NDArray:
+        """The modes of eta at the present theta, from those that were the best when the proposal was fitted."""
+        before = self._modes.u
+        carried = (self.sampler.stretch @ (before - self.sampler.offset)[:, :, None])[:, :, 0]
+        self._modes.find(carried)
+        return self._modes.eta
+
+    def _covariances_of_u(self) -> NDArray:
+        means = self._sums.means()
+        return means.u_by_u - means.u[:, :, None] * means.u[:, None, :]
