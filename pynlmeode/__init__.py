@@ -33,6 +33,7 @@ from pynlmeode.model.covariance import PdBlocked, PdCompSymm, PdDiag, PdIdent, P
 from pynlmeode.model.language.self_start import self_start
 from pynlmeode.model.model import Model
 from pynlmeode.model.variance import VarComb, VarConstPower, VarConstProp, VarExp, VarFixed, VarIdent, VarPower
+from pynlmeode.report import report as _report
 from pynlmeode.results.comparison import anova, compare
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import predict
@@ -52,6 +53,7 @@ from pynlmeode.studies.loading import load
 from pynlmeode.version import __version__
 
 if TYPE_CHECKING:
+    from pynlmeode.report.parameters import parameter_table
     from pynlmeode.studies import search
     from pynlmeode.studies.case_deletion import influence
     from pynlmeode.studies.importance_resampling import ImportanceResampling, sir
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
 _ON_FIRST_USE = {
     "ImportanceResampling": "pynlmeode.studies.importance_resampling",
     "influence": "pynlmeode.studies.case_deletion",
+    "parameter_table": "pynlmeode.report.parameters",
     "search": "pynlmeode.studies.search",
     "sir": "pynlmeode.studies.importance_resampling",
 }
@@ -123,6 +126,7 @@ __all__ = [
     "nls_list",
     "npde",
     "npde_test",
+    "parameter_table",
     "plot",
     "predict",
     "predictive_check",
@@ -139,6 +143,7 @@ __all__ = [
     "vpc",
 ]
 
+Fit.report = _report
 accept_whole_doubles(globals(), passed_on_to=[fit, sample])
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     "studies",
     "interface",
     "plot",
+    "report",
 ]
 PACKAGE = Path(pn.__file__).parent
 
@@ -52,6 +53,16 @@ def test_public_names_have_docstrings():
 
 
 def test_heavy_libraries_are_imported_on_first_use():
-    heavy = {"arviz_stats", "formulaic", "joblib", "matplotlib", "rpy2", "scipy.stats", "statsmodels", "xarray"}
+    heavy = {
+        "arviz_stats",
+        "formulaic",
+        "jinja2",
+        "joblib",
+        "matplotlib",
+        "rpy2",
+        "scipy.stats",
+        "statsmodels",
+        "xarray",
+    }
     code = f"import sys, pynlmeode; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split() == []

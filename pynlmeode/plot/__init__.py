@@ -3,11 +3,13 @@
 from pynlmeode.plot.checks import npde, predictive_check, vpc
 from pynlmeode.plot.diagnostics import acf, goodness_of_fit, iwres, qq
 from pynlmeode.plot.effects import eta_histograms, eta_pairs, eta_qq, random_effects
+from pynlmeode.plot.forest_plot import forest
 from pynlmeode.plot.graphs import graph
 from pynlmeode.plot.groups import intervals
 from pynlmeode.plot.posterior import bands, densities, trace
 from pynlmeode.plot.raw import data
 from pynlmeode.plot.resampling import bootstrap, ratios
+from pynlmeode.plot.robustness import influence, sir
 from pynlmeode.plot.states import states
 from pynlmeode.plot.subjects import individuals
 
@@ -20,9 +22,11 @@ __all__ = [
     "eta_histograms",
     "eta_pairs",
     "eta_qq",
+    "forest",
     "goodness_of_fit",
     "graph",
     "individuals",
+    "influence",
     "intervals",
     "iwres",
     "npde",
@@ -30,6 +34,7 @@ __all__ = [
     "qq",
     "random_effects",
     "ratios",
+    "sir",
     "states",
     "trace",
     "vpc",

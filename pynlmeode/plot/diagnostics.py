@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.labels import Description, describe_response
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
@@ -56,6 +57,16 @@ def _title(observed: Observed, k: int) -> str:
     return marks.joined(marks.endpoint_caption(observed, k), f"{censored} censored left out" if censored else "")
 
 
+def _time_or_row(observed: Observed, x: str | None) -> tuple[NDArray, str]:
+    """What to plot residuals along, and its caption. Data with nothing like a time still has the order of its rows."""
+    try:
+        return observed.along(x), marks.axis_name(observed, x)
+    except DataError:
+        if x is not None:
+            raise
+        return observed.rows + 1.0, "Row of the data"
+
+
 def _observed_caption(response: Description) -> str:
     return response.with_unit(f"{response.label}, observed" if response.label else f"Observed {response.name}")
 
@@ -69,7 +80,8 @@ def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoi
     observed = marks.observed_in(fit)
     logarithmic = bool(style.log_axes(log))
     both_axes = "xy" if logarithmic else ""
-    table = _residual_table(fit, observed).assign(x=observed.along(x))
+    along, x_caption = _time_or_row(observed, x)
+    table = _residual_table(fit, observed).assign(x=along)
     chosen = [k for k in observed.endpoint_positions(endpoint) if k not in fit.model.hazards]
     if not chosen:
         raise ModelError("A Hazard's events cannot be plotted against predictions. Use pn.plot.vpc or pn.plot.qq.")
@@ -97,7 +109,7 @@ def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoi
         marks.about_zero(by_time, values["x"], values[residual])
         style.label(population, title=_title(observed, k))
         style.label(by_prediction, response.with_unit("Population prediction"), residual)
-        style.label(by_time, marks.axis_name(observed, x), residual)
+        style.label(by_time, x_caption, residual)
     return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
 
 
@@ -129,7 +141,8 @@ def iwres(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = 
     '|IWRES|'
     """
     observed = marks.observed_in(fit)
-    table = _residual_table(fit, observed).assign(x=observed.along(x))
+    along, x_caption = _time_or_row(observed, x)
+    table = _residual_table(fit, observed).assign(x=along)
     has_iwres = table["IWRES"].notna().to_numpy()
     chosen = [k for k in observed.endpoint_positions(endpoint) if has_iwres[observed.endpoint == k].any()]
     if not chosen:
@@ -148,7 +161,7 @@ def iwres(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = 
         marks.about_zero(by_time, rows["x"].to_numpy(), residual)
         prediction_caption = describe_response(fit.model, k).with_unit("Individual prediction")
         style.label(by_prediction, prediction_caption, "|IWRES|", _title(observed, k))
-        style.label(by_time, marks.axis_name(observed, x), "IWRES")
+        style.label(by_time, x_caption, "IWRES")
     return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
 
 

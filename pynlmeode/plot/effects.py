@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -10,37 +11,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import ROLES, find_columns, listing, series
-from pynlmeode.errors import DataError, ModelError
+from pynlmeode.data.columns import listing
+from pynlmeode.errors import ModelError
 from pynlmeode.model.labels import describe
-from pynlmeode.model.language import expression
 from pynlmeode.model.language.expression import label
 from pynlmeode.model.transforms import Kind
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import column_names
+from pynlmeode.studies.covariates import GroupCovariates
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MAX_COVARIATES = 6  # that are chosen without being asked for
-MAX_CATEGORIES = 3  # a numeric covariate with so few values is shown as boxes
-MAX_BOXES = 20  # text with more values, such as a date, is shown only on request
 LABEL_ROOM = 32  # characters that fit under a panel, before its categories' names are turned upright
+CATEGORY_NAME: dict[str, Any] = {"width": 14, "max_lines": 3, "placeholder": "…"}  # a longer one would leave no panel
 PANEL = (2.6, 2.2)  # inches
-VARIES = "(varies)"  # the category of a group that has been in several
 
 
 class _Modes:
     """The random effects of one level of grouping, for the groups that have measurements.
 
     table: a row for each group, and a column for each effect. sd, shrinkage: by effect.
-    rows: the data's measurements. grouping: the columns that name a group.
     """
 
     def __init__(self, fit: Fit, level: str | None) -> None:
-        observed = marks.observed_in(fit)
+        marks.observed_in(fit)  # refuses anything else
         effects = fit.random_effects
         levels = list(effects)
         if not levels:
@@ -50,10 +48,9 @@ class _Modes:
             raise ModelError(f"level must be one of {levels}, not {level!r}.")
         depth = levels.index(level)
         self.model = fit.model
-        self.grouping = levels[: depth + 1]
-        self.rows = fit.data.iloc[np.sort(observed.rows)]
-        self.groups = self.rows.groupby([self.rows[name].to_numpy() for name in self.grouping])
-        self.table = effects[level][effects[level].index.isin(self.groups.size().index)]
+        self.level = level
+        self.covariates = GroupCovariates(fit, levels[: depth + 1])
+        self.table = effects[level][effects[level].index.isin(self.covariates.index)]
         self.covariance = fit.cov_re[level]
         self.sd = pd.Series(np.sqrt(np.diag(self.covariance)), self.table.columns)
         parameters = fit.problem.parameters
@@ -210,10 +207,14 @@ def random_effects(
     ['Wt', 'eta(ka)', 'eta(CL)', 'eta(V)']
     """
     modes = _Modes(fit, level)
-    names, left_out = _usual_covariates(fit, modes) if covariates is None else (column_names(covariates), [])
+    names, left_out = column_names(covariates), []
+    if covariates is None:
+        usual, others = modes.covariates.usual()
+        most = min(MAX_COVARIATES, style.MAX_PANELS // modes.table.shape[1])
+        names, left_out = usual[:most], usual[most:] + others
     if not names:
         return eta_qq(fit, level=level)
-    shown = [_Covariate(modes, name) for name in names]
+    shown = [_Against(modes, name) for name in names]
     figure, axes = style.panels(modes.table.shape[1] * len(names), len(names) if len(names) > 1 else None, PANEL)
     panels = iter(axes)
     for effect, eta in modes.table.items():
@@ -228,45 +229,18 @@ def random_effects(
     return style.finish(figure, pd.concat([*(covariate.values for covariate in shown), modes.named], axis=1))
 
 
-def _usual_covariates(fit: Fit, modes: _Modes) -> tuple[list[str], list[str]]:
-    """The columns to show unasked, and the others that might be covariates."""
-    model = fit.model
-    observations = fit.problem.observations
-    taken = {*observations.grouping, model.endpoint, *(endpoint.column for endpoint in model.endpoints)}
-    taken |= {*find_columns(fit.data, ROLES, model.columns).values()}
-    others = [name for name in fit.data.columns if name not in taken and modes.rows[name].nunique() > 1]
-    most_values = modes.groups[others].nunique().max()
-    in_model = expression.names([factor.expr for factor in model.factors()])
-    wanted = [name for name in others if name in in_model]
-    wanted += [name for name in others if most_values[name] == 1 and name not in in_model]
-    wanted = [name for name in wanted if _is_number(modes.rows[name]) or modes.rows[name].nunique() <= MAX_BOXES]
-    most = min(MAX_COVARIATES, style.MAX_PANELS // modes.table.shape[1])
-    return wanted[:most], [name for name in others if name not in wanted[:most]]
-
-
-def _is_number(column: pd.Series) -> bool:
-    return column.dtype.kind in "fiu" and column.nunique() > MAX_CATEGORIES
-
-
-class _Covariate:
-    """One column's ``values``, one for each group of the modes, and the ``caption`` that says what they are."""
+class _Against:
+    """One covariate's ``values``, one for each group of the modes, and the ``caption`` that says what they are."""
 
     def __init__(self, modes: _Modes, name: str) -> None:
-        self._is_number = _is_number(series(modes.rows, name))
-        by_group = modes.groups[name]
-        varies = by_group.nunique().reindex(modes.table.index) > 1
-        self.values = by_group.first().reindex(modes.table.index)
-        if self.values.isna().all():
-            raise DataError(f"{name} is missing on every observation. Fill it in, or leave it out.")
+        covariate = modes.covariates.covariate(name)
+        order = covariate.values.index.get_indexer(modes.table.index)
+        self.values = covariate.values.iloc[order].set_axis(modes.table.index)
         self.caption = describe(modes.model, name).caption
-        self._ranges = None
-        if varies.any() and self._is_number:
-            summaries = by_group.agg(["mean", "min", "max"]).reindex(modes.table.index).astype(float)
-            self.values = summaries["mean"].rename(name)
-            self._ranges = summaries[["min", "max"]].to_numpy().T
-            self.caption += f", mean and range in each {modes.grouping[-1]}"
-        elif varies.any():
-            self.values = self.values.astype("category").cat.add_categories(VARIES).mask(varies, VARIES)
+        self._is_number = covariate.is_number
+        self._ranges = None if covariate.ranges is None else covariate.ranges[:, order]
+        if self._ranges is not None:
+            self.caption += f", mean and range in each {modes.level}"
 
     def draw(self, ax: Axes, eta: NDArray, log: str) -> None:
         """One random effect against it: points with a trend, or a box for each category."""
@@ -292,6 +266,6 @@ class _Covariate:
         jittered = codes + np.random.default_rng(0).uniform(-0.15, 0.15, len(codes))
         known = codes >= 0
         marks.dots(ax, jittered[known], eta[known])
-        ax.set_xticks(places, [style.text(label(name)) for name in categories])
+        ax.set_xticks(places, [style.text(textwrap.fill(label(name), **CATEGORY_NAME)) for name in categories])
         if sum(len(label(name)) + 2 for name in categories) > LABEL_ROOM:
             ax.tick_params("x", labelrotation=90)

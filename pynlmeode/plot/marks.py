@@ -16,6 +16,7 @@ from pynlmeode.model.language.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.plot import style
 from pynlmeode.results.fit import Fit
+from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.observed import Observed
 
 if TYPE_CHECKING:
@@ -190,6 +191,15 @@ def chosen_subjects(labels: Iterable[str], subjects: Any) -> list[str]:
         if name not in known:
             raise DataError(f"No subject to show is called {name}. The first are {known[:5]}.")
     return wanted
+
+
+def chosen_parameters(known: Sequence[str], parameters: str | Sequence[str] | None) -> list[str]:
+    """Those of the ``known`` names that the argument ``parameters`` chooses; by default, all."""
+    names = column_names(known if parameters is None else parameters)
+    for name in names:
+        if name not in known:
+            raise ModelError(f"{name!r} is not among the estimated parameters, {list(dict.fromkeys(known))}.")
+    return names
 
 
 def periods(table: pd.DataFrame, time: str) -> list[pd.DataFrame]:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.model.labels import describe_parameter
 from pynlmeode.plot import marks, style
-from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.resampling.study import Key, Study
 
 if TYPE_CHECKING:
@@ -26,21 +25,13 @@ def _checked(study: Study) -> Study:
     return study
 
 
-def _chosen(known: Sequence[str], parameters: str | Sequence[str] | None) -> list[str]:
-    names = column_names(known if parameters is None else parameters)
-    for name in names:
-        if name not in known:
-            raise ModelError(f"{name!r} is not among the estimated parameters, {list(dict.fromkeys(known))}.")
-    return names
-
-
 def _name(arm: Key) -> str:
     return style.text(", ".join(arm) if isinstance(arm, tuple) else arm)
 
 
 def _heading(study: Study, name: str, unit: bool = True) -> str:
     """A parameter's name, with the label and unit that the first arm's model gives it."""
-    described = describe_parameter(study._arms[0].model, name)
+    described = describe_parameter(study.models[0], name)
     return described.heading if unit else described._replace(unit="").heading
 
 
@@ -50,7 +41,7 @@ def bootstrap(study: Study, parameters: str | Sequence[str] | None = None, *, lo
     ``log`` puts the parameters that are positive on log axes. The table is ``study.summary()``.
     """
     draws = {arm: study.draws(arm) for arm in _checked(study).arms}
-    names = _chosen([name for table in draws.values() for name in table.columns], parameters)
+    names = marks.chosen_parameters([name for table in draws.values() for name in table.columns], parameters)
     figure, axes = style.panels(len(names), 6 if len(names) > 16 else None, (2.0, 1.6) if len(names) > 4 else (3, 2.4))
     for ax, name in zip(axes, names, strict=True):
         estimates = {arm: table[name].to_numpy() for arm, table in draws.items() if name in table and len(table)}
@@ -106,7 +97,7 @@ def ratios(
     if first is None and second is None and len(_checked(study).arms) == 2:
         second, first = study.arms
     table = _checked(study).compare(first, second)
-    names = _chosen(list(table.index), parameters)
+    names = marks.chosen_parameters(list(table.index), parameters)
     table = table.loc[names]
     values = study.ratios(first, second)[names].to_numpy()
     figure, (ax,) = style.panels(1, size=(5.4, 0.8 + 0.24 * len(names)))

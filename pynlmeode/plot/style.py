@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 COLOURS = BLUE, RED, GREEN, PINK, ORANGE, SKY = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "osDPX*"  # one for each colour, so that they differ in print without colour too
 INK, GREY = "#222222", "#888888"
 
 POINTS: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 3, "markeredgewidth": 0, "color": INK}
@@ -124,7 +125,7 @@ def scale(ax: Axes, log: bool | str) -> None:
         low, high = sorted(axis.get_view_interval())
         # The narrower the range, the more ticks it needs beside the powers of ten.
         if high < 5 * low:
-            axis.set_major_locator(ticker.MaxNLocator(4))
+            axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
         elif high < 40 * low:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=10))
         elif high < 500 * low:

@@ -33,7 +33,6 @@ POINTS_BETWEEN_RECORDS = 7
 JUST_BEFORE = 1e-6  # of the gap between records: a point this far before each shows the jump at a dose
 INDIVIDUAL = style.CURVE
 POPULATION = style.varied(style.CURVE, linestyle="--", color=style.RED, linewidth=1)
-MARKERS = "osDPX*"  # one for each of ``style.COLOURS``, so that periods differ in print without colour too
 
 
 def individuals(
@@ -155,7 +154,12 @@ class _Periods:
         place = self._distinct.index(name)
         is_palette_enough = len(self._distinct) <= len(style.COLOURS)
         colour = style.COLOURS[place] if is_palette_enough else colormaps["viridis"](place / len(self._distinct))
-        dots = {"label": style.text(name), "zorder": 3, "color": colour, "marker": MARKERS[place % len(MARKERS)]}
+        dots = {
+            "label": style.text(name),
+            "zorder": 3,
+            "color": colour,
+            "marker": style.MARKERS[place % len(style.MARKERS)],
+        }
         return dots, INDIVIDUAL | {"color": colour}, POPULATION | {"color": colour}
 
 

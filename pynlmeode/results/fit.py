@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
-from typing import Any, TypeGuard, cast
+from pathlib import Path
+from typing import Any, ClassVar, TypeGuard, cast
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,7 @@ class Fit(ParameterEstimates):
 
     SAVED_AS = "fit"  # the kind of result, in its file
     _source: Source | None = None
+    report: ClassVar[Callable[..., Path]]  # is ``pynlmeode.report.report``, since drawing lies above this layer
 
     @property
     def first_stage(self) -> tuple[Any, ...] | None:

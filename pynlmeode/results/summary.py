@@ -16,7 +16,7 @@ from pynlmeode.model.distributions import Levelled, Ordinal
 from pynlmeode.model.language.formula import LINEAR_PREDICTOR
 from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.transforms import LOG, Kind
-from pynlmeode.problem.parameters import Entry
+from pynlmeode.problem.parameters import Entry, Parameters
 from pynlmeode.results.descriptions import descriptions
 
 if TYPE_CHECKING:
@@ -99,13 +99,15 @@ def number(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:#.{digits}g}"
 
 
-def _percent(fraction: float) -> str:
+def percent(fraction: float) -> str:
+    """To one decimal, without the sign %; blank for NaN."""
     if math.isnan(fraction):
         return ""
     return f"{100 * fraction:.1f}" if abs(fraction) < 100 else ">9999"
 
 
-def _p_value(p: float) -> str:
+def p_value_text(p: float) -> str:
+    """To four decimals; blank for NaN."""
     if math.isnan(p):
         return ""
     return "<0.0001" if p < 1e-4 else f"{p:.4f}"
@@ -138,7 +140,7 @@ def summarise(fit: Fit) -> Summary:
         notes.append(f"Standard errors: {source}. Condition number {fit.condition_number:.3g}.")
     if mixed:
         notes.append("Random effects are on the transformed scale.")
-        if residual := _percent(shrinkage["residual"]):  # only normal responses have it
+        if residual := percent(shrinkage["residual"]):  # only normal responses have it
             notes[-1] += f" Residual shrinkage {residual}%."
     facts = [*_model_facts(fit), *_data_facts(fit), *_search_facts(fit)]
     return Summary(_title(fit), facts, [table for table in tables if len(table) > 1], fit.messages, notes)
@@ -232,7 +234,7 @@ def _row(entry: Entry, estimates: pd.DataFrame) -> list[str]:
     """A parameter's name, and its cells under ``COLUMNS``."""
     estimate, se, rse, lower, upper = estimates.loc[entry.name]
     interval = "" if math.isnan(lower) else f"{number(lower)} to {number(upper)}"
-    return [entry.name, number(estimate), "held" if entry.held else number(se, 3), _percent(rse / 100), interval]
+    return [entry.name, number(estimate), "held" if entry.held else number(se, 3), percent(rse / 100), interval]
 
 
 def _fixed_effects(fit: Fit, estimates: pd.DataFrame) -> Table:
@@ -249,26 +251,33 @@ def _fixed_effects(fit: Fit, estimates: pd.DataFrame) -> Table:
             if as_r:
                 rows[coefficient.name].append(f"{tests.at[coefficient.label, 'df']:.0f}")
             transformed = coefficient.label != coefficient.name  # then the test is not of the value shown being 0
-            rows[coefficient.name].append("" if transformed else _p_value(tests.at[coefficient.label, "p"]))
+            rows[coefficient.name].append("" if transformed else p_value_text(tests.at[coefficient.label, "p"]))
     return [header, *rows.values()]
 
 
+def lognormal_cv(parameters: Parameters, estimates: pd.DataFrame) -> dict[str, float]:
+    """By the name of its SD, each log-normal parameter's coefficient of variation, sqrt(exp(SD^2) - 1)."""
+    cv = {}
+    for entry in parameters.table:
+        if entry.kind is Kind.SD:
+            effect = parameters.effects(parameters.blocks[entry.block].level)[entry.effects[0]]
+            if parameters.transforms[effect.parameter] is LOG and not effect.column.name:
+                variance = estimates.at[entry.name, "estimate"] ** 2
+                cv[entry.name] = math.sqrt(math.expm1(min(variance, LARGEST_VARIANCE)))
+    return cv
+
+
 def _random_effects(fit: Fit, estimates: pd.DataFrame, shrinkage: pd.Series) -> Table:
-    """With each SD's shrinkage, and for a log-normal parameter its CV = sqrt(exp(SD^2) - 1)."""
+    """With each SD's shrinkage, and for a log-normal parameter its CV."""
     parameters = fit.problem.parameters
     entries = [entry for entry in parameters.table if entry.kind in RANDOM_KINDS]
-    cv = {}
-    for entry in entries:
-        effect = parameters.effects(parameters.blocks[entry.block].level)[entry.effects[0]]
-        if entry.kind is Kind.SD and parameters.transforms[effect.parameter] is LOG and not effect.column.name:
-            variance = estimates.at[entry.name, "estimate"] ** 2
-            cv[entry.name] = math.sqrt(math.expm1(min(variance, LARGEST_VARIANCE)))
+    cv = lognormal_cv(parameters, estimates)
     extra = {"CV %": cv, "Shrinkage %": shrinkage} if cv else {"Shrinkage %": shrinkage}
     table = [["Random effects", *COLUMNS, *extra]]
     for entry in entries:
         row = _row(entry, estimates)
         if entry.kind is Kind.SD:
-            row += [_percent(column.get(entry.name, math.nan)) for column in extra.values()]
+            row += [percent(column.get(entry.name, math.nan)) for column in extra.values()]
         table.append(row)
     return table
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit
+from pynlmeode.model.model import Model
 from pynlmeode.results.comparison import anova, likelihood_ratio, refuse_other_first_stage
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import fraction, p_value, quantile
@@ -90,6 +91,11 @@ class Study:
     def arms(self) -> list[Any]:
         """The name of each arm."""
         return [self._label(arm) for arm in self._arms]
+
+    @property
+    def models(self) -> list[Model]:
+        """The model of each arm."""
+        return [arm.model for arm in self._arms]
 
     def _arm(self, key: Key) -> int:
         """The position of the arm that a user names."""

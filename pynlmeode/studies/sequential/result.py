@@ -19,6 +19,7 @@ from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.classes import without_classes
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results import saving
+from pynlmeode.results.descriptions import descriptions
 from pynlmeode.results.estimate import Estimate
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.fitted_model import fitted_at, model_at
@@ -270,10 +271,11 @@ class SequentialFit(Fit):
 
     def summary(self) -> Summary:
         """Both stages as one report, which says what was held and what the standard errors carry."""
+        headings = {name: one.heading for name, one in descriptions(self.problem.parameters).items()}
         tables = []
         for title, table in zip(("PK", "PD"), self._tables(), strict=True):
             heading = [title, "Estimate", "SE", "RSE %", "2.5%", "97.5%"]
-            rows = [[str(name), *map(number, row)] for name, row in table.iterrows()]
+            rows = [[headings.get(name, name), *map(number, row)] for name, row in table.iterrows()]
             tables.append([heading, *rows])
         warnings = list(self.messages)
         if self.failures:
