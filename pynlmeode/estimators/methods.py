@@ -9,6 +9,7 @@ import numpy as np
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.conditional.estimator import conditional
+from pynlmeode.estimators.em.saem import saem
 from pynlmeode.estimators.lindstrom_bates.estimator import lindstrom_bates
 from pynlmeode.estimators.penalties import CarriedPriors
 from pynlmeode.problem.problem import Problem
@@ -16,7 +17,8 @@ from pynlmeode.results.estimate import Settings
 from pynlmeode.results.methods import METHODS, Algorithm, Feature, Method
 
 # Each is called as routine(evaluator, theta, coordinates, settings, report), and gives an Outcome.
-ROUTINES = {Algorithm.CONDITIONAL: conditional, Algorithm.LINDSTROM_BATES: lindstrom_bates}
+# Importance sampling has none, as it follows a conditional search; see em/search.py.
+ROUTINES = {Algorithm.CONDITIONAL: conditional, Algorithm.LINDSTROM_BATES: lindstrom_bates, Algorithm.SAEM: saem}
 
 # How to do without a feature, for a request that no method can fit.
 _WAYS_ROUND = {

@@ -66,6 +66,7 @@ class Estimate:
     # From importance sampling. ``eta_covariances`` are then round these means, which are flattened.
     ofv_error: float = 0.0  # the Monte Carlo standard error of ``ofv``
     eta_means: tuple[float, ...] = ()  # (subjects, effects)
+    phases: tuple[int, ...] = ()  # the iterations at which SAEM's smoothing, and then importance sampling, begin
 
     @property
     def modes_by_class(self) -> NDArray:

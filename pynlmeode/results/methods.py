@@ -37,6 +37,7 @@ class Algorithm(Enum):
     CONDITIONAL = auto()  # minimises an objective that is built on each subject's mode
     LINDSTROM_BATES = auto()  # alternates penalised least squares with the fit of a linear mixed model
     IMPORTANCE = auto()  # goes on from a conditional fit to the maximum of the importance-sampled likelihood
+    SAEM = auto()  # gets there by stochastic approximation, with no help from modes
 
 
 class Conventions(Enum):
@@ -65,6 +66,7 @@ class Method:
     exact_hessian: bool = False  # in eta, as Laplace's approximation has it; otherwise its expectation
     uses_points: bool = False  # integrates over ``points`` nodes for each random effect
     is_sampled: bool = False  # its objective is the exact one, by importance sampling, with a Monte Carlo error
+    tries_rivals: bool = True  # screens other starts after its first attempt; SAEM anneals instead
     minimises_ofv: bool = True  # otherwise the estimate is a fixed point, and a nearby point may have a lower ofv
 
     # How it reports
@@ -96,6 +98,7 @@ FO = Method("fo", "the first-order method", _FO_FEATURES, uses_modes=False, inte
 LAPLACE = Method("laplace", "Laplace's approximation", _LAPLACE_FEATURES, exact_hessian=True)
 AGQ = Method("agq", "adaptive Gaussian quadrature", _LAPLACE_FEATURES, exact_hessian=True, uses_points=True)
 IMP = Method("imp", "importance sampling", _LAPLACE_FEATURES, algorithm=Algorithm.IMPORTANCE, is_sampled=True)
+SAEM = Method("saem", "SAEM", _LAPLACE_FEATURES, algorithm=Algorithm.SAEM, is_sampled=True, tries_rivals=False)
 LINDSTROM_BATES = Method(
     "lb",
     "Lindstrom-Bates",
@@ -108,7 +111,7 @@ LINDSTROM_BATES = Method(
     covariances=("hessian",),
 )
 
-METHODS = {method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, IMP, LINDSTROM_BATES)}
+METHODS = {method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, IMP, SAEM, LINDSTROM_BATES)}
 
 
 def default_method(censored: bool, model: Model | None = None) -> Method:

@@ -175,6 +175,7 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "class_probabilities": tuple_of(float),
         "class_eta": tuple_of(float),
         "ofv_error": float,
+        "phases": tuple_of(int),
         "eta_means": tuple_of(float),
     }
     return Estimate(**{name: readers[name](value) for name, value in plain.items()})

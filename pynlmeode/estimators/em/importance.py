@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,21 +61,26 @@ class _Objective:
         return differenced(self.evaluate, theta, steps)
 
 
+class Approach(NamedTuple):
+    """Where an earlier stage has got to, and how."""
+
+    theta: NDArray
+    eta: Sequence[NDArray] = ()  # starts for the modes, each (classes, subjects, effects)
+    history: History = ()  # before it reached theta
+    phases: tuple[int, ...] = ()  # as in ``Estimate``
+
+
 def maximise(
-    exact: ExactLikelihood,
-    theta: NDArray,
-    coordinates: Coordinates,
-    settings: Settings,
-    report: Report,
-    eta: Sequence[NDArray] = (),
+    exact: ExactLikelihood, approach: Approach, coordinates: Coordinates, settings: Settings, report: Report
 ) -> Outcome:
-    """Search from ``theta``, and diagnose the point that is reached. ``eta`` is as in ``ExactLikelihood.adapt``."""
+    """Search on from the ``approach``, and diagnose the point that is reached."""
     problem = exact.problem
+    theta = approach.theta
     objective = _Objective(exact, settings)
-    exact.adapt(theta, "at the start of importance sampling", eta)
+    exact.adapt(theta, "at the start of importance sampling", approach.eta)
     first = _evaluated(objective, theta)
-    history: History = (Iteration(first[0], theta, float(np.linalg.norm(first[1] * coordinates.slope(theta))), 0.0),)
-    optimum = Optimum(theta, *first, None, Status.NOT_SEARCHED, history)
+    beginning = Iteration(first[0], theta, float(np.linalg.norm(first[1] * coordinates.slope(theta))), 0.0)
+    optimum = Optimum(theta, *first, None, Status.NOT_SEARCHED, (*approach.history, beginning))
 
     def search(how: SearchSettings, most: int) -> Optimum:
         """Go on from the optimum so far, which must be the point last evaluated."""
@@ -108,7 +114,12 @@ def maximise(
     history = (*optimum.history[:-1], optimum.history[-1]._replace(objective=value))
     optimum = optimum._replace(value=value, history=history)
     outcome = diagnosed(objective.marginal, problem.parameters, optimum, at_optimum, coordinates, settings)
-    estimate = replace(outcome.estimate, ofv_error=integral.error, eta_means=tuple(integral.means.ravel().tolist()))
+    estimate = replace(
+        outcome.estimate,
+        ofv_error=integral.error,
+        phases=approach.phases,
+        eta_means=tuple(integral.means.ravel().tolist()),
+    )
     return outcome._replace(estimate=estimate)
 
 

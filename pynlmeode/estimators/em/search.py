@@ -8,19 +8,22 @@ import numpy as np
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.em.breakdown import breakdown
-from pynlmeode.estimators.em.importance import maximise
+from pynlmeode.estimators.em.importance import Approach, maximise
+from pynlmeode.estimators.em.saem import saem_of
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
-from pynlmeode.results.methods import IMP, default_method
+from pynlmeode.results.methods import IMP, Algorithm, default_method
 
 
 def first_stage(problem: Problem, settings: Settings) -> Settings:
     """The settings of the search from the model's start. They are ``settings`` itself if nothing is to follow that."""
-    if not settings.estimator.is_sampled:
+    # SAEM needs a conditional search only to find a mixture's classes, from its partitions.
+    starts_itself = settings.estimator.algorithm is Algorithm.SAEM and problem.n_effects and not problem.model.mixture
+    if starts_itself or not settings.estimator.is_sampled:
         return settings
     return replace(settings, method=default_method(problem.censored, problem.model).name)
 
@@ -32,8 +35,11 @@ def second_stage(
     if not problem.n_effects:  # there is nothing to integrate
         return first
     progress.begin(settings.estimator.title)
+    if settings.estimator.algorithm is Algorithm.SAEM:
+        return saem_of(problem, evaluator, first.theta, first.coordinates, settings, progress.report)
     exact = ExactLikelihood(problem, first.theta, evaluator.numerics, np.random.default_rng(settings.seed))
-    return maximise(exact, first.theta, first.coordinates, settings, progress.report, [first.estimate.modes_by_class])
+    approach = Approach(first.theta, [first.estimate.modes_by_class])
+    return maximise(exact, approach, first.coordinates, settings, progress.report)
 
 
 def finished_if_needed(

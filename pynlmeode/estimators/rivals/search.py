@@ -98,7 +98,11 @@ class Search:
         self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
         self._proposals = Proposals(self._without_noise, start, self._phases)
         self._first_attempt(is_poor)
-        if settings.multistart and self.best.estimate.iterations < settings.max_iter:
+        if (
+            settings.multistart
+            and settings.estimator.tries_rivals
+            and self.best.estimate.iterations < settings.max_iter
+        ):
             self._try_rivals()
         rng = np.random.default_rng(settings.seed)
         for number in range(2, settings.multistart + 1):

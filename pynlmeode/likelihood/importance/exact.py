@@ -27,7 +27,7 @@ USUAL_SUBJECTS = 200
 MOST_DRAWS = 12_000  # for each subject, on average, to reach the usual error
 
 REPLICATES = 4
-FIRST_ROUNDS = 8
+FIRST_ROUNDS_IN_ALL = 700
 TRIAL_VARIANCE = 3.0  # times that which is wanted. The sample that counts is twice as large
 
 OVERSAMPLING = 10  # weighted draws for each one that is picked
@@ -65,10 +65,13 @@ class ExactLikelihood:
         if self._is_mixture:
             self._possible = possible_classes(problem, theta, numerics)
             problems = each_class(problem, self._possible)
-        self.classes = [ImportanceSampled(JointDensity(Evaluator(one, 2, numerics)), rng) for one in problems]
-        self.marginal: MarginalLikelihood = self.classes[0]
-        if self._is_mixture:
-            self.marginal = MixtureLikelihood(self.classes, self._possible)
+        self.evaluators = [Evaluator(one, 2, numerics) for one in problems]
+        self.classes = [ImportanceSampled(JointDensity(evaluator), rng) for evaluator in self.evaluators]
+        self.marginal = self.mixed(self.classes)
+
+    def mixed(self, classes: Sequence[MarginalLikelihood]) -> MarginalLikelihood:
+        """The problem's likelihood, from one in each class."""
+        return MixtureLikelihood(classes, self._possible) if self._is_mixture else classes[0]
 
     def adapt(self, theta: NDArray, when: str, eta: Sequence[NDArray] = ()) -> None:
         """Fit the proposals at theta. Each of ``eta``, as (classes, subjects, effects), is a start for the modes."""
@@ -143,7 +146,7 @@ class ExactLikelihood:
         error = error or usual
         most_draws = MOST_DRAWS / 2 * max(usual / error, 1) ** 2
         tolerance = TRIAL_VARIANCE * error**2 / len(self.classes)
-        trials = self._samples([np.full(n, FIRST_ROUNDS)] * len(self.classes))
+        trials = self._samples([one.sampler.first_rounds(FIRST_ROUNDS_IN_ALL) for one in self.classes])
         _, probabilities = self._mixed(theta, trials)
         for one, sums, weights in zip(self.classes, trials, self._weights(probabilities), strict=True):
             refine(one.sampler, sums, _variances, weights, tolerance, most_draws)

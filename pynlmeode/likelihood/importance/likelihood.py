@@ -16,11 +16,9 @@ from pynlmeode.likelihood.importance.transport import Transport, by_subject
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 
-# The sample for a search. It begins with so many rounds, or more in a small study, whose few subjects' errors would not
-# average out.
+# The sample for a search
 SEARCH_REPLICATES = 2
-FIRST_ROUNDS = 8
-FIRST_ROUNDS_IN_ALL = 200
+FIRST_ROUNDS_IN_ALL = 300
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
 
@@ -86,11 +84,8 @@ class ImportanceSampled(MarginalLikelihood):
             self.move_to(self.theta.copy())
             self._sums = sampler.sample(Wanted.GRADIENT, self._sums.shifts, self._sums.rounds)
         else:
-            rounds = FIRST_ROUNDS
-            while rounds * self.n_subjects < FIRST_ROUNDS_IN_ALL:
-                rounds *= 2
             shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
-            self._sums = sums = sampler.sample(Wanted.INFORMATION, shifts, np.full(self.n_subjects, rounds))
+            self._sums = sums = sampler.sample(Wanted.INFORMATION, shifts, sampler.first_rounds(FIRST_ROUNDS_IN_ALL))
             if not sums.mean_weight.all():
                 return False
             information = by_subject(self._density, sums.information) / sums.weight.sum(axis=1)[:, None, None]

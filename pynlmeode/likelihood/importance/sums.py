@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -19,6 +20,7 @@ from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.terms import Terms
 
+FIRST_ROUNDS = 8
 MAX_ROUNDS = GRID // LARGEST_SIZE
 
 # A batch has at most so many draws, to stay in the CPU's cache; and of one subject, as many as there are copies of the
@@ -122,6 +124,11 @@ class Sampler:
         """Random shifts for the lattices of a new sample."""
         n, q = self.density.eta.shape
         return rng.integers(GRID, size=(n, n_replicates, q))
+
+    def first_rounds(self, in_all: int) -> NDArray:
+        """The rounds to begin with: in a small study, whose errors do not average out, about so many ``in_all``."""
+        n = self.density.n_subjects
+        return np.full(n, max(FIRST_ROUNDS, 2 ** round(math.log2(in_all / n))), np.int64)
 
     def rounds_for(self, draws: float) -> NDArray:
         """For each subject, the fewest rounds that give so many draws in one replicate and complete a lattice."""
