@@ -241,6 +241,7 @@ class Solver:
         self._allow_jacobian()
         n = self.system.tables.states
         size = self.system.size
+        self._rhs_by_order = by_order = self.system.lower_orders  # kept alive here, as the Jacobian is
         work = Radau(
             z=rows(STAGES, size),
             last_z=rows(STAGES, size),
@@ -249,11 +250,11 @@ class Solver:
             end=rows(size),
             start_rhs=rows(size),
             jacobian=rows(n * n),
-            real_matrix=rows(n * n),
-            complex_matrix=rows(4 * n * n),
-            real_vector=rows(n),
-            complex_vector=rows(2 * n),
-            error=rows(n),
+            rhs=[by_order.addresses.get(f"order{k}", self.system.tables.rhs) for k in range(engine.SECOND_ORDER + 1)],
+            elimination=self.system.elimination,
+            factors=rows(len(self.system.elimination.source), STAGES),
+            unknowns=rows(size, STAGES),
+            error=rows(size),
         )
         for each in self._engines:
             each.implicit = radau.address

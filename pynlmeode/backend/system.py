@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from pynlmeode.backend import scales
 from pynlmeode.backend.codegen import CONSTANTS, INPUTS, Module, Place, X
 from pynlmeode.backend.dose_history import with_dose_history
 from pynlmeode.backend.dynamics import CLOCK, Dosing, Dynamics, paces, smoothed
+from pynlmeode.backend.elimination import elimination
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.backend.kalman import with_covariance
-from pynlmeode.backend.kernels.engine import DOSE_PROPERTIES, LAG, Propagator, Tables
+from pynlmeode.backend.kernels.engine import DOSE_PROPERTIES, LAG, Elimination, Propagator, Tables
 from pynlmeode.backend.limits import with_limits
-from pynlmeode.backend.products import JetRows, RowJet, generate_code, products, propagator
+from pynlmeode.backend.products import Entry, JetRows, RowJet, generate_code, products, propagator
 from pynlmeode.errors import ModelError
 from pynlmeode.model.language.equations import TIME
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, dependents, leaves, substitute, symbol, walk
@@ -158,19 +160,39 @@ class System:
         return np.array(table, np.int64).reshape(-1, 4)
 
     @cached_property
-    def jacobian(self) -> Module:
-        """Code for the entries of J that are not zero, row by row. Few systems need it, so it is compiled on demand."""
+    def _jacobian_entries(self) -> dict[Entry, Expr]:
+        """Those of J that are not zero."""
         states = self.dynamics.states
-        n = len(states)
         # These are exact without Newton's method, and a derivative in them may be infinite at time 0.
         clocks = {CLOCK, *self.dynamics.history_states}
-        entries: dict[int, Expr] = {}
+        entries: dict[Entry, Expr] = {}
         for i, row in enumerate(self.partials):
-            entries |= {
-                i * n + j: entry for j, entry in enumerate(row) if entry is not ZERO and states[j] not in clocks
-            }
-        outputs = dict(zip(entries, self._values(entries.values()), strict=True))
+            entries |= {(i, j): entry for j, entry in enumerate(row) if entry is not ZERO and states[j] not in clocks}
+        return entries
+
+    @cached_property
+    def jacobian(self) -> Module:
+        """Code for the entries of J that are not zero, row by row. Few systems need it, so it is compiled on demand."""
+        entries = self._jacobian_entries
+        places = [i * len(self.dynamics.states) + j for i, j in entries]
+        outputs = dict(zip(places, self._values(entries.values()), strict=True))
         return Module({"jacobian": (outputs, self._places)})
+
+    @cached_property
+    def lower_orders(self) -> Module:
+        """Code for the rows of dx/dt of each order alone, but for the highest, which is most of the whole."""
+        rhs = self._by_row(self._rhs_with_inflows)
+        bounds = [0, *self.state_rows.count]
+        functions = {}
+        for order, (begin, end) in enumerate(pairwise(bounds)):
+            if end < len(rhs):
+                functions[f"order{order}"] = (dict(enumerate(rhs[begin:end], begin)), self._places)
+        return Module(functions)
+
+    @cached_property
+    def elimination(self) -> Elimination:
+        """How the implicit integrator factors its matrices."""
+        return elimination(len(self.dynamics.states), self._jacobian_entries)
 
     @property
     def has_jacobian(self) -> bool:

@@ -182,6 +182,18 @@ class DormandPrince(Struct):
     end: Rows  # like x: the state at the end of the step
 
 
+class Elimination(Struct):
+    """The sparse factors L and U of c I - J. Their entries are numbered in the order in which they are computed."""
+
+    order: Ints  # (states,): of the pivots
+    source: Ints  # (entries,): the place of each in J, row by row
+    divisor: Ints  # (entries,): for an entry of L or a pivot, the pivot of its column; otherwise -1
+    pivot: Ints  # (states,): the entry on the diagonal, which holds its reciprocal
+    updates: Products  # for each entry, those of L and of U whose products are taken from it
+    lower: Products  # for each state, the entries in its row of L, and their columns
+    upper: Products  # the same for U, less the pivot
+
+
 class Radau(Struct):
     """For the implicit integrator. n is the number of states."""
 
@@ -192,11 +204,11 @@ class Radau(Struct):
     end: Rows  # like x: the state at the end of the step
     start_rhs: Rows  # like x: dx/dt at the start of the step
     jacobian: Rows  # (n^2,)
-    real_matrix: Rows  # (n^2,)
-    complex_matrix: Rows  # ((2 n)^2,)
-    real_vector: Rows  # (n,)
-    complex_vector: Rows  # (2 n,)
-    error: Rows  # (n,)
+    rhs: Ints  # (3,): the addresses of generated functions for the rows of dx/dt of each order
+    elimination: Elimination
+    factors: Blocks  # (entries, 3): of the real matrix, and the two parts of the complex one
+    unknowns: Blocks  # (like x, 3): of the real system, and the two parts of the complex one
+    error: Rows  # like x
 
 
 class Exponential(Struct):

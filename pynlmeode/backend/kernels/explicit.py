@@ -23,8 +23,8 @@ from pynlmeode.backend.native.structs import generated, invoke
 # Detecting stiffness (Hairer and Wanner 1996, IV.2). The method is stable while step * fastest rate is under 3.3.
 STIFF_STEP = 1.5  # a larger product counts as one piece of evidence that stability, not accuracy, limits the step
 EVIDENCE_KEPT = 0.8  # the share of the evidence that outlasts any other step
-ENOUGH_EVIDENCE = 20.0
-WORTH_SWITCHING = 100.0  # steps left to the stop, since an implicit step costs several explicit ones
+ENOUGH_EVIDENCE = 10.0
+WORTH_SWITCHING = 70.0  # steps left to the stop, since an implicit step costs several explicit ones
 MAX_EXPLICIT_STEPS = 10_000.0  # between two events; then the lane is taken to be stiff without evidence
 
 
@@ -74,7 +74,7 @@ def dormand_prince(w: Engine, order: int) -> int:
             y[i] = x[i] + h * (first_terms - 2187 / 6784 * k5[i] + 11 / 84 * k6[i])
         generated(model.rhs, y, x, constants, k7)
 
-        set_tolerance(w, y)
+        set_tolerance(w, y, n)
         error = spread(0.0)
         # The last two stages are at one time, so the ratio of these two gaps estimates the fastest rate.
         rhs_gap = spread(0.0)

@@ -1,7 +1,8 @@
 """Radau IIA of order 5 for stiff lanes (Hairer and Wanner 1996, IV.8, whose symbols these are).
 
 The sensitivity equations have the states' own Jacobian J on their diagonal, so one factorisation serves every jet
-component. What lies off the diagonal is nilpotent, and costs Newton's method an iteration for each order.
+component. It is sparse (``backend/elimination.py``). Each order of derivative depends only on those below it, so the
+orders are solved in turn, and the many second derivatives take few iterations.
 """
 
 from __future__ import annotations
@@ -9,13 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from pynlmeode.backend.kernels.control import MAX_FACTOR, judge, step_size, worse
-from pynlmeode.backend.kernels.dense import factor, solve
-from pynlmeode.backend.kernels.engine import HUGE, Engine, no_lanes, running
+from pynlmeode.backend.kernels.engine import HUGE, SECOND_ORDER, Engine, Products, Radau, no_lanes, running
 from pynlmeode.backend.kernels.tolerance import set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
-from pynlmeode.backend.native.jit import Kernel, helper
+from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import Lanes, Mask, smaller, some, spread, where
-from pynlmeode.backend.native.structs import generated
+from pynlmeode.backend.native.structs import Ints, Rows, generated
 
 
 def _transformed_tableau(nodes: np.ndarray) -> tuple[float, complex, np.ndarray]:
@@ -46,7 +46,7 @@ SLACK = 0.05
 
 # Newton's iteration.
 MAX_ITERATIONS = 10
-SETTLING_ITERATIONS = 3  # one for each order of derivative: until then, corrections need not shrink
+SETTLING_ITERATIONS = 2  # until then, the tolerance follows the stages, and corrections need not shrink
 NEWTON_TOLERANCE = 0.1  # in units of the step's tolerance
 FAST_CONTRACTION = 0.5  # below this ratio of successive corrections, the next one can be predicted
 SLOW_CONTRACTION = 0.7  # above this, a shorter step is cheaper than going on
@@ -70,10 +70,13 @@ def radau(w: Engine, order: int) -> int:
         h = step_size(w, active)
         _factorise(w, h)
         _extrapolate(w, h / last_h)
-        converged = _collocate(w, active, h)
+        converged = active
+        for rank in range(SECOND_ORDER + 1):
+            if some(converged) and (rank == 0 or w.model.count[rank] > w.model.count[rank - 1]):
+                converged = _collocate(w, converged, h, rank)
         for i in range(n):
             y[i] = x[i] + work.z[STAGES - 1, i]
-        set_tolerance(w, y)
+        set_tolerance(w, y, n)
         error = _error(w, h)
         error = where(converged, error / slack, where(error >= HUGE, HUGE, UNCONVERGED_ERROR))
         accepted = judge(w, active, h, y, error, True)
@@ -88,23 +91,78 @@ def radau(w: Engine, order: int) -> int:
 
 @helper
 def _factorise(w: Engine, h: Lanes) -> None:
-    """Factor gamma / h - J, and (alpha + i beta) / h - J written as a real matrix of twice the size."""
-    n = w.model.states
-    jacobian = w.radau.jacobian
-    real = w.radau.real_matrix
-    pair = w.radau.complex_matrix
-    generated(w.jacobian, w.x, w.x, w.constants, jacobian)
-    for i in range(n):
-        upper = i * 2 * n
-        lower = (n + i) * 2 * n
-        for j in range(n):
-            unit = (1.0 if i == j else 0.0) / h
-            real[i * n + j] = GAMMA * unit - jacobian[i * n + j]
-            pair[upper + j] = pair[lower + n + j] = ALPHA * unit - jacobian[i * n + j]
-            pair[upper + n + j] = BETA * unit
-            pair[lower + j] = -BETA * unit
-    factor(real, n)
-    factor(pair, 2 * n)
+    """Factor gamma / h - J and (alpha - i beta) / h - J."""
+    work = w.radau
+    tables = work.elimination
+    updates = tables.updates
+    factors = work.factors
+    per_step = 1.0 / h
+    generated(w.jacobian, w.x, w.x, w.constants, work.jacobian)
+    for entry in range(len(factors)):
+        divisor = tables.divisor[entry]
+        shift = per_step if divisor == entry else spread(0.0)
+        real = GAMMA * shift - work.jacobian[tables.source[entry]]
+        re = ALPHA * shift - work.jacobian[tables.source[entry]]
+        im = -BETA * shift
+        for k in range(updates.start[entry], updates.start[entry + 1]):
+            real, re, im = _less_product(real, re, im, factors[updates.left[k]], factors[updates.right[k]])
+        if divisor == entry:
+            real, re, im = _reciprocals(real, re, im)
+        elif divisor >= 0:
+            real, re, im = _product(real, re, im, factors[divisor])
+        _put(factors[entry], real, re, im)
+
+
+# Arithmetic on a real number and a complex one together. Such a triple is kept in three rows.
+
+
+@inline
+def _put(triple: Rows, real: Lanes, re: Lanes, im: Lanes) -> None:
+    triple[0] = real
+    triple[1] = re
+    triple[2] = im
+
+
+@inline
+def _product(real: Lanes, re: Lanes, im: Lanes, b: Rows) -> tuple[Lanes, Lanes, Lanes]:
+    return real * b[0], re * b[1] - im * b[2], re * b[2] + im * b[1]
+
+
+@inline
+def _less_product(real: Lanes, re: Lanes, im: Lanes, a: Rows, b: Rows) -> tuple[Lanes, Lanes, Lanes]:
+    return real - a[0] * b[0], re - a[1] * b[1] + a[2] * b[2], im - a[1] * b[2] - a[2] * b[1]
+
+
+@inline
+def _reciprocals(real: Lanes, re: Lanes, im: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """The complex number is scaled first, so that its square cannot overflow."""
+    scale = 1.0 / (abs(re) + abs(im))
+    re *= scale
+    im *= scale
+    scale /= re * re + im * im
+    return 1.0 / real, re * scale, -im * scale
+
+
+@inline
+def _substituted(
+    work: Radau, table: Products, state: int, slot: Ints, real: Lanes, re: Lanes, im: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
+    """The triple, less the state's row of L or U times one component's unknowns."""
+    for k in range(table.start[state], table.start[state + 1]):
+        row = slot[table.right[k]]
+        if row >= 0:
+            real, re, im = _less_product(real, re, im, work.factors[table.left[k]], work.unknowns[row])
+    return real, re, im
+
+
+@inline
+def _substituted_error(work: Radau, table: Products, state: int, slot: Ints, real: Lanes) -> Lanes:
+    """The same for the real system alone, whose unknowns are then in ``error``."""
+    for k in range(table.start[state], table.start[state + 1]):
+        row = slot[table.right[k]]
+        if row >= 0:
+            real -= work.factors[table.left[k], 0] * work.error[row]
+    return real
 
 
 @helper
@@ -122,8 +180,11 @@ def _extrapolate(w: Engine, ratio: Lanes) -> None:
 
 
 @helper
-def _collocate(w: Engine, active: Mask, h: Lanes) -> Mask:
-    """Simplified Newton iteration for the stages; gives the lanes that converge. Each stops whatever the others do."""
+def _collocate(w: Engine, active: Mask, h: Lanes, order: int) -> Mask:
+    """Simplified Newton iteration for the stages of this order; gives the lanes that converge.
+
+    Each stops whatever the others do.
+    """
     model = w.model
     work = w.radau
     iterating = active
@@ -131,13 +192,13 @@ def _collocate(w: Engine, active: Mask, h: Lanes) -> Mask:
     last_correction = spread(HUGE)
     for iteration in range(MAX_ITERATIONS):
         for s in range(STAGES):
-            for i in range(model.count[2]):
+            for i in range(model.count[order]):
                 work.stage[i] = w.x[i] + work.z[s, i]
             update_transit(w, (C1, C2, 1.0)[s] * h)
-            generated(model.rhs, work.stage, w.x, w.constants, work.f[s])
+            generated(work.rhs[order], work.stage, w.x, w.constants, work.f[s])
         if iteration < SETTLING_ITERATIONS:
-            set_tolerance(w, work.stage)  # the last stage is the end of the step
-        correction = _correct_stages(w, iterating, h)
+            set_tolerance(w, work.stage, model.count[order])  # the last stage is the end of the step
+        correction = _correct_stages(w, iterating, h, order)
         contraction = correction / last_correction
         predictable = (last_correction < HUGE) & (contraction < FAST_CONTRACTION)
         done = (correction < NEWTON_TOLERANCE) | (predictable & (correction * contraction < NEWTON_TOLERANCE))
@@ -152,33 +213,41 @@ def _collocate(w: Engine, active: Mask, h: Lanes) -> Mask:
 
 
 @helper
-def _correct_stages(w: Engine, iterating: Mask, h: Lanes) -> Lanes:
-    """Make one Newton step in z, and give its size in units of the tolerance."""
+def _correct_stages(w: Engine, iterating: Mask, h: Lanes, order: int) -> Lanes:
+    """Make one Newton step in z for this order, and give its size in units of the tolerance."""
     model = w.model
     work = w.radau
-    n = model.states
+    tables = work.elimination
     z = work.z
-    real = work.real_vector
-    pair = work.complex_vector
     per_step = 1.0 / h
-    correction = spread(0.0)
-    for component in range(len(model.slot)):
-        slot = model.slot[component]
-        for j in range(n):
-            real[j] = pair[j] = pair[n + j] = 0.0
-            i = slot[j]
+    bounds = (0, 1, 1 + model.directions, len(model.slot))  # of each order's components
+    # The components are the inner loop, since they do not wait for one another.
+    for position in range(model.states):
+        state = tables.order[position]
+        for component in range(bounds[order], bounds[order + 1]):
+            slot = model.slot[component]
+            i = slot[state]
             if i >= 0:
                 z0, z1, z2 = _times(T_INVERSE, z[0, i], z[1, i], z[2, i])
-                f0, f1, f2 = _times(T_INVERSE, work.f[0, i], work.f[1, i], work.f[2, i])
-                real[j] = f0 - GAMMA * z0 * per_step
-                pair[j] = f1 - (ALPHA * z1 + BETA * z2) * per_step
-                pair[n + j] = f2 - (ALPHA * z2 - BETA * z1) * per_step
-        solve(work.real_matrix, n, real)
-        solve(work.complex_matrix, 2 * n, pair)
-        for j in range(n):
-            i = slot[j]
+                real, re, im = _times(T_INVERSE, work.f[0, i], work.f[1, i], work.f[2, i])
+                real -= GAMMA * per_step * z0
+                re -= (ALPHA * z1 + BETA * z2) * per_step
+                im -= (ALPHA * z2 - BETA * z1) * per_step
+                real, re, im = _substituted(work, tables.lower, state, slot, real, re, im)
+                _put(work.unknowns[i], real, re, im)
+
+    correction = spread(0.0)
+    for position in range(model.states - 1, -1, -1):
+        state = tables.order[position]
+        for component in range(bounds[order], bounds[order + 1]):
+            slot = model.slot[component]
+            i = slot[state]
             if i >= 0:
-                dz0, dz1, dz2 = _times(T, real[j], pair[j], pair[n + j])
+                unknown = work.unknowns[i]
+                real, re, im = _substituted(work, tables.upper, state, slot, unknown[0], unknown[1], unknown[2])
+                real, re, im = _product(real, re, im, work.factors[tables.pivot[state]])
+                _put(unknown, real, re, im)
+                dz0, dz1, dz2 = _times(T, real, re, im)
                 z[0, i] += where(iterating, dz0, 0.0)
                 z[1, i] += where(iterating, dz1, 0.0)
                 z[2, i] += where(iterating, dz2, 0.0)
@@ -204,16 +273,25 @@ def _error(w: Engine, h: Lanes) -> Lanes:
     z = work.z
     update_transit(w, spread(0.0))
     generated(model.rhs, w.x, w.x, w.constants, work.start_rhs)
-    error = spread(0.0)
-    for component in range(len(model.slot)):
-        slot = model.slot[component]
-        for j in range(model.states):
-            i = slot[j]
-            work.error[j] = 0.0
+    tables = work.elimination
+    per_step = 1.0 / h
+    for position in range(model.states):
+        state = tables.order[position]
+        for component in range(len(model.slot)):
+            slot = model.slot[component]
+            i = slot[state]
             if i >= 0:
-                work.error[j] = work.start_rhs[i] + (E1 * z[0, i] + E2 * z[1, i] + E3 * z[2, i]) / h
-        solve(work.real_matrix, model.states, work.error)
-        for j in range(model.states):
-            if slot[j] >= 0:
-                error = worse(error, work.error[j] / w.control.tolerance[slot[j]])
+                estimate = work.start_rhs[i] + (E1 * z[0, i] + E2 * z[1, i] + E3 * z[2, i]) * per_step
+                work.error[i] = _substituted_error(work, tables.lower, state, slot, estimate)
+
+    error = spread(0.0)
+    for position in range(model.states - 1, -1, -1):
+        state = tables.order[position]
+        for component in range(len(model.slot)):
+            slot = model.slot[component]
+            i = slot[state]
+            if i >= 0:
+                work.error[i] = _substituted_error(work, tables.upper, state, slot, work.error[i])
+                work.error[i] *= work.factors[tables.pivot[state], 0]
+                error = worse(error, work.error[i] / w.control.tolerance[i])
     return error

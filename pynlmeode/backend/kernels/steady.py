@@ -289,7 +289,7 @@ def _solve_nonlinear(w: SteadyState, active: Mask) -> Mask:
     for iteration in range(MAX_ITERATIONS):
         _cycle(w, active, SECOND_ORDER, 0, spread(0.0))
         copy(cycles.x, w.image)
-        set_tolerance(cycles, w.guess)
+        set_tolerance(cycles, w.guess, cycles.model.count[2])
         copy(cycles.control.tolerance, w.tolerance)
         stale = active & (~stable | (state_change * cycles.rtol > STALE_CHANGE))
         if iteration > 0 and some(stale):

@@ -81,8 +81,8 @@ def estimate_sizes(w: Engine, lanes: Mask) -> None:
 
 
 @helper
-def set_tolerance(w: Engine, y: Rows) -> None:
-    """Set the error allowed in each row on a step from x to y. A derivative adds its state's to its own."""
+def set_tolerance(w: Engine, y: Rows, n: int) -> None:
+    """Set the error allowed in the first n rows on a step from x to y. A derivative adds its state's to its own."""
     model = w.model
     control = w.control
     tolerance = control.tolerance
@@ -91,7 +91,7 @@ def set_tolerance(w: Engine, y: Rows) -> None:
         absolute = w.rtol * floor * w.peak[i] + (ROUNDING + ONSET * floor) * larger(w.size[i], w.peak[i])
         absolute = where(control.relative[i] > 0.0, 0.0, absolute)
         tolerance[i] = w.rtol * larger(abs(w.x[i]), abs(y[i])) + absolute + TINY
-    for i in range(model.states, model.count[2]):
+    for i in range(model.states, n):
         absolute = control.weights[i] * tolerance[model.owner[i]]
         tolerance[i] = w.rtol * larger(abs(w.x[i]), abs(y[i])) + absolute
 
