@@ -78,6 +78,18 @@ class DataSet:
     lines: NDArray
     path: Path
 
+    @property
+    def ids(self) -> NDArray:
+        """Each individual's ID."""
+        is_first = np.diff(self.individuals, prepend=-1) != 0
+        return np.asarray(self.frame.get("ID", self.individuals + 1.0))[is_first]
+
+    @property
+    def level_two_groups(self) -> NDArray:
+        """For each record, a number from 0 that it shares with the neighbours whose EPSs it shares, by L2."""
+        level_two = np.asarray(self.frame.get("L2", np.arange(len(self.frame))))
+        return np.r_[0, np.cumsum((np.diff(level_two) != 0) | (np.diff(self.individuals) != 0))]
+
 
 @dataclass
 class _Request:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from numpy.typing import NDArray
@@ -34,6 +34,11 @@ class Format:
             return Format(self.width, self.decimals, self.kind, delimiter)
         return Format(int(found[3]), int(found[4]), "f" if found[2].upper() == "F" else "E", delimiter)
 
+    @property
+    def last_place(self) -> float:
+        """What the last digit is worth, in a format without exponents; otherwise 0."""
+        return 10.0**-self.decimals if self.kind == "f" else 0.0
+
     def line(self, cells: Iterable[str]) -> str:
         return " " + self.delimiter.join(cells).rstrip()
 
@@ -43,9 +48,10 @@ class Format:
     def numbers(self, values: Iterable[float]) -> list[str]:
         return [f"{value + 0.0:{self.width}.{self.decimals}{self.kind}}".replace("NAN", "NaN") for value in values]
 
-    def rows(self, values: NDArray) -> Iterator[str]:
-        """A line for each row of a matrix."""
-        template = self.line([f"%{self.width}.{self.decimals}{self.kind}"] * values.shape[1])
+    def rows(self, values: NDArray, whole: Collection[int] = ()) -> Iterator[str]:
+        """A line for each row of a matrix. The columns in ``whole`` are written without decimals."""
+        number = f"%{self.width}.{self.decimals}{self.kind}"
+        template = self.line(f"%{self.width}.0f" if k in whole else number for k in range(values.shape[1]))
         for row in (values + 0.0).tolist():  # adding 0 takes the sign from -0
             yield (template % tuple(row)).replace("NAN", "NaN")
 
