@@ -235,13 +235,25 @@ class NormalKernel(JointNormal):
 
 
 @dataclass(frozen=True)
-class GammaKernel(Gamma):
-    """log p = (shape - 1) log(y) - rate y."""
+class InverseChiKernel(Prior):
+    """For an SD: log p = -power log(y) - scale / (2 y^2). It is an inverse Wishart's in one dimension."""
+
+    power: float
+    scale: float
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return 0.0, math.inf
 
     @staticmethod
     def log_density(y: Expr, /, *arguments: Expr) -> Expr:
-        shape, rate = arguments
-        return (shape - 1) * log(y) - rate * y
+        power, scale = arguments
+        return -power * log(y) - scale / (2 * y * y)
+
+    @staticmethod
+    def precision_near(y: Expr, /, *arguments: Expr) -> Expr:
+        power, _ = arguments
+        return 2 * power / (y * y)  # the curvature at the mode
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from pynlmeode.model.language.parser import Call
 from pynlmeode.model.preparation import Preparation, RowChoice
 from pynlmeode.model.priors import (
     Gamma,
-    GammaKernel,
     HalfNormal,
+    InverseChiKernel,
     InverseWishart,
     InverseWishartKernel,
     JointNormal,
@@ -36,7 +36,7 @@ _RECORDS: dict[str, Any] = {
     for kind in (Equations, Statement, Formula, Terms, Factor, Fitted, LearntCoding, Routes, Preparation, RowChoice)
 }
 _PRIORS = (Uniform, Normal, JointNormal, HalfNormal, Gamma, InverseWishart)
-_RECORDS |= {kind.__name__: kind for kind in (*_PRIORS, NormalKernel, GammaKernel, InverseWishartKernel)}
+_RECORDS |= {kind.__name__: kind for kind in (*_PRIORS, NormalKernel, InverseChiKernel, InverseWishartKernel)}
 
 
 def to_plain(value: Any) -> Any:
