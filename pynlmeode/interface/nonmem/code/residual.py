@@ -1,0 +1,250 @@
+"""From Y, EPS and F_FLAG to the response's distribution.
+
+NONMEM estimates with Y expanded to first order in the EPSs. So Y is normal, with the mean Y(EPS = 0) and the variance
+h' SIGMA h, where h is its gradient in the EPSs. Where F_FLAG is 1, Y is a likelihood; and where it is 2, -2 log of one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pynlmeode.backend.jets import jacobian
+from pynlmeode.interface.nonmem.code.leaves import elements
+from pynlmeode.interface.nonmem.code.program import HAS_BEGUN, Program
+from pynlmeode.interface.nonmem.code.usage import Usage
+from pynlmeode.interface.nonmem.code.values import Covariances, ModelValues
+from pynlmeode.interface.nonmem.declarations import Matrix
+from pynlmeode.interface.nonmem.records import StreamError
+from pynlmeode.model.distributions import LogLikelihood, Normal
+from pynlmeode.model.language.equations import Formula
+from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, substitute, symbol
+from pynlmeode.model.language.functions import ifelse, log
+from pynlmeode.model.language.history import carried
+from pynlmeode.problem.schedule import starts_of
+
+PREDICTION, LIKELIHOOD, DEVIANCE = range(3)  # the values of F_FLAG
+FLAGS = {"LIKELIHOOD": LIKELIHOOD, "-2LL": DEVIANCE}  # by the option of $ESTIMATION
+MOST_LINKED = 10  # EPSs that join the records of an L2 group
+
+# The variables that the formulas use.
+MEAN, SD, LOG_LIKELIHOOD = "Y", "Y.sd", "Y.loglik"
+
+_DV = symbol("DV")
+
+
+def expansion(y: Expr, epsilons: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """Y, and its derivative in each of these EPSs, with every EPS at 0."""
+    (slopes,) = jacobian([y], epsilons)
+    mean, *slopes = substitute([y, *slopes], dict.fromkeys(elements([y], "EPS"), ZERO))
+    return mean, slopes
+
+
+def observation_flags(program: Program, observed: NDArray) -> NDArray:
+    """F_FLAG on each record. Those that are not ``observed`` take the least that any observation has."""
+    flag = program.variables["F_FLAG"]
+    flags = Usage(program, [(flag, observed)]).values(flag)
+    if not np.isin(flags[observed], (PREDICTION, LIKELIHOOD, DEVIANCE)).all():
+        raise StreamError("F_FLAG must be 0, 1 or 2, and the data alone must decide which.", program.lines["F_FLAG"])
+    return np.where(observed, flags, flags[observed].min(initial=DEVIANCE if observed.any() else PREDICTION))
+
+
+class Residual:
+    """The distribution of the observations. Making it gives the program the variables in ``results``.
+
+    error: the model's argument of that name; None if the formula states its distribution.
+    sigmas: the model's names for the SDs and correlations of the EPSs.
+    """
+
+    def __init__(
+        self, program: Program, usage: Usage, flags: NDArray, observed: NDArray, sigma: Matrix, values: ModelValues
+    ) -> None:
+        self._program = program
+        self._usage = usage
+        self._sigma = sigma
+        self._values = values
+        self.error: str | None = None
+        self.sigmas: Covariances = {}
+        self.results: dict[str, NDArray] = {}  # each with the records that need it
+
+        y = program.variables["Y"]
+        line = program.lines["Y"]
+        is_normal = observed & (flags == PREDICTION) if observed.any() else flags == PREDICTION
+        if np.any(observed & ~is_normal):
+            self._add(LOG_LIKELIHOOD, self._log_likelihood(y, flags, observed), observed & ~is_normal)
+        if is_normal.any():
+            y = self._on_records(y, is_normal)
+            epsilons = [leaf for leaf in elements([y], "EPS") if np.any(usage.records(leaf) & is_normal)]
+            mean, slopes = expansion(y, epsilons)
+            self._slopes = {leaf.value.place[0]: h for leaf, h in zip(epsilons, slopes, strict=True) if h is not ZERO}
+            self._add(MEAN, mean, is_normal)
+            self._add_variance(mean, is_normal, line)
+
+    def _add(self, name: str, value: Expr, records: NDArray) -> None:
+        """Where the code reaches an EXIT, the result is not a number, and so a search turns back."""
+        self._program.variables[name] = ifelse(self._program.variables["EXIT"], math.nan, value)
+        self.results[name] = records
+
+    def _on_records(self, y: Expr, records: NDArray) -> Expr:
+        """Y without the outer branches that belong to another F_FLAG than that of these records."""
+        while y.op == "select" and self._program.variables["F_FLAG"].op != "const":
+            test = self._usage.values(y.args[0])[records]
+            if not (np.all(test == 0) or np.all(np.abs(test) > 0)):
+                break
+            y = y.args[1] if test[0] else y.args[2]
+        return y
+
+    def _log_likelihood(self, y: Expr, flags: NDArray, observed: NDArray) -> Expr:
+        (y,) = substitute([y], dict.fromkeys(elements([y], "EPS"), ZERO))
+        forms = []
+        for flag, form in ((LIKELIHOOD, log), (DEVIANCE, lambda deviance: -0.5 * deviance)):
+            if np.any(records := observed & (flags == flag)):
+                forms.append(form(self._on_records(y, records)))
+        return ifelse(apply("eq", self._program.variables["F_FLAG"], LIKELIHOOD), forms[0], forms[-1])
+
+    # The variance
+
+    def _add_variance(self, mean: Expr, records: NDArray, line: int) -> None:
+        linked = self._linked(records)
+        if len(linked) > MOST_LINKED:
+            raise StreamError(f"More than the limit of {MOST_LINKED} EPSs join the records of an L2 group.", line)
+        if not linked and self._use_error_model(mean):
+            return
+        own = {k: h for k, h in self._slopes.items() if k not in linked}
+        variance = self._variance(own)
+        if linked:
+            mean, variance = self._given_earlier_records(mean, variance, linked)
+            self._add(MEAN, mean, records)
+        sd = apply("sqrt", variance)
+        if len(self._slopes) == 1 and not linked:
+            ((k, h),) = own.items()
+            sd = (h if h is ONE or h.op == "sqrt" else apply("sqrt", h**2)) * self._sd(k)
+        self._program.variables[SD] = sd
+        self.results[SD] = records
+
+    def _use_error_model(self, mean: Expr) -> bool:
+        """Take the additive, the proportional or the combined error model, if the code is one of those."""
+        program = self._program
+        slopes = list(self._slopes.values())
+        needed = program.with_sources(
+            [*(program.variables[name] for name in self.results), *program.equations.values()]
+        )
+        are_correlated = np.count_nonzero(self._sigma.values[np.ix_(*[list(self._slopes)] * 2)]) > len(slopes)
+        is_tied = any(block.same for block in self._sigma.blocks)
+        if len(self.results) > 1 or elements(needed, "SIGMA") or are_correlated or is_tied:
+            return False
+        if slopes in ([ONE], [mean]):
+            self.error = "additive" if slopes == [ONE] else "proportional"
+            names = ["sigma"]
+        elif slopes in ([ONE, mean], [mean, ONE]):
+            self.error = "combined"
+            names = ["sigma.add" if h is ONE else "sigma.prop" for h in slopes]
+        else:
+            return False
+        for k, name in zip(self._slopes, names, strict=True):
+            self.sigmas[k, k] = name
+            self._values.add(name, math.sqrt(self._sigma.values[k, k]), held=not self._sigma.estimated[k, k])
+        return True
+
+    def _variance(self, slopes: dict[int, Expr]) -> Expr:
+        """h' SIGMA h."""
+        terms = [(h * self._sd(k)) ** 2 for k, h in slopes.items()]
+        terms += [2 * slopes[i] * slopes[j] * self.covariance(i, j) for i in slopes for j in slopes if i > j]
+        return sum(terms, ZERO)
+
+    def _original(self, k: int) -> int:
+        """The EPS that has the variance of this one, through SAME."""
+        block = next(block for block in reversed(self._sigma.blocks) if block.first <= k)
+        return self._original(k - block.size) if block.same else k
+
+    def _sd(self, k: int) -> Expr:
+        """The SD of an EPS, as a parameter. One that is fixed at 1 needs none."""
+        original = self._original(k)
+        sd = math.sqrt(self._sigma.values[k, k])
+        is_held = not self._sigma.estimated[original, original]
+        if is_held and sd in (0, 1):
+            return constant(sd)
+        if (original, original) not in self.sigmas:
+            label = self._sigma.labels[original] or f"EPS{original + 1}"
+            self.sigmas[original, original] = self._values.add_parameter([f"sd.{label}"], sd, is_held, "log")
+        self.sigmas[k, k] = self.sigmas[original, original]
+        return symbol(self.sigmas[k, k])
+
+    def covariance(self, i: int, j: int) -> Expr:
+        """SIGMA(i, j), in terms of the model's parameters."""
+        values = self._sigma.values
+        if i == j or not values[i, j]:
+            return self._sd(i) ** 2 if i == j else ZERO
+        pair = max(i, j), min(i, j)
+        original = self._original(pair[0]), self._original(pair[1])
+        if original not in self.sigmas:
+            name = f"cor.EPS{original[1] + 1}.EPS{original[0] + 1}"
+            correlation = values[i, j] / math.sqrt(values[i, i] * values[j, j])
+            is_held = not self._sigma.estimated[original]
+            self.sigmas[original] = self._values.add_parameter([name], correlation, is_held, bounds=(-1, 1))
+        self.sigmas[pair] = self.sigmas[original]
+        return symbol(self.sigmas[pair]) * self._sd(i) * self._sd(j)
+
+    # Records that share their EPSs
+
+    def _linked(self, records: NDArray) -> list[int]:
+        """The EPSs that make the observations of some L2 group depend on each other."""
+        frame = self._program.dataset.frame
+        if "L2" not in frame:
+            return []
+        group = np.cumsum(self._program.begins | starts_of(frame["L2"].to_numpy()))
+        linked = []
+        for block in self._sigma.blocks:
+            own = [k for k in self._slopes if block.first <= k < block.first + block.size]
+            has_any = np.any([self._usage.values(self._slopes[k]) != 0 for k in own], axis=0) & records
+            if np.bincount(group[has_any]).max(initial=0) > 1:
+                linked += own
+        return linked
+
+    def _given_earlier_records(self, mean: Expr, own_variance: Expr, linked: list[int]) -> tuple[Expr, Expr]:
+        """The mean and the variance of an observation, given those before it in its L2 group.
+
+        Given those, the linked EPSs have the mean m and the covariance P, which start at 0 and at SIGMA. So the
+        observation has the mean f + h'm and the variance v = h'Ph, plus that of its other EPSs. With g = Ph and the
+        residual r, it then changes m to m + g r / v and P to P - g g' / v, as in a Kalman filter.
+        """
+        program = self._program
+        h = self._slopes
+        goes_on = HAS_BEGUN * apply("eq", symbol("L2"), carried("l2"))
+        m = {i: ifelse(goes_on, carried(f"eps{i + 1}.mean"), ZERO) for i in linked}
+        p = {}
+        for i, j in combinations_with_replacement(linked, 2):
+            p[i, j] = p[j, i] = ifelse(goes_on, carried(f"eps{i + 1}.cov{j + 1}"), self.covariance(i, j))
+        g = {i: sum((p[i, j] * h[j] for j in linked), ZERO) for i in linked}
+        mean += sum((h[i] * m[i] for i in linked), ZERO)
+        variance = own_variance + sum((h[i] * g[i] for i in linked), ZERO)
+
+        is_measured = apply("eq", program.variables["F_FLAG"], PREDICTION)
+        if "MDV" in program.dataset.frame:
+            is_measured *= apply("eq", symbol("MDV"), 0)
+        for i in linked:
+            program.variables[f"eps{i + 1}.mean"] = ifelse(is_measured, m[i] + g[i] * (_DV - mean) / variance, m[i])
+        for i, j in combinations_with_replacement(linked, 2):
+            program.variables[f"eps{i + 1}.cov{j + 1}"] = ifelse(is_measured, p[i, j] - g[i] * g[j] / variance, p[i, j])
+        program.notes.append(
+            "The observations of an L2 group are taken one by one, each given those before it, and so are the fit's "
+            "own predictions and residuals. The objective is NONMEM's unless the residual variance depends on an ETA."
+        )
+        return mean, variance
+
+    # The formulas
+
+    def formulas(self, named: dict[str, Expr]) -> dict[int, Formula]:
+        """By whether Y is a likelihood, as 1 or 0. ``named`` has each of the ``results`` in the model's names."""
+        formulas = {}
+        if MEAN in named:
+            formulas[0] = (
+                Formula.stating(_DV, Normal(), named[MEAN], named[SD]) if SD in named else Formula(_DV, named[MEAN])
+            )
+        if LOG_LIKELIHOOD in named:
+            formulas[1] = Formula.stating(_DV, LogLikelihood(), named[LOG_LIKELIHOOD])
+        return formulas

@@ -1,0 +1,271 @@
+"""``translate``: a problem's code, parameters and data as a ``Model``, with the way back to NONMEM's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.data.columns import ROLES
+from pynlmeode.interface.nonmem.code.effects import Effects
+from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
+from pynlmeode.interface.nonmem.code.leaves import MIXNUM, Refusal, element, elements, raise_refusals, refused
+from pynlmeode.interface.nonmem.code.naming import Names, named_equations
+from pynlmeode.interface.nonmem.code.pairing import find_pair
+from pynlmeode.interface.nonmem.code.program import ESTIMATING, SIMULATING, Program
+from pynlmeode.interface.nonmem.code.residual import FLAGS, PREDICTION, Residual, observation_flags
+from pynlmeode.interface.nonmem.code.shares import Shares
+from pynlmeode.interface.nonmem.code.tables import Table
+from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
+from pynlmeode.interface.nonmem.code.values import ModelValues, covariance_matrix
+from pynlmeode.interface.nonmem.data import DataSet
+from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
+from pynlmeode.interface.nonmem.records import Stream, StreamError
+from pynlmeode.model.language.expression import ZERO, Expr, constant, leaves, symbol
+from pynlmeode.model.language.formula import Terms
+from pynlmeode.model.language.history import CARRIED, calls, eta_of
+from pynlmeode.model.model import Model
+from pynlmeode.results.fit import Fit
+
+IS_LIKELIHOOD = "f_flag"  # the column that is added if only some observations have a likelihood for Y
+
+
+def translate(
+    stream: Stream, declarations: Declarations, dataset: DataSet, likelihood: str | None = None
+) -> Translation:
+    """The problem as a model. ``likelihood`` is ``"LIKELIHOOD"`` or ``"-2LL"`` if ``$ESTIMATION`` has that option."""
+    return Translation(stream, declarations, dataset, likelihood)
+
+
+class Translation:
+    """A control stream's model, and how NONMEM's parameters are named in it. Places are counted from 0.
+
+    model, data: what to fit. The data has the data set's rows, and perhaps more columns.
+    notes: sentences on where the results will knowingly differ from NONMEM's.
+    thetas, etas: the name of each one's parameter or effect; None if the likelihood does not have it.
+    omegas, sigmas: by row and column of the lower triangle, the name of that SD or correlation.
+    """
+
+    def __init__(self, stream: Stream, declarations: Declarations, dataset: DataSet, likelihood: str | None) -> None:
+        self._stream = stream
+        self._declarations = declarations
+        self._dataset = dataset
+        self._likelihood = likelihood
+        self._programs: dict[int, Program] = {}  # these two are for tables
+        self._tables: dict[tuple[int, tuple[str, ...]], Table] = {}
+
+        self._program = program = self._new_program(ESTIMATING, copying=False)
+        self.replaced = program.abbreviations.replaced
+        self.notes = program.notes
+        self.variables = [name for name in program.variables if name[0].isupper() and name != "EXIT"]
+        frame = dataset.frame
+        self._observed = frame["MDV"].to_numpy() == 0 if "MDV" in frame else np.ones(len(frame), bool)
+        self._results = {"Y": self._observed, "EXIT": self._observed}  # the variables needed, with their records
+
+        # With no EPS and no likelihood, the data is one subject's, and the ETAs are its residual errors.
+        self._is_one_subject = not declarations.sigma.size and program.variables["F_FLAG"] is ZERO
+        omega, sigma = declarations.omega, declarations.sigma
+        if self._is_one_subject:
+            program.replace({element("ETA", k): element("EPS", k) for k in range(omega.size)})
+            omega, sigma = Matrix(), omega
+        self._simplify(omega, sigma)
+        self._build(omega, sigma)
+
+    def _new_program(self, icall: int, copying: bool) -> Program:
+        program = Program(self._stream, self._declarations, self._dataset, icall, copying)
+        if self._likelihood:
+            program.variables["F_FLAG"] = constant(FLAGS[self._likelihood])
+        return program
+
+    def _roots(self) -> list[Expr]:
+        """All that the model computes."""
+        program = self._program
+        return program.with_sources([*(program.variables[name] for name in self._results), *program.equations.values()])
+
+    def _usage(self, equations: Sequence[Expr] | None = None) -> Usage:
+        """What the results need; and these equations, or else all, which may be needed on any record."""
+        program = self._program
+        everywhere = np.ones(len(self._observed), bool)
+        results = [(program.variables[name], records) for name, records in self._results.items()]
+        needed = program.equations.values() if equations is None else equations
+        return Usage(program, [*results, *((expr, everywhere) for expr in needed)])
+
+    def _influence(self) -> Usage:
+        """What the likelihood needs."""
+        program = self._program
+        return self._usage(influential_equations(program, [program.variables[name] for name in self._results]))
+
+    def _simplify(self, omega: Matrix, sigma: Matrix) -> None:
+        """Take out what is zero, and what is never needed on this data. Then nothing that is refused may be left."""
+        program = self._program
+        meanings = {element("MIXEST"): refused("MIXEST can be used only in tables.", self._stream.line)}
+        for array, matrix in (("ETA", omega), ("EPS", sigma)):
+            meanings |= {element(array, int(k)): ZERO for k in np.flatnonzero(np.diag(matrix.values) == 0)}
+        declared = self._declarations.omega
+        for leaf in elements(self._roots(), "OMEGA"):
+            block = next(block for block in reversed(declared.blocks) if block.first <= leaf.value.place[0])
+            message = f"{leaf.value} is estimated here. Only tables may use it in the code."
+            value = declared.values[leaf.value.place]
+            meanings[leaf] = constant(value) if block.fixed or not value else refused(message, block.line)
+        program.replace(meanings)
+        if not self._observed.any():  # a design to simulate
+            self._results = dict.fromkeys(self._results, ~self._observed)
+        if "F" in program.variables:
+            program.reduce_prediction(self._usage().records(program.variables["F"]))
+        program.drop_output_unless_in([program.variables[name] for name in self._results])
+
+        usage = self._usage()
+        roots = self._roots()
+        never_read = [call for call in calls(roots, CARRIED) if not usage.is_handed_on(call)]
+        never_read += [
+            leaf for leaf in leaves(roots) if isinstance(leaf.value, Refusal) and not usage.records(leaf).any()
+        ]
+        program.replace(dict.fromkeys(never_read, ZERO))
+        raise_refusals(self._roots())
+        read_as_recorded(program)
+
+    def _build(self, omega: Matrix, sigma: Matrix) -> None:
+        program = self._program
+        flags = observation_flags(program, self._observed)
+        is_one_formula = len(np.unique(flags != PREDICTION)) == 1
+        items = model_items(program, is_one_formula and symbol("CMT") in leaves([program.variables["Y"]]))
+        read = [name for name in items.frame.columns if name not in self._unread_items()]
+        values = ModelValues(Names([*read, *program.states]))
+
+        self._residual = residual = Residual(program, self._usage(), flags, self._observed, sigma, values)
+        self._results = residual.results
+        program.replace({leaf: residual.covariance(*leaf.value.place) for leaf in elements(self._roots(), "SIGMA")})
+        if elements(self._roots(), "EPS"):
+            raise StreamError("An EPS in $PK, or carried to a later record, is not supported.", program.lines["Y"])
+
+        self._shares = None
+        if program.shares:
+            line = self._stream.all("MIX")[0].line
+            self._shares = Shares(program.shares, self._declarations.thetas, self._roots(), line)
+            program.replace({MIXNUM: self._shares.class_number})
+
+        usage = self._influence()
+        self._effects = effects = Effects(program, usage, omega, items, self._stream.all("LEVEL"))
+        self.thetas: list[str | None] = [None] * len(self._declarations.thetas)
+        random = effects.structures(self._add_parameters(usage, omega, values), values)
+        self.etas = [effects.names.get(k) for k in range(self._declarations.omega.size)]
+        self.omegas, self.sigmas = (residual.sigmas, {}) if self._is_one_subject else (effects.omegas, residual.sigmas)
+        mixture = self._shares.mixture(values) if self._shares else None
+        for k, name in self._shares.thetas.items() if self._shares else ():
+            self.thetas[k] = self.thetas[k] or name
+
+        in_order = dict.fromkeys([*(name for name in self.thetas if name in values.parameters), *values.parameters])
+        results = [program.variables[name] for name in self._results]
+        equations, named = named_equations(program, results, in_order, values.names)
+        formulas = residual.formulas(dict(zip(self._results, named, strict=True)))
+        self.data = (
+            effects.frame if is_one_formula else effects.frame.assign(**{IS_LIKELIHOOD: 1 * (flags != PREDICTION)})
+        )
+        is_nested = effects.grouping[:1] not in ([], [items.individual])
+        self.model = Model(
+            formulas.popitem()[1] if is_one_formula else formulas,
+            equations,
+            fixed={name: Terms() for name in in_order},
+            random=(random if len(random) > 1 else next(iter(random.values()), None)),
+            groups=effects.grouping or items.individual,
+            error=residual.error or "additive",
+            endpoint=None if is_one_formula else IS_LIKELIHOOD,
+            columns=items.columns | ({"ID": items.individual} if is_nested else {}),
+            mixture=mixture,
+            **values.arguments(),
+        )
+
+    def _unread_items(self) -> set[str]:
+        """The data items whose names are free for parameters."""
+        program = self._program
+        read = {leaf.value[-1] if isinstance(leaf.value, tuple) else leaf.value for leaf in leaves(self._roots())}
+        return set(program.dataset.frame.columns) - read - set(ROLES)
+
+    def _add_parameters(self, usage: Usage, omega: Matrix, values: ModelValues) -> dict[int, str]:
+        """Put the model's parameters and effects in place of the THETAs and ETAs. Give each ETA's effect."""
+        program = self._program
+        thetas = self._declarations.thetas
+
+        def add(k: int, is_logged: bool) -> Expr:
+            theta = thetas[k]
+            is_held = theta.fixed or not usage.records(element("THETA", k)).any()
+            wanted = [theta.label, f"THETA{k + 1}"]
+            transform = "log" if is_logged else "identity"
+            self.thetas[k] = values.add_parameter(wanted, theta.value, is_held, transform, (theta.low, theta.high))
+            return symbol(self.thetas[k])
+
+        levels = self._effects.levels
+        effects: dict[int, str] = {}
+        for eta in sorted(levels, key=lambda k: levels[k] != self._effects.individual):
+            if eta not in effects and (pair := find_pair(program, self._roots(), eta, levels, thetas, usage)):
+                parameter = add(pair.theta, pair.is_logged)
+                program.replace({pair.quantity: pair.meaning(parameter)})
+                effects |= dict.fromkeys(pair.etas, parameter.value)
+
+        meanings = {}
+        for leaf in elements(self._roots(), "THETA"):
+            theta = thetas[leaf.value.place[0]]
+            meanings[leaf] = add(leaf.value.place[0], theta.low >= 0 and theta.value > 0 and not theta.fixed)
+        for eta in sorted(levels.keys() - effects.keys()):
+            label = omega.labels[eta]
+            effects[eta] = values.names.new(None if label in program.variables else label, f"ETA{eta + 1}")
+            meanings[element("ETA", eta)] = eta_of(effects[eta])
+        program.replace(meanings)
+        return effects
+
+    # Back to NONMEM's terms
+
+    def nonmem_values(self, values: Mapping[str, float]) -> Values:
+        """THETA, OMEGA and SIGMA, from the model's parameters by name. What it lacks stays as declared."""
+        declared = self._declarations.values
+        theta = np.array(
+            [values[name] if name else value for name, value in zip(self.thetas, declared.theta, strict=True)]
+        )
+        return Values(
+            self._shares.solved(theta, values) if self._shares else theta,
+            covariance_matrix(declared.omega, self.omegas, values),
+            covariance_matrix(declared.sigma, self.sigmas, values),
+        )
+
+    def modes(self, fit: Fit) -> tuple[NDArray, NDArray]:
+        """Each individual's ETAs, as (individuals, ETAs), and their covariances, as (individuals, ETAs, ETAs)."""
+        omega = self.nonmem_values(fit.estimates["estimate"].to_dict()).omega
+        if self._is_one_subject:
+            n_individuals = self._dataset.individuals[-1] + 1
+            return np.zeros((n_individuals, len(omega))), np.zeros((n_individuals, *omega.shape))
+        return self._effects.modes(fit, omega)
+
+    def shares(self, values: Values) -> NDArray | None:
+        """The probability of each class of $MIX; None without that record."""
+        return self._shares.at(values.theta) if self._shares else None
+
+    def table(
+        self,
+        names: Sequence[str],
+        values: Values,
+        eta: NDArray | None = None,
+        eps: NDArray | None = None,
+        classes: NDArray | None = None,
+        simulating: bool = False,
+        replicate: int = 1,
+    ) -> pd.DataFrame:
+        """These variables on every record. H11, H21, ... are Y's derivatives in the EPSs.
+
+        ``eta`` is (individuals, ETAs), ``eps`` is (records, EPSs), and ``classes`` counts from 0; None gives zeros.
+        ``simulating`` sets ICALL to 4, and IREP to ``replicate``. For one subject's data, ``eps`` stands for the ETAs.
+        """
+        icall = SIMULATING if simulating else ESTIMATING
+        if icall not in self._programs:
+            program = self._programs[icall] = self._new_program(icall, copying=True)
+            if self._is_one_subject:
+                program.replace({element("ETA", k): element("EPS", k) for k in range(len(values.omega))})
+        key = icall, tuple(names)
+        if key not in self._tables:
+            self._tables[key] = Table(self._programs[icall], names)
+        individuals = self._dataset.individuals
+        eta = np.zeros((individuals[-1] + 1, len(values.omega))) if eta is None else eta
+        eps = np.zeros((len(individuals), max(len(values.sigma), len(values.omega)))) if eps is None else eps
+        classes = np.zeros(len(eta), np.int64) if classes is None else np.asarray(classes)
+        return self._tables[key].at(values, eta, eps, classes, replicate)
