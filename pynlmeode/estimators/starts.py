@@ -137,10 +137,12 @@ class Start:
                     lowest = value
         return best
 
-    def mended(self, beta: NDArray, scatter: bool = False) -> NDArray:
+    def mended(self, beta: NDArray, scatter: bool = False, has_one_optimum: bool = False) -> NDArray:
         """The fixed effects of a pooled fit, from ``beta`` or from the guesses."""
         if self._linear:
             return self._least_squares(np.full(len(beta), np.nan))
+        if has_one_optimum and (optimum := self._only_optimum(beta)).converged:
+            return optimum.theta
         guessed = self.guessed(np.full(len(beta), np.nan))
         # A self-starting curve's guesses are preferred, since they keep its phases in their conventional order.
         starts = [guessed, beta] if self._self_starting else [beta, guessed]
@@ -178,6 +180,12 @@ class Start:
         good_enough = min(fit.optimum.value for fit in fits) + CLEARLY_BETTER * len(self._y)
         chosen = next(fit for fit in fits if fit.optimum.value <= good_enough)
         return self._within_reach(chosen)
+
+    def _only_optimum(self, beta: NDArray) -> Optimum:
+        """A pooled fit from ``beta`` alone, in the scales of the present start."""
+        limits = self._parameters.limits()[:, : len(beta)]
+        scale = self.coordinates.scale[: len(beta)]
+        return self._pooled.fit(beta, Coordinates(scale, np.zeros(len(beta), bool), limits))
 
     def _within_reach(self, fit: _PooledFit) -> NDArray:
         """Pooled data may let a parameter drift far away. It is kept near its start if that costs little."""

@@ -80,10 +80,10 @@ class FirstOrder(MarginalLikelihood):
         else:
             is_cheaper = n_solutions < 2 * len(theta)
         n_slopes = len(evaluator.jets) * len(evaluator.moving) * len(evaluator.system.tables.targets)
-        if not (is_cheaper and n_slopes <= MAX_SLOPES and np.isfinite(self.evaluate(theta)[0])):
+        if not is_cheaper or n_slopes > MAX_SLOPES:
             yield evaluator.is_exact
             return
-        self.accept()
+        self._modes.solve_as_remembered()
         with ExitStack() as stack:
             for each in self._density.evaluators:
                 stack.enter_context(each.extrapolating(self._steps_along_directions(steps)))

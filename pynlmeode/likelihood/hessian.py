@@ -42,10 +42,13 @@ def _change_along(evaluate: Evaluate, theta: NDArray, step: NDArray) -> NDArray:
 
 
 def forward_rows(evaluate: Evaluate, theta: NDArray, steps: NDArray) -> NDArray:
-    """The gradient's derivative in each parameter, by forward differences. ``steps`` would suit central ones."""
-    _, at_theta = evaluate(theta)
+    """The gradient's derivative in each parameter, by forward differences. ``steps`` would suit central ones.
+
+    The last point evaluated is ``theta`` itself.
+    """
     moved = theta + np.diag(SHORT * steps)
-    changes = np.array([evaluate(point)[1] for point in moved]) - at_theta
+    gradients = np.array([evaluate(point)[1] for point in moved])
+    changes = gradients - evaluate(theta)[1]
     return changes / (moved.diagonal() - theta)[:, None]
 
 

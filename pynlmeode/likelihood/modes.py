@@ -75,6 +75,7 @@ class Modes:
         )
         self._earlier_eta = np.zeros((n, q))
         self._earlier_theta: NDArray | None = None
+        self._has_moved = np.zeros(n, bool)  # whether a subject has been solved since ``remember``
         self._theta_change = np.zeros(len(density.theta))
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
@@ -189,6 +190,7 @@ class Modes:
             search.tolerance = tolerance
         count = len(subjects)
         search.subjects[:count] = subjects
+        self._has_moved[subjects] = True
         while count:
             self.density.evaluate_some(worker, search.subjects[:count])
             count = newton(search, count)
@@ -217,9 +219,18 @@ class Modes:
         sums = self.density.sums
         self._earlier_theta = self.density.theta.copy()
         self._earlier_eta[:] = self.density.eta
+        self._has_moved[:] = False
         self._earlier_sums.gradient[:] = sums.gradient
         self._earlier_sums.hessian[:] = sums.hessian
         self._earlier_sums.eta_information[:] = sums.eta_information
+
+    def solve_as_remembered(self) -> None:
+        """Bring the evaluator's jets back to what they were at ``remember``."""
+        density = self.density
+        assert self._earlier_theta is not None
+        density.set_theta(self._earlier_theta)
+        density.eta[:] = self._earlier_eta
+        density.pool.run(lambda worker, subjects: density.solve_some(worker, subjects[self._has_moved[subjects]]))
 
     def recheck(self, thorough: bool = False) -> tuple[NDArray, NDArray]:
         """Search again from other starts. Give the best u for each subject, and the subjects for which that is new.

@@ -4,6 +4,8 @@ Prints the change in each reference case's objective, and the ratio of CPU times
 calls by size and fits by shape. Each version runs in a process of its own, and they take turns at each piece of work,
 so that both meet the same load. The cases and the calls are this checkout's for both. The exit status is 1 if an
 objective has moved, a call is slower, or something fails in either version.
+
+``--parts ordinary hard large growth`` times the fits of ``hard_fits`` instead, without compiling, as "times as fast".
 """
 
 import argparse
@@ -13,6 +15,7 @@ import os
 import subprocess
 import sys
 from fnmatch import fnmatch
+from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -20,9 +23,12 @@ from r_compat.compare.race import ONE_THREAD
 
 HERE = Path(__file__).resolve().parents[2]
 PARTS = ("objectives", "calls", "shapes")
+FIT_PARTS = ("ordinary", "hard", "large", "growth")  # in the last, each row has ten times the subjects
 DEFAULT_SIZES = (12, 120, 1200)
 SAME_OBJECTIVE = 1e-4
+HIGHER_OBJECTIVE = 0.002  # the gain within which a fit counts as converged
 SLOWER = 1.1
+LONG_TURN = 3.0  # seconds; a fit that is known to be compiled is timed once if it takes so long
 MAX_TURNS = 25
 
 
@@ -82,14 +88,20 @@ def time_row(other, this, part, name, budget):
         ratio = least[1] / least[0]
         if turn > 1 and spent > (budget if ratio <= SLOWER else 2 * budget):
             break
-    cells = [f"{1e3 * least[0]:,.1f}", f"{1e3 * least[1]:,.1f}", f"{ratio:.2f}"]
-    return cells, ratio, "SLOWER" if ratio > SLOWER else ""
+        if part in FIT_PARTS and least[0] > LONG_TURN:
+            break
+    remarks = ["SLOWER"] if ratio > SLOWER else []
+    if part in FIT_PARTS:
+        ratio = 1 / ratio
+        if (rise := answers[1]["objective"] - answers[0]["objective"]) > HIGHER_OBJECTIVE:
+            remarks.append(f"objective HIGHER by {rise:.3f}")
+    return [f"{1e3 * least[0]:,.1f}", f"{1e3 * least[1]:,.1f}", f"{ratio:.2f}"], ratio, ", ".join(remarks)
 
 
 def _options(arguments):
     parser = argparse.ArgumentParser("python -m tests.benchmarks.against_release", description=__doc__)
     parser.add_argument("checkout", type=Path, help="the folder that holds the other version's pynlmeode/")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS + FIT_PARTS, default=PARTS)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="NAME", help="only these rows; * matches any text")
     parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="not these rows")
     parser.add_argument("--sizes", nargs="+", type=int, default=DEFAULT_SIZES, help="numbers of subjects for the calls")
@@ -109,8 +121,11 @@ def _report(other, this, part, names, budget):
     """Print one part's table, and give the number of rows that need attention."""
     is_objective = part == "objectives"
     columns = "-2 log-likelihood there | Here | Change" if is_objective else "CPU ms there | Here | Ratio"
+    if part in FIT_PARTS:
+        columns = columns.replace("Ratio", "Times as fast")
     print(f"\n| {part.capitalize()} | {columns} | |\n|---|--:|--:|--:|---|")
     figures = []
+    milliseconds = []  # here
     flagged = 0
     for name in names:
         row = objective_row(other, this, part, name) if is_objective else time_row(other, this, part, name, budget)
@@ -119,8 +134,13 @@ def _report(other, this, part, names, budget):
         flagged += bool(remark)
         if not math.isnan(figure):
             figures.append(figure)
+            milliseconds.append(float(cells[1].replace(",", "")))
     if figures and is_objective:
         print(f"\nThe largest change is {max(figures, key=abs):+.1e}.")
+    elif part == "growth":
+        print("\nEach row here costs", *(f"{b / a:.1f}" for a, b in pairwise(milliseconds)), "times the one before.")
+    elif figures and part in FIT_PARTS:
+        print(f"\nThe geometric mean is {geometric_mean(figures):.2f}, and the least {min(figures):.2f}.")
     elif figures:
         print(f"\nThe ratios' geometric mean is {geometric_mean(figures):.2f}, and the largest {max(figures):.2f}.")
     print(f"{flagged} of {len(names)} rows need attention.")

@@ -10,7 +10,7 @@ import pandas as pd
 import pynlmeode as pn
 from pynlmeode import library
 from tests.benchmarks.calls import occasions, ten_random_effects, two_doses
-from tests.benchmarks.designs import study
+from tests.benchmarks.designs import ORAL, SATURABLE, study
 from tests.reference import cases, population
 
 PUBLIC_DATA = cases.REFERENCE.parent / "faults" / "data"  # from the R package nlmixr2data
@@ -131,4 +131,24 @@ HARD = {
     "10 random effects, Laplace": lambda subjects=120: (*ten_random_effects(subjects), {"method": "laplace"}),
     "500 irregular doses": irregular_doses,
 }
+BY_FIRST_ATTEMPT = ("nimotuzumab", "PBPK")  # version 0.1.0 goes on to other starts for minutes
 LARGE = {"60 occasions": lambda subjects=24: (*occasions(60, subjects), {}), "200 states": long_chain}
+
+
+def reference_case(case):
+    return lambda: (population.model(case), cases.data(case), {})
+
+
+def simulated(equations, varying, subjects):
+    return lambda: (*study(equations, varying, subjects), {})
+
+
+ORDINARY = {
+    "theophylline": reference_case("foce_theo_ode"),
+    "phenobarbital": reference_case("foce_pheno"),
+    "warfarin PKPD": reference_case("foce_warfarin_pkpd"),
+    "two compartments": reference_case("foce_oral_2cpt_ode"),
+    **{f"linear, {n} subjects": simulated(ORAL, "ka + V + CL", n) for n in (120, 1200)},
+    **{f"saturable, {n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (12, 120, 1200)},
+}
+GROWTH = {f"{n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (60, 600, 6000, 60000)}

@@ -12,7 +12,9 @@ import tempfile
 import time
 import warnings
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 
 def objectives():
@@ -59,6 +61,33 @@ def shapes():
     }
 
 
+def hard(table):
+    """The same for each fit in one of the tables of ``hard_fits``."""
+    import pynlmeode as pn
+    from tests.benchmarks import hard_fits
+
+    makers = getattr(hard_fits, table)
+
+    @cache
+    def prepared(name):
+        model, data, options = makers[name]()
+        pn.fit(model, data, max_iter=0, threads=1, **options)  # a fit may be timed only once, so compile first
+        call = partial(pn.fit, model, data, threads=1, **options)
+        return partial(first_attempt, call) if name in hard_fits.BY_FIRST_ATTEMPT else call
+
+    return {name: partial(prepared, name) for name in makers}
+
+
+def first_attempt(fit):
+    """The fit with no other starts. Version 0.1.0 has no option for that."""
+    fitting = importlib.import_module("pynlmeode.estimators.fitting")
+    attempts = getattr(fitting, "_attempts", None)
+    if attempts is None:
+        return fit(multistart=0)
+    with mock.patch.object(fitting, "_attempts", lambda *arguments: islice(attempts(*arguments), 1)):
+        return fit()
+
+
 def answer(parts, kind, name=None):
     if kind == "package":
         return {"folder": str(Path(sys.modules["pynlmeode"].__file__).parent)}
@@ -69,8 +98,10 @@ def answer(parts, kind, name=None):
         return {"objective": -2 * fit.llf, "converged": bool(fit.converged)}
     call = parts[kind]()[name]()
     began = time.process_time()
-    call()
-    return {"seconds": time.process_time() - began}
+    result = call()
+    seconds = time.process_time() - began
+    is_fit = isinstance(result, sys.modules["pynlmeode"].Fit)
+    return {"seconds": seconds} | ({"objective": -2 * result.llf} if is_fit else {})
 
 
 def main(checkout, starts, *sizes):
@@ -85,6 +116,7 @@ def main(checkout, starts, *sizes):
             "objectives": objectives,
             "calls": partial(calls, list(map(int, sizes)), Path(folder)),
             "shapes": shapes,
+            **{part: partial(hard, part.upper()) for part in ("ordinary", "hard", "large", "growth")},
         }
         parts = {name: cache(make) for name, make in parts.items()}
         for line in sys.stdin:

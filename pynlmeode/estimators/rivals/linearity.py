@@ -7,6 +7,8 @@ is one optimum, however large a coefficient's standard error is.
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.model.language.expression import Expr, leaves, substitute
 from pynlmeode.problem.problem import Problem
@@ -29,5 +31,10 @@ def is_generalised_linear(problem: Problem) -> bool:
                 predictors += argument.args
             elif not set(leaves([argument])).isdisjoint(directions):
                 return False
+    return _are_linear(tuple(predictors), directions)
+
+
+@lru_cache(maxsize=64)
+def _are_linear(predictors: tuple[Expr, ...], directions: tuple[Expr, ...]) -> bool:
     slopes = [slope for row in jacobian(predictors, directions) for slope in row]
     return set(leaves(slopes)).isdisjoint(directions)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +116,10 @@ class Search:
     def best(self) -> Outcome:
         return self._choice.best(self.outcomes)
 
+    @cached_property
+    def _is_generalised_linear(self) -> bool:
+        return is_generalised_linear(self._problem)
+
     # The first attempt
 
     def _first_attempt(self, is_poor: bool) -> None:
@@ -124,7 +128,7 @@ class Search:
         given = self._given
         starts: list[Callable[[], NDArray | None]] = [lambda: None]
         if is_poor:
-            starts = [partial(start.mended, given), lambda: given]
+            starts = [partial(start.mended, given, has_one_optimum=self._is_generalised_linear), lambda: given]
         if self._p:
             starts.append(partial(start.mended, given, scatter=True))
         failures = []
@@ -181,7 +185,7 @@ class Search:
             return
 
         first = self.best
-        if first.estimate.converged and is_generalised_linear(self._problem):
+        if first.estimate.converged and self._is_generalised_linear:
             yield "other variances", proposals.other_variances(self._first, self._has_strayed())
             return
 
