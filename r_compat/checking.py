@@ -148,6 +148,25 @@ def crosscheck(fit: pn.Fit, *, start: str = "model", timeout: float = TIMEOUT) -
     any method but ``"lb"`` is a different approximation from R's, and is judged more loosely. A fit that has not
     converged, or is on a bound, never agrees. If R is missing, fails, or cannot express the model, the report says so
     and does not agree. R gets ``timeout`` seconds.
+
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    start
+        ``"model"`` or ``"estimates"``.
+    timeout
+        In seconds.
+
+    Returns
+    -------
+    Report
+        Print it.
+
+    Examples
+    --------
+    >>> r_compat.crosscheck(pn.lme("follicles ~ Time", ovary, "~ 1 | Mare")).status
+    'agrees'
     """
     if not isinstance(fit, pn.Fit):
         raise pn.ModelError(f"crosscheck takes a Fit, not {type(fit).__name__}. Call pn.fit first.")

@@ -77,6 +77,21 @@ def to_r(table: pd.DataFrame | pd.Series) -> Any:
     """Data or a table of results as an R ``data.frame``, for rpy2.
 
     Categoricals become factors with the same order. A named index becomes columns, and any other the row names.
+
+    Parameters
+    ----------
+    table
+        A DataFrame.
+
+    Returns
+    -------
+    rpy2 DataFrame
+        To give to R's functions.
+
+    Examples
+    --------
+    >>> r_compat.to_r(ovary).nrow
+    308
     """
     if not isinstance(table, pd.DataFrame | pd.Series):
         raise DataError(f"to_r takes a DataFrame or a Series, such as fit.estimates; not {type(table).__name__}.")
@@ -118,6 +133,21 @@ def from_r(source: Any) -> pd.DataFrame:
     """An R ``data.frame`` or ``groupedData``, from rpy2 or an ``.rds`` file, with each factor's levels in R's order.
 
     The formula of a ``groupedData`` goes into ``attrs["formula"]``, where R's calls here look for default groups.
+
+    Parameters
+    ----------
+    source
+        The R object, or its file.
+
+    Returns
+    -------
+    DataFrame
+        With Categoricals for the factors.
+
+    Examples
+    --------
+    >>> r_compat.from_r(r_compat.to_r(ovary)).shape
+    (308, 3)
     """
     with session.LOCK:
         frame = session.load(source)

@@ -185,6 +185,25 @@ def from_nlme(source: Any, **arguments: Any) -> pn.Model:
     ``arguments`` of ``Model``, and ``subset`` and ``na_pattern``, replace what the object says: give ``functions`` or
     ``formula`` and ``equations`` for a model function of your own, and ``formula`` or ``fixed`` if the R call held only
     a variable's name. R can run code as it reads an ``.rds`` file, so read only files that you trust.
+
+    Parameters
+    ----------
+    source
+        The R object, or its file.
+    arguments
+        As above.
+
+    Returns
+    -------
+    Model
+        To give to ``pn.fit``.
+
+    Examples
+    --------
+    >>> from rpy2 import robjects
+    >>> in_r = robjects.r("nlme::lme(follicles ~ Time, nlme::Ovary, ~ 1 | Mare)")
+    >>> r_compat.from_nlme(in_r).grouping
+    ('Mare',)
     """
     with session.LOCK:
         session.require("nlme")

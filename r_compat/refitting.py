@@ -109,6 +109,24 @@ class NlmeMethod:
     """``nlme_method(model, data)`` fits by R's nlme under ML, and can be one of the ``methods`` of ``pn.bootstrap``.
 
     Gives an ``RFit``. Raises ``RError`` if R fails, and ``pn.ModelError`` if nlme cannot express the model.
+
+    Parameters
+    ----------
+    model
+        A ``Model``.
+    data
+        A DataFrame of records.
+
+    Returns
+    -------
+    RFit
+        R's estimates.
+
+    Examples
+    --------
+    >>> line = pn.Model("follicles ~ a + b * Time", random="a ~ 1 | Mare", start={"a": 10, "b": -1})
+    >>> r_compat.nlme_method(line, ovary).params.round(1).tolist()
+    [10.9, 2.3]
     """
 
     name: str = "nlme"

@@ -62,7 +62,23 @@ class Report:
         return self._translated().script
 
     def write(self, folder: str | PathLike[str]) -> Path:
-        """Write ``model.R``, ``helpers.R`` and ``data.csv``, which run without Python; give the path of the first."""
+        """Write ``model.R``, ``helpers.R`` and ``data.csv``, which run without Python; give the path of the first.
+
+        Parameters
+        ----------
+        folder
+            Where to write them.
+
+        Returns
+        -------
+        pathlib.Path
+            ``model.R``.
+
+        Examples
+        --------
+        >>> r_compat.crosscheck(pn.lme("follicles ~ Time", ovary, "~ 1 | Mare")).write("mares").name
+        'model.R'
+        """
         return self._translated().write(folder)
 
     def _shown(self) -> pd.DataFrame:

@@ -336,5 +336,26 @@ def write_script(model: pn.Model, data: pd.DataFrame, folder: str | PathLike[str
 
     Gives the path of ``model.R``. Files of those names in the folder are replaced. Text in ``data.csv`` that a
     spreadsheet would run as a formula is percent-encoded, and the script decodes it.
+
+    Parameters
+    ----------
+    model
+        A ``Model``.
+    data
+        A DataFrame of records.
+    folder
+        Where to write them.
+    reml
+        Fit by REML.
+
+    Returns
+    -------
+    pathlib.Path
+        ``model.R``.
+
+    Examples
+    --------
+    >>> r_compat.write_script(model, data, "theoph").name
+    'model.R'
     """
     return Translation(bind(model, data), reml=reml).write(folder)

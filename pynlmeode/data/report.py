@@ -66,8 +66,28 @@ def check(
 ) -> DataReport:
     """Check event records as a fit would, and report subjects, doses, observations and every excluded row.
 
-    `columns` maps roles to columns, "ID" and "DV" among them. `states` are the model's, in order; without them any
-    CMT is accepted. `same_row` is as for a model. A broken rule is a DataError.
+    A broken rule is a DataError.
+
+    Parameters
+    ----------
+    data
+        A DataFrame of records.
+    columns
+        The column for each role, "ID" and "DV" among them, where the names are not NONMEM's.
+    states
+        The model's, in order. Without them any CMT is accepted.
+    same_row
+        As for a ``Model``.
+
+    Returns
+    -------
+    DataReport
+        Print it.
+
+    Examples
+    --------
+    >>> print(str(pn.check(data)).splitlines()[0])
+    Rows: 144
     """
     columns = columns or {}
     roles = find_with_aliases(data, ("ID", "DV", "DVID", "CENS", "LIMIT", "BLQ"), columns)

@@ -48,6 +48,25 @@ def profile(fit: Fit, parameters: str | Sequence[str] | None = None, level: floa
 
     A limit is where the objective, with the others refitted, has risen by the chi-square quantile. If it never
     does, the limit is the end of the parameter's range.
+
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    parameters
+        One name, or a list.
+    level
+        The intervals' coverage.
+
+    Returns
+    -------
+    DataFrame
+        A row for each.
+
+    Examples
+    --------
+    >>> pn.profile(fit, "CL").loc["CL"].round(1).tolist()
+    [2.8, 2.3, 3.3]
     """
     fit.refuse_two_stages("pn.profile")
     names = _profiled_names(fit, parameters)

@@ -106,7 +106,22 @@ class Cor(Structure):
 
 
 class CorAR1(Cor):
-    """First-order autoregression: ``correlation.phi`` to the power of the whole-number lag."""
+    """First-order autoregression: ``correlation.phi`` to the power of the whole-number lag.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorAR1(form="~ 1 | Mare")).estimates.index[-1]
+    'correlation.phi'
+    """
 
     markov = True
     whole = True
@@ -120,7 +135,22 @@ class CorAR1(Cor):
 
 
 class CorCAR1(CorAR1):
-    """Continuous-time autoregression: ``correlation.phi`` (between 0 and 1) to the power of the time apart."""
+    """Continuous-time autoregression: ``correlation.phi`` (between 0 and 1) to the power of the time apart.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorCAR1(form="~ Time | Mare")).estimates.index[-1]
+    'correlation.phi'
+    """
 
     whole = False
 
@@ -129,7 +159,22 @@ class CorCAR1(CorAR1):
 
 
 class CorCompSymm(Cor):
-    """One correlation, ``correlation.rho``, between any two residuals of a group."""
+    """One correlation, ``correlation.rho``, between any two residuals of a group.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorCompSymm(form="~ 1 | Mare")).estimates.index[-1]
+    'correlation.rho'
+    """
 
     distinct = False
 
@@ -142,7 +187,23 @@ class CorCompSymm(Cor):
 
 
 class CorSymm(Cor):
-    """A free correlation, ``correlation.rho[i, j]``, for each pair of the positions 1, 2, ..."""
+    """A free correlation, ``correlation.rho[i, j]``, for each pair of the positions 1, 2, ...
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> first_three = ovary.groupby("Mare").head(3)
+    >>> pn.gls("follicles ~ 1", first_three, pn.CorSymm(form="~ 1 | Mare")).estimates.index[-1]
+    'correlation.rho[2, 3]'
+    """
 
     whole = True
     lowest = 1
@@ -206,7 +267,24 @@ def _arma_autocovariances(phi: NDArray, theta: NDArray, last_lag: int) -> NDArra
 
 
 class CorARMA(Cor):
-    """ARMA(p, q) residuals, with ``correlation.phi1``, ... and ``correlation.theta1``, ...; ``value`` lists both."""
+    """ARMA(p, q) residuals, with ``correlation.phi1``, ... and ``correlation.theta1``, ...; ``value`` lists both.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    p, q
+        The orders of the autoregression and of the moving average.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorARMA(form="~ 1 | Mare", p=1, q=1)).estimates.index[-2:].tolist()
+    ['correlation.phi1', 'correlation.theta1']
+    """
 
     whole = True
 
@@ -284,7 +362,26 @@ class CorSpatial(Cor):
 
 
 class CorExp(CorSpatial):
-    """exp(-s), with s = distance / ``correlation.range``; times 1 - ``correlation.nugget`` if ``nugget`` is set."""
+    """exp(-s), with s = distance / ``correlation.range``; times 1 - ``correlation.nugget`` if ``nugget`` is set.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    nugget
+        Multiply the correlation by 1 - ``correlation.nugget``.
+    metric
+        ``"euclidean"``, ``"maximum"`` or ``"manhattan"``, for a position with several coordinates.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorExp(form="~ Time | Mare", nugget=True)).estimates.index[-2:].tolist()
+    ['correlation.range', 'correlation.nugget']
+    """
 
     @property
     def markov(self) -> bool:  # type: ignore[override]
@@ -296,14 +393,52 @@ class CorExp(CorSpatial):
 
 
 class CorGaus(CorSpatial):
-    """exp(-s^2), with s = distance / ``correlation.range``; times 1 - ``correlation.nugget`` if ``nugget`` is set."""
+    """exp(-s^2), with s = distance / ``correlation.range``; times 1 - ``correlation.nugget`` if ``nugget`` is set.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    nugget
+        Multiply the correlation by 1 - ``correlation.nugget``.
+    metric
+        ``"euclidean"``, ``"maximum"`` or ``"manhattan"``, for a position with several coordinates.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorGaus(form="~ Time | Mare")).estimates.index[-1]
+    'correlation.range'
+    """
 
     def decay(self, s: Expr) -> Expr:
         return exp(-(s**2))
 
 
 class CorRatio(CorSpatial):
-    """Rational quadratic: 1 / (1 + s^2), with s = distance / ``correlation.range``. ``nugget`` is as in ``CorExp``."""
+    """Rational quadratic: 1 / (1 + s^2), with s = distance / ``correlation.range``. ``nugget`` is as in ``CorExp``.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    nugget
+        Multiply the correlation by 1 - ``correlation.nugget``.
+    metric
+        ``"euclidean"``, ``"maximum"`` or ``"manhattan"``, for a position with several coordinates.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorRatio(form="~ Time | Mare")).estimates.index[-1]
+    'correlation.range'
+    """
 
     start_range = 0.5
 
@@ -312,7 +447,26 @@ class CorRatio(CorSpatial):
 
 
 class CorLin(CorSpatial):
-    """Linear: 1 - s, with s = distance / ``correlation.range``, and 0 past s = 1. ``nugget`` is as in ``CorExp``."""
+    """Linear: 1 - s, with s = distance / ``correlation.range``, and 0 past s = 1. ``nugget`` is as in ``CorExp``.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    nugget
+        Multiply the correlation by 1 - ``correlation.nugget``.
+    metric
+        ``"euclidean"``, ``"maximum"`` or ``"manhattan"``, for a position with several coordinates.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorLin(form="~ Time | Mare")).estimates.index[-1]
+    'correlation.range'
+    """
 
     compact = True
     start_range = 1.25
@@ -325,6 +479,24 @@ class CorSpher(CorSpatial):
     """Spherical: 1 - 1.5 s + 0.5 s^3, with s = distance / ``correlation.range``, and 0 past s = 1.
 
     ``nugget`` is as in ``CorExp``.
+
+    Parameters
+    ----------
+    value
+        The parameters' starting values. The formula may come first in its place.
+    form
+        ``"~ position | group"``. By default, the position is the row's order within the innermost group.
+    nugget
+        Multiply the correlation by 1 - ``correlation.nugget``.
+    metric
+        ``"euclidean"``, ``"maximum"`` or ``"manhattan"``, for a position with several coordinates.
+    fixed
+        Hold the parameters at ``value``.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorSpher(form="~ Time | Mare")).estimates.index[-1]
+    'correlation.range'
     """
 
     compact = True

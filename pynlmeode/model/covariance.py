@@ -90,7 +90,24 @@ class Pd(Structure):
 
 
 class PdSymm(Pd):
-    """A general covariance matrix. Give a formula such as ``"ka + CL ~ 1"``, or a starting matrix and ``form=``."""
+    """A general covariance matrix. Give a formula such as ``"ka + CL ~ 1"``, or a starting matrix and ``form=``.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, random=pn.PdSymm("ka + CL ~ 1")).estimates.index[3:-1])
+    ['sd(ka)', 'sd(CL)', 'cor(ka, CL)']
+    """
 
     largest = 50
 
@@ -100,15 +117,66 @@ class PdSymm(Pd):
 
 
 class PdLogChol(PdSymm):
-    """``PdSymm``. R's class of this name differs only in the coordinates of its search, and has the same optimum."""
+    """``PdSymm``. R's class of this name differs only in the coordinates of its search, and has the same optimum.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, random=pn.PdLogChol("ka + CL ~ 1")).estimates.index[3:-1])
+    ['sd(ka)', 'sd(CL)', 'cor(ka, CL)']
+    """
 
 
 class PdNatural(PdSymm):
-    """``PdSymm``. R's class of this name differs only in the coordinates of its search, and has the same optimum."""
+    """``PdSymm``. R's class of this name differs only in the coordinates of its search, and has the same optimum.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, random=pn.PdNatural("ka + CL ~ 1")).estimates.index[3:-1])
+    ['sd(ka)', 'sd(CL)', 'cor(ka, CL)']
+    """
 
 
 class PdDiag(Pd):
-    """Independent random effects. Give a formula such as ``"ka + CL ~ 1"``, or a starting matrix and ``form=``."""
+    """Independent random effects. Give a formula such as ``"ka + CL ~ 1"``, or a starting matrix and ``form=``.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, random=pn.PdDiag("ka + CL ~ 1")).estimates.index[3:-1])
+    ['sd(ka)', 'sd(CL)']
+    """
 
     correlated = False
 
@@ -117,7 +185,24 @@ class PdDiag(Pd):
 
 
 class PdIdent(Pd):
-    """Independent random effects with one SD."""
+    """Independent random effects with one SD.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> pn.fit(model.update(random=pn.PdIdent("CL + V ~ 1")), data).n_parameters
+    5
+    """
 
     correlated = False
     shared = True
@@ -128,7 +213,24 @@ class PdIdent(Pd):
 
 
 class PdCompSymm(Pd):
-    """Random effects with one SD and one correlation."""
+    """Random effects with one SD and one correlation.
+
+    Parameters
+    ----------
+    value
+        The formula, or a starting covariance matrix.
+    form
+        The formula, if ``value`` is a matrix.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> pn.refit(fit, random=pn.PdCompSymm("CL + V ~ 1"), start=model.start, max_iter=0).n_parameters
+    6
+    """
 
     shared = True
 
@@ -161,7 +263,26 @@ def _block_classes(pd_class: Any, count: int) -> list[type[Pd]]:
 
 
 class PdBlocked(Pd):
-    """Independent blocks, each a ``Pd*`` or a formula (for which ``pd_class`` is used, by default ``PdSymm``)."""
+    """Independent blocks, each a ``Pd*`` or a formula (for which ``pd_class`` is used, by default ``PdSymm``).
+
+    Parameters
+    ----------
+    value
+        The list of blocks.
+    pd_class
+        The class of the blocks that are given as formulas: one, or one for each.
+    form
+        The list of formulas, if ``value`` holds starting matrices.
+    nam
+        The parameters' names, in place of a formula.
+    data
+        R's argument, which is not needed.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, random=pn.PdBlocked(["ka ~ 1", "CL + V ~ 1"]), max_iter=0).estimates.index[3:-1])
+    ['sd(ka)', 'sd(CL)', 'sd(V)', 'cor(CL, V)']
+    """
 
     def __init__(
         self, value: Any = None, pd_class: Any = "PdSymm", *, form: Any = None, nam: Any = None, data: Any = None

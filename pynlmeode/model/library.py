@@ -39,7 +39,26 @@ def _piece(parameters: list[str], lines: list[str]) -> str:
 
 
 def oral(lag: bool = False, bioavailability: bool = False) -> str:
-    """First-order absorption from ``depot`` at rate ``ka``; with ``tlag`` and ``F`` on request."""
+    """First-order absorption from ``depot`` at rate ``ka``; with ``tlag`` and ``F`` on request.
+
+    Parameters
+    ----------
+    lag
+        Add the lag time ``tlag``.
+    bioavailability
+        Add the fraction ``F``.
+
+    Returns
+    -------
+    str
+        Equations, to go before those of ``compartments``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.oral(lag=True) + pn.library.compartments(1) + pn.library.linear_elimination()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['ka', 'tlag', 'V', 'CL']
+    """
     parameters = ["ka"]
     lines = ["d/dt(depot) = -ka * depot", "input = ka * depot"]
     if lag:
@@ -56,6 +75,24 @@ def transit(n: int | None = None, estimate: bool = False) -> str:
 
     With ``estimate``, it is the model of Savic, Jonker, Kerbusch and Karlsson (2007): each dose passes through ``NN``
     transit compartments, which may be any real number from 0, into ``depot``, and is absorbed from there at ``ka``.
+
+    Parameters
+    ----------
+    n
+        The number of transit compartments.
+    estimate
+        Make their number a parameter.
+
+    Returns
+    -------
+    str
+        Equations, to go before those of ``compartments``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.transit(estimate=True) + pn.library.compartments(1) + pn.library.linear_elimination()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['MTT', 'NN', 'ka', 'V', 'CL']
     """
     if estimate:
         if n is not None:
@@ -77,7 +114,21 @@ def transit(n: int | None = None, estimate: bool = False) -> str:
 def infusion(estimate: str | None = None) -> str:
     """Boluses and infusions straight into ``central``.
 
-    ``estimate="rate"`` adds the parameter ``R0`` for rows with RATE -1, and ``"duration"`` adds ``D0`` for RATE -2.
+    Parameters
+    ----------
+    estimate
+        ``"rate"`` adds the parameter ``R0`` for rows with RATE -1, and ``"duration"`` adds ``D0`` for RATE -2.
+
+    Returns
+    -------
+    str
+        Equations, to go before those of ``compartments``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.infusion("duration") + pn.library.compartments(1) + pn.library.linear_elimination()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['D0', 'V', 'CL']
     """
     if estimate is None:
         return _piece([], ["input = 0"])
@@ -89,7 +140,24 @@ def infusion(estimate: str | None = None) -> str:
 
 
 def compartments(n: int = 1) -> str:
-    """``central`` with volume ``V``; a second compartment adds ``Q`` and ``VP``, a third ``Q2`` and ``VP2``."""
+    """``central`` with volume ``V``; a second compartment adds ``Q`` and ``VP``, a third ``Q2`` and ``VP2``.
+
+    Parameters
+    ----------
+    n
+        1, 2 or 3.
+
+    Returns
+    -------
+    str
+        Equations that define ``cp``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.infusion() + pn.library.compartments(2) + pn.library.linear_elimination()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['V', 'Q', 'VP', 'CL']
+    """
     if n not in (1, 2, 3):
         raise ModelError(f"The library has 1 to 3 compartments, not {n!r}.")
     parameters = ["V"]
@@ -104,12 +172,41 @@ def compartments(n: int = 1) -> str:
 
 
 def linear_elimination() -> str:
-    """Clearance ``CL``."""
+    """Clearance ``CL``.
+
+    Returns
+    -------
+    str
+        Equations, to follow those of ``compartments``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.infusion() + pn.library.compartments(1) + pn.library.linear_elimination()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['V', 'CL']
+    """
     return _piece(["CL"], ["elimination = CL * cp"])
 
 
 def michaelis_menten(parallel: bool = False) -> str:
-    """Saturable elimination with ``Vmax`` and ``Km``; ``parallel`` adds a linear route with clearance ``CL``."""
+    """Saturable elimination with ``Vmax`` and ``Km``; ``parallel`` adds a linear route with clearance ``CL``.
+
+    Parameters
+    ----------
+    parallel
+        Add the linear route.
+
+    Returns
+    -------
+    str
+        Equations, to follow those of ``compartments``.
+
+    Examples
+    --------
+    >>> pieces = pn.library.infusion() + pn.library.compartments(1) + pn.library.michaelis_menten()
+    >>> list(pn.Model("DV ~ cp", pieces).parameters)
+    ['V', 'Vmax', 'Km']
+    """
     saturable = "elimination = Vmax * cp / (Km + cp)"
     if parallel:
         return _piece(["Vmax", "Km", "CL"], [f"{saturable} + CL * cp"])
@@ -117,7 +214,18 @@ def michaelis_menten(parallel: bool = False) -> str:
 
 
 def effect_compartment() -> str:
-    """``ce``, which follows ``cp`` at rate ``ke0``. Give ``driver="ce"`` to the PD piece."""
+    """``ce``, which follows ``cp`` at rate ``ke0``. Give ``driver="ce"`` to the PD piece.
+
+    Returns
+    -------
+    str
+        Equations, to follow a PK model's.
+
+    Examples
+    --------
+    >>> pn.Model("DV ~ effect", pk + pn.library.effect_compartment() + pn.library.emax("ce")).states
+    ('depot', 'central', 'ce')
+    """
     return _piece(["ke0"], ["d/dt(ce) = ke0 * (cp - ce)"])
 
 
@@ -139,7 +247,25 @@ def _modulation(inhibits: bool, driver: str, hill: bool) -> tuple[list[str], str
 
 
 def emax(driver: str = "cp", hill: bool = False) -> str:
-    """A direct ``effect`` with ``E0``, ``Emax`` and ``EC50``; ``hill`` adds the exponent ``gamma``."""
+    """A direct ``effect`` with ``E0``, ``Emax`` and ``EC50``; ``hill`` adds the exponent ``gamma``.
+
+    Parameters
+    ----------
+    driver
+        The name of the concentration that acts.
+    hill
+        Add the exponent ``gamma``.
+
+    Returns
+    -------
+    str
+        Equations, to follow a PK model's.
+
+    Examples
+    --------
+    >>> list(pn.Model("DV ~ effect", pk + pn.library.emax(hill=True)).parameters)[3:]
+    ['E0', 'Emax', 'EC50', 'gamma']
+    """
     parameters, effect = _drug_effect("Emax", "EC50", driver, hill)
     return _piece(["E0", *parameters], [f"effect = E0 + {effect}"])
 
@@ -149,6 +275,25 @@ def turnover(kind: int = 1, driver: str = "cp", hill: bool = False) -> str:
 
     Kinds 1 and 2 inhibit production and loss, with ``Imax`` and ``IC50``; 3 and 4 stimulate them, with ``Emax`` and
     ``EC50``.
+
+    Parameters
+    ----------
+    kind
+        1, 2, 3 or 4.
+    driver
+        The name of the concentration that acts.
+    hill
+        Add the exponent ``gamma``.
+
+    Returns
+    -------
+    str
+        Equations, to follow a PK model's.
+
+    Examples
+    --------
+    >>> list(pn.Model("DV ~ effect", pk + pn.library.turnover(1)).parameters)[3:]
+    ['E0', 'kout', 'Imax', 'IC50']
     """
     if kind not in (1, 2, 3, 4):
         raise ModelError(f"The turnover models are 1 to 4, not {kind!r}.")
@@ -162,6 +307,25 @@ def pool(inhibits: bool = True, driver: str = "cp", hill: bool = False) -> str:
     """A precursor ``pool`` released at rate ``krel`` into ``effect`` (baseline ``E0``, loss rate ``kout``).
 
     The drug inhibits the release (``Imax``, ``IC50``) or stimulates it (``Emax``, ``EC50``).
+
+    Parameters
+    ----------
+    inhibits
+        False makes the drug stimulate the release.
+    driver
+        The name of the concentration that acts.
+    hill
+        Add the exponent ``gamma``.
+
+    Returns
+    -------
+    str
+        Equations, to follow a PK model's.
+
+    Examples
+    --------
+    >>> pn.Model("DV ~ effect", pk + pn.library.pool()).states
+    ('depot', 'central', 'pool', 'effect')
     """
     parameters, drug = _modulation(inhibits, driver, hill)
     lines = [

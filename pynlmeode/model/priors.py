@@ -70,7 +70,18 @@ class Flat(Prior):
 
 @dataclass(frozen=True)
 class Uniform(Prior):
-    """Equally likely anywhere from ``low`` to ``high``."""
+    """Equally likely anywhere from ``low`` to ``high``.
+
+    Parameters
+    ----------
+    low, high
+        The ends of the range.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, priors={"V": pn.Uniform(10, 100)}).priors)
+    ['V']
+    """
 
     low: float
     high: float
@@ -93,7 +104,19 @@ class Uniform(Prior):
 
 @dataclass(frozen=True)
 class Normal(Prior):
-    """Normal, with this ``mean`` and ``sd`` (not BUGS's precision); cut to the range that the parameter has."""
+    """Normal, with this ``mean`` and ``sd`` (not BUGS's precision); cut to the range that the parameter has.
+
+    Parameters
+    ----------
+    mean, sd
+        On the scale that the prior's name says, such as ``"log(CL)"``.
+
+    Examples
+    --------
+    >>> informed = pn.refit(fit, priors={"log(CL)": pn.Normal(np.log(3), 0.01)})
+    >>> print(informed.estimates.loc["CL", "estimate"].round(1))
+    3.0
+    """
 
     mean: float
     sd: float
@@ -130,7 +153,18 @@ class JointNormal(Normal):
 
 @dataclass(frozen=True)
 class HalfNormal(Prior):
-    """The positive half of a normal with mean 0 and this ``sd``."""
+    """The positive half of a normal with mean 0 and this ``sd``.
+
+    Parameters
+    ----------
+    sd
+        Of the whole normal.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, priors={"sd(ka)": pn.HalfNormal(0.5)}).priors)
+    ['sd(ka)']
+    """
 
     sd: float
 
@@ -152,7 +186,18 @@ class HalfNormal(Prior):
 
 @dataclass(frozen=True)
 class Gamma(Prior):
-    """Gamma with mean ``shape / rate``, as BUGS's ``dgamma(shape, rate)``."""
+    """Gamma with mean ``shape / rate``, as BUGS's ``dgamma(shape, rate)``.
+
+    Parameters
+    ----------
+    shape, rate
+        Both positive.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, priors={"CL": pn.Gamma(9, 3)}).priors)
+    ['CL']
+    """
 
     shape: float
     rate: float
@@ -179,7 +224,21 @@ class Gamma(Prior):
 
 @dataclass(frozen=True)
 class InverseWishart:
-    """For a covariance matrix: BUGS's ``dwish(scale, df)`` on its inverse, whose mean is ``df * inv(scale)``."""
+    """For a covariance matrix: BUGS's ``dwish(scale, df)`` on its inverse, whose mean is ``df * inv(scale)``.
+
+    Parameters
+    ----------
+    df
+        The degrees of freedom.
+    scale
+        A positive definite matrix, with a row for each random effect.
+
+    Examples
+    --------
+    >>> prior = {"cov(ka, CL)": pn.InverseWishart(4, [[1.6, 0], [0, 0.3]])}
+    >>> list(pn.refit(fit, random="ka + CL ~ 1", priors=prior).priors)
+    ['cov(ka, CL)']
+    """
 
     df: float
     scale: Any

@@ -105,7 +105,18 @@ class Var(Structure):
 
 
 class VarFixed(Var):
-    """Variance proportional to a covariate: ``VarFixed("~ age")``."""
+    """Variance proportional to a covariate: ``VarFixed("~ age")``.
+
+    Parameters
+    ----------
+    value, form
+        The formula, as either.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, weights=pn.VarFixed("~ I(Time + 1)")).estimates.index[-1]
+    'sigma'
+    """
 
     def __init__(self, value: str | None = None, form: str = "~ 1") -> None:
         super().__init__(value, form)
@@ -115,7 +126,22 @@ class VarFixed(Var):
 
 
 class VarPower(Var):
-    """SD = sigma |v|^power, where v is the covariate in ``form``. The parameter is ``error.power``."""
+    """SD = sigma |v|^power, where v is the covariate in ``form``. The parameter is ``error.power``.
+
+    Parameters
+    ----------
+    value
+        The parameter's starting value, or a dict of them by stratum. The formula may come first in its place.
+    form
+        ``"~ covariate | strata"``. The covariate is by default the prediction, ``fitted(.)``.
+    fixed
+        A value at which to hold the parameter, or a dict of them by stratum.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, weights=pn.VarPower()).estimates.index[-1]
+    'error.power'
+    """
 
     parameters: ClassVar = {"power": (IDENTITY, 0.0)}
 
@@ -125,7 +151,22 @@ class VarPower(Var):
 
 
 class VarExp(Var):
-    """SD = sigma exp(expon v), where v is the covariate in ``form``. The parameter is ``error.expon``."""
+    """SD = sigma exp(expon v), where v is the covariate in ``form``. The parameter is ``error.expon``.
+
+    Parameters
+    ----------
+    value
+        The parameter's starting value, or a dict of them by stratum. The formula may come first in its place.
+    form
+        ``"~ covariate | strata"``. The covariate is by default the prediction, ``fitted(.)``.
+    fixed
+        A value at which to hold the parameter, or a dict of them by stratum.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, weights=pn.VarExp(form="~ Time")).estimates.index[-1]
+    'error.expon'
+    """
 
     parameters: ClassVar = {"expon": (IDENTITY, 0.0)}
 
@@ -135,7 +176,22 @@ class VarExp(Var):
 
 
 class VarIdent(Var):
-    """One SD per stratum, ``VarIdent(form="~ 1 | SEX")``: sigma for the first, times ``error.ratio[level]`` after."""
+    """One SD per stratum, ``VarIdent(form="~ 1 | SEX")``: sigma for the first, times ``error.ratio[level]`` after.
+
+    Parameters
+    ----------
+    value
+        Starting ratios, by stratum. The formula may come first in its place.
+    form
+        ``"~ 1 | strata"``.
+    fixed
+        Ratios to hold, by stratum.
+
+    Examples
+    --------
+    >>> pn.gls("uptake ~ conc", pn.datasets.load("co2"), weights=pn.VarIdent("~ 1 | Type")).estimates.index[-1]
+    'error.ratio[Mississippi]'
+    """
 
     parameters: ClassVar = {"ratio": (LOG, 1.0)}
 
@@ -170,7 +226,22 @@ class _TwoParameters(Var):
 
 
 class VarConstPower(_TwoParameters):
-    """SD = sigma (const + |v|^power). The parameters are ``error.const`` and ``error.power``."""
+    """SD = sigma (const + |v|^power). The parameters are ``error.const`` and ``error.power``.
+
+    Parameters
+    ----------
+    const, power
+        Their starting values.
+    form
+        ``"~ covariate | strata"``. The covariate is by default the prediction, ``fitted(.)``.
+    fixed
+        A dict of those to hold, as ``{"power": 1}``.
+
+    Examples
+    --------
+    >>> pn.refit(fit, error=pn.VarConstPower(fixed={"power": 1})).estimates.index[-2:].tolist()
+    ['error.const', 'error.power']
+    """
 
     parameters: ClassVar = {"const": (LOG, 1.0), "power": (IDENTITY, 0.5)}
 
@@ -185,7 +256,22 @@ class VarConstPower(_TwoParameters):
 
 
 class VarConstProp(_TwoParameters):
-    """SD = sqrt(const^2 + prop^2 v^2), with ``error.const`` and ``error.prop``. sigma would be redundant, and is 1."""
+    """SD = sqrt(const^2 + prop^2 v^2), with ``error.const`` and ``error.prop``. sigma would be redundant, and is 1.
+
+    Parameters
+    ----------
+    const, prop
+        Their starting values.
+    form
+        ``"~ covariate | strata"``. The covariate is by default the prediction, ``fitted(.)``.
+    fixed
+        A dict of those to hold, as ``{"const": 0.1}``.
+
+    Examples
+    --------
+    >>> pn.refit(fit, error=pn.VarConstProp()).estimates.index[-2:].tolist()
+    ['error.const', 'error.prop']
+    """
 
     scaled = False
     parameters: ClassVar = {"const": (FOLDED, None), "prop": (FOLDED, None)}
@@ -203,7 +289,19 @@ class VarConstProp(_TwoParameters):
 
 
 class VarComb(Var):
-    """The product of variance functions. A parameter name that recurs gets its position: ``error.power.2``."""
+    """The product of variance functions. A parameter name that recurs gets its position: ``error.power.2``.
+
+    Parameters
+    ----------
+    functions
+        The ``Var*`` objects to multiply.
+
+    Examples
+    --------
+    >>> weights = pn.VarComb(pn.VarPower(), pn.VarExp(form="~ Time"))
+    >>> pn.gls("follicles ~ Time", ovary, weights=weights).estimates.index[-2:].tolist()
+    ['error.power', 'error.expon']
+    """
 
     def __init__(self, *functions: Var) -> None:
         if not functions or not all(isinstance(function, Var) for function in functions):

@@ -74,8 +74,29 @@ def _observed_caption(response: Description) -> str:
 def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = None) -> Figure:
     """For each endpoint: measurements against PRED and IPRED, and CWRES against PRED and the time, with trends.
 
-    A response that is not normal has its quantile residuals, QRES, in place of CWRES. A Hazard is left out.
-    ``log`` puts measurements and predictions on log axes. ``x`` replaces the time; ``"TAD"`` is the time after dose.
+    A response that is not normal has its quantile residuals, QRES, in place of CWRES. A Hazard is left out. Data with
+    no time has its residuals in the order of its rows.
+
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    x
+        A column in place of the time. ``"TAD"`` is the time after dose.
+    log
+        Put measurements and predictions on log axes.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has a row for each observation.
+
+    Examples
+    --------
+    >>> pn.plot.goodness_of_fit(fit).axes[3].get_ylabel()
+    'CWRES'
     """
     observed = marks.observed_in(fit)
     logarithmic = bool(style.log_axes(log))
@@ -168,8 +189,25 @@ def iwres(fit: Fit, *, x: str | None = None, log: bool = False, endpoint: Any = 
 def qq(fit: Fit, residuals: str | Sequence[str] | None = None, *, endpoint: Any = None) -> Figure:
     """Each endpoint's residuals against the standard normal's quantiles, in a pointwise 95% band.
 
-    ``residuals`` are among ``"CWRES"``, ``"IWRES"`` and ``"QRES"``. By default a normal response has the first two, and
-    any other has QRES.
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    residuals
+        Among ``"CWRES"``, ``"IWRES"`` and ``"QRES"``. By default a normal response has the first two, and any other has
+        QRES.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has each residual and its quantile.
+
+    Examples
+    --------
+    >>> [ax.get_ylabel() for ax in pn.plot.qq(fit).axes]
+    ['CWRES', 'IWRES']
     """
     observed = marks.observed_in(fit)
     kinds = [name.upper() for name in column_names(residuals)]
@@ -204,7 +242,26 @@ def qq(fit: Fit, residuals: str | Sequence[str] | None = None, *, endpoint: Any 
 def acf(fit: Fit, max_lag: int | None = None, kind: str = "normalized", *, endpoint: Any = None) -> Figure:
     """Each endpoint's residual autocorrelation within subjects, by lag in samples, with 95% limits for none.
 
-    ``"normalized"`` residuals are free of any correlation that the model has; ``"pearson"`` ones are not.
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    max_lag
+        The longest lag.
+    kind
+        ``"normalized"`` residuals are free of any correlation that the model has; ``"pearson"`` ones are not.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has a row for each endpoint and lag.
+
+    Examples
+    --------
+    >>> pn.plot.acf(fit, 3).table["lag"].tolist()
+    [0, 1, 2, 3]
     """
     from matplotlib.ticker import MaxNLocator
 

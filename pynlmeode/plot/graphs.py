@@ -89,7 +89,23 @@ def _draw(ax: Axes, edges: list[tuple[str, str, bool]]) -> None:
 
 
 def graph(approaches: Any = APPROACHES) -> Figure:
-    """The graph of an approach or a result, or of several; by default all four. The box holds one subject."""
+    """The graph of an approach or a result, or of several; by default all four. The box holds one subject.
+
+    Parameters
+    ----------
+    approaches
+        An approach's name or a result, or a list of them.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` lists the arrows.
+
+    Examples
+    --------
+    >>> len(pn.plot.graph(["SIM", "IPP"]).axes)
+    2
+    """
     several = isinstance(approaches, Sequence) and not isinstance(approaches, str)
     given = approaches if several else [approaches]
     names = [approach_named(getattr(approach, "approach", approach), APPROACHES) for approach in given]

@@ -21,7 +21,26 @@ MOST_LABELS = 60  # with more groups, the figure grows no taller and only some a
 def intervals(fits: NlsList, level: float = 0.95, pool: bool | None = None) -> Figure:
     """Each group's estimate and confidence interval, with a panel for each parameter of an ``nls_list``.
 
-    A parameter whose intervals do not overlap needs a random effect. The table is ``fits.intervals()``.
+    A parameter whose intervals do not overlap needs a random effect.
+
+    Parameters
+    ----------
+    fits
+        The result of ``pn.nls_list``.
+    level
+        The intervals' coverage.
+    pool
+        Whether standard errors use the residual SD pooled over the groups. By default, as ``nls_list`` was told.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``fits.intervals()``.
+
+    Examples
+    --------
+    >>> len(pn.plot.intervals(separate).axes)
+    3
     """
     if not isinstance(fits, NlsList):
         raise ModelError(f"This figure takes the result of pn.nls_list, not {type(fits).__name__}.")

@@ -52,7 +52,25 @@ def _chosen(posteriors: Sequence[Posterior], names: str | Sequence[str] | None) 
 
 
 def trace(posterior: Posterior, names: str | Sequence[str] | None = None) -> Figure:
-    """Each chain's draws in order, with R-hat and the effective sample size; by default, of all but correlations."""
+    """Each chain's draws in order, with R-hat and the effective sample size; by default, of all but correlations.
+
+    Parameters
+    ----------
+    posterior
+        The result of ``pn.sample`` or ``pn.sequential.sample``.
+    names
+        The parameters to show.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has the draws.
+
+    Examples
+    --------
+    >>> len(pn.plot.trace(posterior, ["CL", "V"]).axes)
+    2
+    """
     names = _chosen([posterior], names)
     draws = posterior.draws[names]
     summary = posterior.summary()
@@ -78,7 +96,25 @@ def _by_title(posteriors: Any) -> Mapping[Any, Posterior]:
 
 
 def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figure:
-    """Marginal densities of one posterior or, overlaid, of a list of them or a dict by title."""
+    """Marginal densities of one posterior or, overlaid, of a list of them or a dict by title.
+
+    Parameters
+    ----------
+    posteriors
+        One posterior, a list, or a dict by title.
+    names
+        The parameters to show; by default, all but correlations.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has the densities.
+
+    Examples
+    --------
+    >>> len(pn.plot.densities(posterior, ["CL", "V"]).axes)
+    2
+    """
     from scipy.stats import gaussian_kde
 
     posteriors = _by_title(posteriors)
@@ -103,7 +139,26 @@ def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figu
 def bands(posterior: Posterior, subjects: Any = None, *, x: str | None = None, interval: float = 0.95) -> Figure:
     """Observations and the median curve with its credible band: a column for each subject, a row for each endpoint.
 
-    ``subjects`` lists their labels, by default the first four. ``x`` is the horizontal axis, by default the time.
+    Parameters
+    ----------
+    posterior
+        The result of ``pn.sample`` or ``pn.sequential.sample``.
+    subjects
+        Their labels, by default the first four.
+    x
+        A column in place of the time.
+    interval
+        The band's probability.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has the curves.
+
+    Examples
+    --------
+    >>> len(pn.plot.bands(posterior, [1, 2]).axes)
+    2
     """
     _refuse_other_results([posterior])
     curves = posterior.curves(x, interval=interval)

@@ -38,8 +38,32 @@ def data(
 ) -> Figure:
     """Each subject's measurements joined by a line, in a panel for each endpoint and each value of ``by``.
 
-    ``by="ID"`` gives each subject a panel. The columns are those of the fit or ``model``; with neither, they are
-    found by their usual names, or given as ``x``, ``y`` and ``groups``.
+    Parameters
+    ----------
+    source
+        A fit, or a DataFrame.
+    model
+        For a DataFrame, the model that says which its columns are.
+    by
+        Columns whose values each get a panel. ``"ID"`` gives each subject one.
+    x
+        A column in place of the time. ``"TAD"`` is the time after dose.
+    y, groups
+        The response and the subject, if there is no fit or model and they lack their usual names.
+    log
+        ``True`` or ``"y"``, ``"x"`` or ``"xy"``: the axes to make logarithmic.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has a row for each measurement.
+
+    Examples
+    --------
+    >>> len(pn.plot.data(data).table)
+    132
     """
     observed = _observed(source, model, x, y, groups)
     along = observed.along(x)

@@ -38,7 +38,24 @@ def _heading(study: Study, name: str, unit: bool = True) -> str:
 def bootstrap(study: Study, parameters: str | Sequence[str] | None = None, *, log: bool = False) -> Figure:
     """A histogram of each parameter's estimates by each arm, with their 95% percentile interval and the truth.
 
-    ``log`` puts the parameters that are positive on log axes. The table is ``study.summary()``.
+    Parameters
+    ----------
+    study
+        The result of ``pn.bootstrap``.
+    parameters
+        Those to show, by default all.
+    log
+        Put the parameters that are positive on log axes.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``study.summary()``.
+
+    Examples
+    --------
+    >>> len(pn.plot.bootstrap(study, ["CL", "V"]).axes)
+    2
     """
     draws = {arm: study.draws(arm) for arm in _checked(study).arms}
     names = marks.chosen_parameters([name for table in draws.values() for name in table.columns], parameters)
@@ -92,7 +109,26 @@ def ratios(
 ) -> Figure:
     """One arm's estimates over another's: each replicate's ratio, and their mean with its 95% interval.
 
-    A study of two arms needs no names: it shows the second over the first. The table is ``study.compare()``.
+    Parameters
+    ----------
+    study
+        The result of ``pn.bootstrap``.
+    first, second
+        The arms. A study of two needs no names: it shows the second over the first.
+    parameters
+        Those to show, by default all.
+    log
+        Put the ratios on a log axis.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``study.compare()``.
+
+    Examples
+    --------
+    >>> list(pn.plot.ratios(study, parameters=["CL", "V"]).table.index)
+    ['CL', 'V']
     """
     if first is None and second is None and len(_checked(study).arms) == 2:
         second, first = study.arms

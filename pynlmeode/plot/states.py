@@ -30,7 +30,32 @@ def states(
     interval: float = 0.95,
     log: bool | str = False,
 ) -> Figure:
-    """A row for each state or ``output``, and a column for each of the ``subjects``, by default the first four."""
+    """The states of a model with diffusion, with their bands: a row for each state, and a column for each subject.
+
+    Parameters
+    ----------
+    fit
+        The result of ``pn.fit``, or of one of R's calls.
+    output, kind
+        As in ``Fit.states``.
+    subjects
+        Their labels, by default the first four.
+    interval
+        The band's probability.
+    log
+        ``True`` or ``"y"``, ``"x"`` or ``"xy"``: the axes to make logarithmic.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``fit.states()``.
+
+    Examples
+    --------
+    >>> noisy = model.update(equations=pk + "diffusion(central) = w", start={"w": 1})
+    >>> len(pn.plot.states(pn.fit(noisy, data, max_iter=0), "cp", [1, 2]).axes)
+    2
+    """
     observed = marks.observed_in(fit)
     names = output_names(output) or list(fit.model.states)
     outermost = observed.observations.grouping[:1]

@@ -89,7 +89,8 @@ def tidy(ax: Axes) -> None:
 
 def label(ax: Axes, x: Any = None, y: Any = None, title: Any = None) -> None:
     """Name a panel and its axes, in plain text."""
-    width, height = ax.bbox.size / ax.figure.dpi
+    width = ax.bbox.width / ax.figure.dpi
+    height = ax.bbox.height / ax.figure.dpi
     if x is not None:
         ax.set_xlabel(wrapped(x, width))
     if y is not None:

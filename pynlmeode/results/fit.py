@@ -165,7 +165,20 @@ class Fit(ParameterEstimates):
     def coef(self, level: int | None = None) -> pd.DataFrame:
         """A table of each group's coefficients, fixed plus random, on the transformed scale.
 
-        ``level`` counts the levels of grouping whose effects are added, by default all. The groups are the last one's.
+        Parameters
+        ----------
+        level
+            How many levels of grouping have their effects added, by default all.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group of the last such level.
+
+        Examples
+        --------
+        >>> np.exp(fit.coef().loc[1]).round(1).tolist()
+        [1.7, 1.7, 29.0]
         """
         tables = list(self.predictor.effects.values())[:level]
         values = self._labelled[0]
@@ -189,10 +202,25 @@ class Fit(ParameterEstimates):
     ) -> pd.Series | pd.DataFrame:
         """Predictions on the data's index, NaN on doses: a Series, or a DataFrame for a list of levels or outputs.
 
-        data: by default the fitted data. A group that the fit has not seen has a population value only.
-        level: 0 is the population, and the default is the innermost level. Dosing records that are not the fit's own
-            need a ``level``, if their subjects have the labels of fitted ones.
-        output: other quantities than the prediction, as in ``pn.predict``.
+        Parameters
+        ----------
+        data
+            By default the fitted data. A group that the fit has not seen has a population value only.
+        level
+            0 is the population, and the default is the innermost level. Dosing records that are not the fit's own need
+            a ``level``, if their subjects have the labels of fitted ones.
+        output
+            Other quantities than the prediction, as in ``pn.predict``.
+
+        Returns
+        -------
+        Series or DataFrame
+            A row for each of the data's.
+
+        Examples
+        --------
+        >>> fit.predict(pn.regimen(320, [2, 24]), level=0).round(1).tolist()
+        [nan, 8.5, 1.3]
         """
         problem = self.predictor.bind(self.data if data is None else data, output, self.model_for(data))
         uses_default_level = level is None or (isinstance(level, list | tuple) and None in level)
@@ -209,7 +237,24 @@ class Fit(ParameterEstimates):
     ) -> pd.DataFrame:
         """The probability of each level of an ``Ordinal``, ``Categorical`` or ``Bernoulli`` response: a column each.
 
-        ``data`` and ``level`` are as in ``predict``. ``endpoint`` says which response, if several have levels.
+        Parameters
+        ----------
+        data, level
+            As in ``predict``.
+        endpoint
+            Which response, if several have levels.
+
+        Returns
+        -------
+        DataFrame
+            A column for each level.
+
+        Examples
+        --------
+        >>> many = ovary.assign(DV=ovary["follicles"] > 12)
+        >>> logistic = pn.fit(pn.Model("DV ~ Bernoulli(expit(b))", random="b ~ 1 | Mare"), many)
+        >>> list(logistic.probabilities().columns)
+        ['0', '1']
         """
         model = self.model_for(data)
         k = endpoint_with_levels(model, endpoint)
@@ -221,7 +266,22 @@ class Fit(ParameterEstimates):
     def augmented_predictions(self, primary: str | None = None, points: int = 51) -> pd.DataFrame:
         """A table of ``PRED`` and ``IPRED`` on an even grid for each group and endpoint, as R's ``augPred``.
 
-        ``primary`` is the column to vary, by default the time. It takes ``points`` values across each group's range.
+        Parameters
+        ----------
+        primary
+            The column to vary, by default the time.
+        points
+            How many values it takes across each group's range.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group, endpoint and value.
+
+        Examples
+        --------
+        >>> fit.augmented_predictions(points=5).shape
+        (60, 4)
         """
         grid = Grid(self._bound_model, self.data, primary)
         endpoint_column = [self.initial_model.endpoint] if self.initial_model.endpoint else []
@@ -251,7 +311,20 @@ class Fit(ParameterEstimates):
     def fitted(self, level: int | Sequence[int] | None = None) -> pd.Series | pd.DataFrame:
         """Each observation's fitted value, as a Series on the data's index.
 
-        ``level=0`` is the population, and the default is the innermost level. A list gives a column for each level.
+        Parameters
+        ----------
+        level
+            0 is the population, and the default is the innermost level. A list gives a column for each level.
+
+        Returns
+        -------
+        Series or DataFrame
+            A row for each observation.
+
+        Examples
+        --------
+        >>> fit.fitted([0, 1]).iloc[3].round(1).tolist()
+        [7.9, 9.0]
         """
         if _is_list(level):
             return pd.DataFrame({k: self.fitted(k).to_numpy() for k in level}, self.fittedvalues.index)
@@ -281,11 +354,27 @@ class Fit(ParameterEstimates):
     def residuals(
         self, level: int | Sequence[int] | None = None, kind: str = "raw", seed: Any = 0
     ) -> pd.Series | pd.DataFrame:
-        """Each observation's residual, as a Series on the data's index. ``level`` is as in ``fitted``.
+        """Each observation's residual.
 
-        ``kind`` is ``"raw"``, observed less fitted; ``"pearson"``, also divided by the residual SD;
-        ``"normalized"``, also freed of any residual correlation; or ``"quantile"``, the normal score of the response's
-        CDF. For a discrete or censored response that is drawn at random within the CDF's range, by this ``seed``.
+        Parameters
+        ----------
+        level
+            As in ``fitted``.
+        kind
+            ``"raw"``, observed less fitted; ``"pearson"``, also divided by the residual SD; ``"normalized"``, also
+            freed of any residual correlation; or ``"quantile"``, the normal score of the response's CDF.
+        seed
+            A discrete or censored response has its quantile residual drawn at random within the CDF's range.
+
+        Returns
+        -------
+        Series or DataFrame
+            On the data's index.
+
+        Examples
+        --------
+        >>> print(fit.residuals(kind="pearson").std().round(1))
+        0.9
         """
         if _is_list(level):
             return pd.DataFrame({k: self.residuals(k, kind, seed).to_numpy() for k in level}, self.fittedvalues.index)
@@ -317,9 +406,27 @@ class Fit(ParameterEstimates):
     ) -> pd.DataFrame:
         """The residuals' autocorrelation by lag, with the number of ``pairs`` behind each; as R's ``ACF``.
 
-        By default a lag counts rows within the innermost groups. ``form="~ visit | Subject"`` names a column of
-        whole-number positions, or the groups, or both. The table has a row for each lag up to ``max_lag``. ``kind`` is
-        as in ``residuals``, and ``endpoint`` keeps to one endpoint's residuals.
+        Parameters
+        ----------
+        max_lag
+            The longest lag. By default, R's.
+        kind
+            As in ``residuals``.
+        endpoint
+            Keep to this endpoint's residuals.
+        form
+            By default a lag counts rows within the innermost groups. ``"~ visit | Subject"`` names a column of
+            whole-number positions, or the groups, or both.
+
+        Returns
+        -------
+        DataFrame
+            A row for each lag.
+
+        Examples
+        --------
+        >>> fit.acf(2)["acf"].round(2).tolist()
+        [1.0, -0.13, -0.41]
         """
         return dependence.autocorrelation(self.problem, self._endpoint_residuals(kind, endpoint), max_lag, form)
 
@@ -338,14 +445,39 @@ class Fit(ParameterEstimates):
     ) -> pd.DataFrame:
         """Half the mean squared difference of two residuals of a group, by their distance; as R's ``Variogram``.
 
-        form: the positions, and any groups, as in ``"~ Time"`` or ``"~ x + y | Field"``. By default those of the
-            model's spatial correlation, or else row order. ``metric`` is as in ``CorExp``.
-        collapse: pairs are pooled in this many ``intervals`` of distance, with equal numbers (``"quantiles"``) or
-            equal lengths (``"fixed"``), or between ``breaks``. ``"none"`` gives every pair.
-        robust: Cressie and Hawkins' estimate, which outliers move less.
-
         The columns are ``distance variogram pairs``. Pearson residuals at the positions of a spatial correlation
         also get ``model``, the variogram that it implies.
+
+        Parameters
+        ----------
+        form
+            The positions, and any groups, as in ``"~ Time"`` or ``"~ x + y | Field"``. By default those of the model's
+            spatial correlation, or else row order. ``metric`` is as in ``CorExp``.
+        kind
+            As in ``residuals``.
+        max_distance
+            Leave out pairs that are further apart.
+        collapse
+            Pairs are pooled in this many ``intervals`` of distance, with equal numbers (``"quantiles"``) or equal
+            lengths (``"fixed"``), or between ``breaks``. ``"none"`` gives every pair.
+        intervals, breaks
+            See ``collapse``.
+        robust
+            Cressie and Hawkins' estimate, which outliers move less.
+        metric
+            See ``form``.
+        endpoint
+            Keep to this endpoint's residuals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each interval of distance, or each pair.
+
+        Examples
+        --------
+        >>> pn.gls("follicles ~ Time", ovary).variogram("~ Time | Mare", intervals=4).shape
+        (4, 3)
         """
         correlation = self.initial_model.correlation
         positions = dependence.variogram_positions(correlation, form, metric)
@@ -363,6 +495,21 @@ class Fit(ParameterEstimates):
         ``output`` adds a column for each quantity that it names, at the subjects' modes: individual parameters such as
         ``"CL"``, random effects such as ``"eta(CL)"``, states, defined names and expressions. They are NaN on doses.
         It may also name NONMEM's ``"WRES"`` and ``"CWRESI"``.
+
+        Parameters
+        ----------
+        output
+            A further quantity's name, or a list of them.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of the data's.
+
+        Examples
+        --------
+        >>> list(fit.table(["CL", "eta(CL)"]).columns[-6:])
+        ['PRED', 'IPRED', 'IWRES', 'CWRES', 'CL', 'eta(CL)']
         """
         predictions = self.predict(level=[0, None]).to_numpy()  # type: ignore[list-item]
         iwres = np.full(len(self.data), np.nan)
@@ -395,12 +542,29 @@ class Fit(ParameterEstimates):
     ) -> pd.DataFrame:
         """For a model with diffusion: a table of each state and its SD (``<name>_sd``), at the subjects' modes.
 
-        kind: ``"predicted"`` (given earlier measurements), ``"filtered"`` (and the present one) or ``"smoothed"``
-            (given all).
-        times: a row for each subject at each of these; a whole number asks for that many even times. By default the
-            rows are the data's.
-        output: other quantities than the states, whose SD is by the delta method.
-        data, level: as in ``predict``.
+        Parameters
+        ----------
+        kind
+            ``"predicted"`` (given earlier measurements), ``"filtered"`` (and the present one) or ``"smoothed"`` (given
+            all).
+        times
+            A row for each subject at each of these; a whole number asks for that many even times. By default the rows
+            are the data's.
+        output
+            Other quantities than the states, whose SD is by the delta method.
+        data, level
+            As in ``predict``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each subject and time.
+
+        Examples
+        --------
+        >>> noisy = model.update(equations=pk + "diffusion(central) = w", start={"w": 1})
+        >>> list(pn.fit(noisy, data, max_iter=0).states(times=[1, 2]).columns)
+        ['ID', 'TIME', 'depot', 'depot_sd', 'central', 'central_sd']
         """
         model = self.model_for(data)
         if model.mixture:
@@ -415,6 +579,22 @@ class Fit(ParameterEstimates):
         """An ``Individual``: a new patient's random effects given their records, and forecasts from them.
 
         ``data`` has one patient's doses and measurements. The population's parameters stay as estimated.
+
+        Parameters
+        ----------
+        data
+            One patient's doses and measurements.
+
+        Returns
+        -------
+        Individual
+            Its ``predict`` forecasts.
+
+        Examples
+        --------
+        >>> patient = fit.individualize(data.query("ID == 1 and TIME < 10"))
+        >>> print(patient.parameters["CL"].round(1))
+        2.0
         """
         if self.initial_model.mixture:
             return MixtureIndividual(self.predictor, data, tuple(self.predictor.effects), self.settings)
@@ -423,7 +603,18 @@ class Fit(ParameterEstimates):
     # Showing and keeping
 
     def summary(self) -> Summary:
-        """The fit as a report: print it, or show it in a notebook."""
+        """The fit as a report: print it, or show it in a notebook.
+
+        Returns
+        -------
+        Summary
+            The model, the search, any warnings, and the estimates.
+
+        Examples
+        --------
+        >>> print(fit.summary().title)
+        Nonlinear mixed-effects model fitted by FOCE with interaction
+        """
         return summarise(self)
 
     def __repr__(self) -> str:
@@ -439,7 +630,19 @@ class Fit(ParameterEstimates):
         return self.summary()._repr_html_()
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the model, data and results to one file at ``path``, which ``pn.load`` reads."""
+        """Write the model, data and results to one file at ``path``, which ``pn.load`` reads.
+
+        Parameters
+        ----------
+        path
+            The file. One that exists is replaced.
+
+        Examples
+        --------
+        >>> fit.save("theoph.fit")
+        >>> pn.load("theoph.fit").ofv == fit.ofv
+        True
+        """
         saving.write(path, self.SAVED_AS, self.to_plain())
 
     def to_plain(self) -> dict[str, Any]:

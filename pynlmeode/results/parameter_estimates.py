@@ -129,6 +129,23 @@ class ParameterEstimates:
 
         The priors are normal: for a fixed effect on its transformed scale, and for an SD or sigma on the log scale.
         They keep the estimates' correlations unless ``correlated=False``, which ``pn.sample`` needs.
+
+        Parameters
+        ----------
+        names
+            One parameter's name, or a list.
+        correlated
+            Keep the estimates' correlations.
+
+        Returns
+        -------
+        dict
+            A prior by each name.
+
+        Examples
+        --------
+        >>> list(fit.as_priors(["CL", "V"]))
+        ['log(CL)', 'log(V)']
         """
         covariance = self.estimate.covariance * np.outer(self._r_factors, self._r_factors)
         return as_priors(self._parameters, self.estimate.values, covariance, names, correlated)
@@ -219,7 +236,23 @@ class ParameterEstimates:
         return pd.Series((self._errors * slopes)[self._free], self._labels)
 
     def cov_params(self, everything: bool = False) -> pd.DataFrame:
-        """The covariance of ``params``; with ``everything``, also of the SDs, correlations and residual parameters."""
+        """The covariance of ``params``; with ``everything``, also of the SDs, correlations and residual parameters.
+
+        Parameters
+        ----------
+        everything
+            Include the parameters that are not fixed effects.
+
+        Returns
+        -------
+        DataFrame
+            A square matrix.
+
+        Examples
+        --------
+        >>> list(fit.cov_params().columns)
+        ['log(ka)', 'log(CL)', 'log(V)']
+        """
         _, slopes = self._labelled
         matrix = self._covariance * np.outer(slopes, slopes)
         kept = np.flatnonzero(~self._parameters.held) if everything else self._free
@@ -248,7 +281,18 @@ class ParameterEstimates:
         return pd.Series(inference.p_value(self.tvalues.to_numpy() ** 2, 1, self.df_resid.to_numpy()), self._labels)
 
     def t_table(self) -> pd.DataFrame:
-        """R's table of the fixed effects: ``estimate se df t p``."""
+        """R's table of the fixed effects: ``estimate se df t p``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of ``params``.
+
+        Examples
+        --------
+        >>> list(fit.t_table().index)
+        ['log(ka)', 'log(CL)', 'log(V)']
+        """
         return pd.DataFrame(
             {"estimate": self.params, "se": self.bse, "df": self.df_resid, "t": self.tvalues, "p": self.pvalues}
         )
@@ -258,7 +302,23 @@ class ParameterEstimates:
         return inference.quantile(level, self._df) * np.sqrt(np.abs(np.diag(self._covariance)))
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Wald intervals for ``params``, in columns 0 and 1."""
+        """Wald intervals for ``params``, in columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha
+            One less the coverage.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of ``params``, on its transformed scale.
+
+        Examples
+        --------
+        >>> np.exp(fit.conf_int().loc["log(CL)"]).round(1).tolist()
+        [2.3, 3.3]
+        """
         _, slopes = self._labelled
         margins = (self._margins(1 - alpha) * slopes)[self._free]
         return pd.DataFrame({0: self.params - margins, 1: self.params + margins})
@@ -266,7 +326,22 @@ class ParameterEstimates:
     def intervals(self, level: float = 0.95, which: str = "all") -> pd.DataFrame:
         """Every parameter on its natural scale: ``estimate se rse lower upper``, with ``rse`` in percent.
 
-        As in R, ``which="fixed"`` (or ``"coef"``) gives the fixed effects alone, and ``"var-cov"`` the rest.
+        Parameters
+        ----------
+        level
+            The intervals' coverage.
+        which
+            As in R: ``"all"``; ``"fixed"`` (or ``"coef"``) for the fixed effects alone; or ``"var-cov"`` for the rest.
+
+        Returns
+        -------
+        DataFrame
+            A row for each parameter.
+
+        Examples
+        --------
+        >>> fit.intervals(0.9).loc["CL", ["lower", "upper"]].round(1).tolist()
+        [2.4, 3.2]
         """
         choose("which", which, ("all", "fixed", "coef", "var-cov"))
         parameters = self._parameters
@@ -375,7 +450,18 @@ class ParameterEstimates:
         return float(np.linalg.cond(covariance / np.outer(errors, errors)))
 
     def start_values(self) -> dict[str, float]:
-        """The estimates as a ``start`` for another fit. Those on a boundary are left to the defaults."""
+        """The estimates as a ``start`` for another fit. Those on a boundary are left to the defaults.
+
+        Returns
+        -------
+        dict
+            By each parameter's name on its transformed scale.
+
+        Examples
+        --------
+        >>> list(fit.start_values())[:4]
+        ['log(ka)', 'log(CL)', 'log(V)', 'sd(ka)']
+        """
         parameters = self._parameters
         # In a fit that has standard errors, the lack of one marks a boundary.
         no_error = np.isnan(self._errors)

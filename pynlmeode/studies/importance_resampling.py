@@ -71,6 +71,11 @@ class ImportanceResampling:
         -------
         DataFrame
             A row for each draw, and a column for each parameter that is not held.
+
+        Examples
+        --------
+        >>> pn.sir(fit, 50, seed=1).draws().shape
+        (50, 7)
         """
         evenly_spaced = (np.arange(self._n) + 0.5) / self._n
         rows = np.searchsorted(np.cumsum(self._weights), evenly_spaced)
@@ -88,6 +93,11 @@ class ImportanceResampling:
         -------
         DataFrame
             ``estimate se rse lower upper`` on the natural scale, as in ``fit.intervals``.
+
+        Examples
+        --------
+        >>> list(pn.sir(fit, 50, seed=1).intervals().columns)
+        ['estimate', 'se', 'rse', 'lower', 'upper']
         """
         tail = 0.5 - fraction(level, "level") / 2
         sample = self._sample.to_numpy()

@@ -34,13 +34,33 @@ def exposure(
     They come from the samples alone, so sample finely for a curve's true values. ``trough`` is the last value;
     ``auc`` runs from the first sample to the last. A value below the limit of quantification counts as zero.
 
-    column: what to measure, by default the response. by: more columns to split and label by, such as a dose group.
-    interval: measure from ``start`` to ``end`` instead, such as over the last dosing interval. The value at each end
-        is interpolated, but never across a dose, or is that of a sample a little off it (by 0.5% to 2% of the interval,
-        as the samples are dense or sparse). Otherwise what needs that end is NaN: ``auc`` and ``cmin`` need
-        both, ``trough`` the last, and ``cmax`` and ``tmax`` any end towards which the peak may lie.
-    method: ``"linear"`` trapezoids, or ``"log-down"`` for logarithmic ones where the curve falls.
-    columns: the columns for the roles ID, TIME and DVID, where they have other names.
+    Parameters
+    ----------
+    data
+        Measurements, or the result of ``pn.simulate``.
+    column
+        What to measure, by default the response.
+    by
+        More columns to split and label by, such as a dose group.
+    interval
+        Measure from ``start`` to ``end`` instead, such as over the last dosing interval. The value at each end is
+        interpolated, but never across a dose, or is that of a sample a little off it (by 0.5% to 2% of the interval, as
+        the samples are dense or sparse). Otherwise what needs that end is NaN: ``auc`` and ``cmin`` need both,
+        ``trough`` the last, and ``cmax`` and ``tmax`` any end towards which the peak may lie.
+    method
+        ``"linear"`` trapezoids, or ``"log-down"`` for logarithmic ones where the curve falls.
+    columns
+        The columns for the roles ID, TIME and DVID, where they have other names.
+
+    Returns
+    -------
+    DataFrame
+        A row for each profile.
+
+    Examples
+    --------
+    >>> pn.exposure(data).loc[1, ["cmax", "tmax"]].tolist()
+    [10.5, 1.12]
     """
     if not isinstance(data, pd.DataFrame):
         raise DataError(f"exposure takes a DataFrame, such as pn.simulate's; not {type(data).__name__}.")

@@ -42,19 +42,49 @@ def simulate(
 ) -> pd.DataFrame:
     """The data's rows ``n`` times, with new subjects and a new response in each; the column ``SIM`` counts from 1.
 
-    source: a fit, or a model whose ``start`` and ``hold`` give every value; or a posterior, of which each
-        replicate takes one draw.
-    data: the design; by default the fit's own. A missing response stays missing, unless the design has none at all.
-    error: whether to draw the response from its distribution; otherwise it is that distribution's mean.
-    random: whether to draw random effects and any system noise.
-    uncertainty: draw the population's parameters anew for each replicate: ``True`` from the fit's standard errors, or
-        from the rows of a table by parameter name, such as ``study.draws()`` or a posterior's ``draws``.
-    censor: whether to apply the limits of quantification, and mark them in ``CENS``; by default, if there is error.
-    output: further columns: ``"IPRED"``, ``"PRED"``, states, defined names or individual parameters.
-    renumber: number the subjects through all replicates, so that the whole result can be fitted as one study.
-    events: for a Hazard, ``"single"`` if the first event ends the follow-up, or ``"repeated"``.
-    event_times: for a Hazard, ``"exact"``, or ``"visits"`` to report an event as DV = 2 on the endpoint's next row.
-        Both follow the events in the data, or else in the fit's; without any, events are repeated and exact.
+    Parameters
+    ----------
+    source
+        A fit, or a model whose ``start`` and ``hold`` give every value; or a posterior, of which each replicate takes
+        one draw.
+    data
+        The design; by default the fit's own. A missing response stays missing, unless the design has none at all.
+    n
+        The number of replicates.
+    seed
+        For the random numbers.
+    error
+        Whether to draw the response from its distribution; otherwise it is that distribution's mean.
+    random
+        Whether to draw random effects and any system noise.
+    uncertainty
+        Draw the population's parameters anew for each replicate: ``True`` from the fit's standard errors, or from the
+        rows of a table by parameter name, such as ``study.draws()`` or a posterior's ``draws``.
+    censor
+        Whether to apply the limits of quantification, and mark them in ``CENS``; by default, if there is error.
+    output
+        Further columns: ``"IPRED"``, ``"PRED"``, states, defined names or individual parameters.
+    renumber
+        Number the subjects through all replicates, so that the whole result can be fitted as one study.
+    events
+        For a Hazard, ``"single"`` if the first event ends the follow-up, or ``"repeated"``.
+    event_times
+        For a Hazard, ``"exact"``, or ``"visits"`` to report an event as DV = 2 on the endpoint's next row. Both follow
+        the events in the data, or else in the fit's; without any, events are repeated and exact.
+    rtol
+        The integrators' relative tolerance.
+    threads
+        By default, as many as pay. The result does not depend on it.
+
+    Returns
+    -------
+    DataFrame
+        The data's columns, with ``SIM`` and any ``output``.
+
+    Examples
+    --------
+    >>> pn.simulate(fit, pn.regimen(320, [1, 12], subjects=5), n=3, seed=1).shape
+    (45, 6)
     """
     n = whole_number(n, "n")
     rng = generator(seed)

@@ -37,7 +37,18 @@ _ALIASES = {
 
 
 def names() -> list[str]:
-    """Return the names that `load` takes."""
+    """Return the names that `load` takes.
+
+    Returns
+    -------
+    list of str
+        In lower case.
+
+    Examples
+    --------
+    >>> pn.datasets.names()[:3]
+    ['theoph', 'indometh', 'phenobarb']
+    """
     return list(_LEVELS)
 
 
@@ -63,6 +74,23 @@ def load(name: str, events: bool = False) -> pd.DataFrame:
 
     - "degarelix": infusions and testosterone in 24 subjects, after the model of Tornøe and others (2004)
     - "midazolam": infusions and an EEG effect in rats, after the design of Lunn and others (2009)
+
+    Parameters
+    ----------
+    name
+        One of ``names()``.
+    events
+        Give NONMEM-style records.
+
+    Returns
+    -------
+    DataFrame
+        The data.
+
+    Examples
+    --------
+    >>> list(pn.datasets.load("theoph", events=True).columns)
+    ['ID', 'TIME', 'AMT', 'DV', 'EVID', 'Wt', 'Dose']
     """
     key = _ALIASES.get(name.lower(), name.lower())
     if key not in _LEVELS:

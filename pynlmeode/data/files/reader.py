@@ -48,6 +48,8 @@ def read(
 
     Parameters
     ----------
+    path
+        The file.
     columns
         Role -> column, where the names are not NONMEM's: ``{"ID": "Animal", "DV": "cp"}``. None switches a role off.
         Columns are not renamed.
@@ -70,6 +72,17 @@ def read(
         A worksheet's name, or its position from 0.
     encoding
         The encoding of a text, SAS, Stata or SPSS file.
+
+    Returns
+    -------
+    DataFrame
+        A row for each record.
+
+    Examples
+    --------
+    >>> data.to_csv("study.csv", index=False, na_rep=".")
+    >>> pn.read("study.csv").shape
+    (144, 7)
     """
     _check_options(sep, decimal, date_order, skip)
     path = Path(path).expanduser()

@@ -36,12 +36,52 @@ def nlme(
     control: Mapping[str, Any] | None = None,
     **more: Any,
 ) -> Fit:
-    """R's ``nlme()``: ``model`` is a formula, or an ``nls_list`` to start from. ``method`` is ``"ML"`` or ``"REML"``.
+    """R's ``nlme()``: a nonlinear mixed-effects model, fitted by the method of Lindstrom and Bates.
 
-    ``random`` defaults to every parameter, with a general covariance. Missing values are an error unless
-    ``na_action="omit"``, or ``na_pattern`` (such as ``"~ !is.na(conc)"``) says which rows are observations.
-    A dose outside ``subset`` loses only its observation, if its subject keeps other rows.
-    ``control={"sigma": 1}`` holds sigma. ``functions``, and other arguments of ``Model`` and ``fit``, pass through.
+    Parameters
+    ----------
+    model
+        A formula, or an ``nls_list`` to start from.
+    data
+        A DataFrame.
+    fixed
+        Formulas for the parameters, such as ``"Asym + xmid + scal ~ 1"``.
+    random
+        A formula or a ``Pd*``, or a dict of them by grouping column. By default every parameter, with a general
+        covariance.
+    groups
+        The grouping columns, if ``random`` names none.
+    start
+        A dict by name, or R's vector. A self-starting curve needs none.
+    correlation
+        A ``Cor*`` for the residuals.
+    weights
+        A ``Var*``, or a formula such as ``"~ age"`` to which the variance is proportional.
+    subset
+        The rows to use: a condition as text, or a boolean for each row. A dose outside it loses only its observation,
+        if its subject keeps other rows.
+    method
+        ``"ML"`` or ``"REML"``.
+    na_action
+        ``"fail"``, or ``"omit"`` to leave out rows with missing values.
+    na_pattern
+        Which rows are observations, as in ``"~ !is.na(conc)"``.
+    control
+        R's, as a dict. ``{"sigma": 1}`` holds sigma.
+    more
+        Other arguments of ``Model`` and ``pn.fit``, such as ``functions`` and ``contrasts``.
+
+    Returns
+    -------
+    Fit
+        With R's standard errors and tests.
+
+    Examples
+    --------
+    >>> orange = pn.datasets.load("orange")
+    >>> trees = pn.nlme("circumference ~ SSlogis(age, Asym, xmid, scal)", orange, random="Asym ~ 1 | Tree")
+    >>> trees.params.round().tolist()
+    [191.0, 723.0, 344.0]
     """
     reml = is_reml(method)
     check_formulas(fixed, "fixed")
@@ -81,7 +121,43 @@ def gnls(
     control: Mapping[str, Any] | None = None,
     **more: Any,
 ) -> Fit:
-    """R's ``gnls()``: generalised least squares, with no random effects. ``params`` is ``nlme``'s ``fixed``."""
+    """R's ``gnls()``: generalised least squares, with no random effects. ``params`` is ``nlme``'s ``fixed``.
+
+    Parameters
+    ----------
+    model
+        A formula such as ``"y ~ a * exp(-k * x)"``.
+    data
+        A DataFrame.
+    params
+        Formulas for the parameters. By default, ``~ 1`` for each.
+    start
+        A dict by name, or R's vector. A self-starting curve needs none.
+    correlation
+        A ``Cor*`` for the residuals.
+    weights
+        A ``Var*``, or a formula such as ``"~ age"`` to which the variance is proportional.
+    subset
+        The rows to use: a condition as text, or a boolean for each row.
+    na_action
+        ``"fail"``, or ``"omit"`` to leave out rows with missing values.
+    na_pattern
+        Which rows are observations, as in ``"~ !is.na(conc)"``.
+    control
+        R's, as a dict. ``{"sigma": 1}`` holds sigma.
+    more
+        Other arguments of ``Model`` and ``pn.fit``, such as ``functions`` and ``contrasts``.
+
+    Returns
+    -------
+    Fit
+        With R's standard errors and tests.
+
+    Examples
+    --------
+    >>> pn.gnls("circumference ~ SSlogis(age, Asym, xmid, scal)", pn.datasets.load("orange")).params.round().tolist()
+    [193.0, 729.0, 354.0]
+    """
     check_formulas(params, "params")
     if "fixed" in more:
         raise ModelError("gnls calls its formulas params, not fixed.")

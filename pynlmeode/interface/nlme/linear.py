@@ -104,13 +104,44 @@ def lme(
 ) -> Fit:
     """R's ``lme()``: a linear mixed-effects model, such as ``pn.lme("distance ~ age", data, "~ 1 | Subject")``.
 
-    random: a formula such as ``"~ age | Subject"`` or ``"~ 1 | Lot/Wafer"``; a ``Pd*`` of one; or an entry for each
-        level, outermost first, in a dict by grouping column or in a list. By default, every term of ``fixed``.
-    groups: the grouping columns, if ``random`` names none. By default, those of a ``groupedData``, or else ``ID``.
-    method: ``"REML"`` or ``"ML"``.
-
     A ``groupedData`` alone is fitted with its own formula. ``contrasts``, and other arguments of ``Model`` and
     ``fit``, pass through; the rest are as in ``pn.nlme``.
+
+    Parameters
+    ----------
+    fixed
+        A formula such as ``"distance ~ age"``.
+    data
+        A DataFrame.
+    random
+        A formula such as ``"~ age | Subject"`` or ``"~ 1 | Lot/Wafer"``; a ``Pd*`` of one; or an entry for each level,
+        outermost first, in a dict by grouping column or in a list. By default, every term of ``fixed``.
+    correlation
+        A ``Cor*`` for the residuals.
+    weights
+        A ``Var*``, or a formula such as ``"~ age"`` to which the variance is proportional.
+    subset
+        The rows to use: a condition as text, or a boolean for each row.
+    method
+        ``"REML"`` or ``"ML"``.
+    na_action
+        ``"fail"``, or ``"omit"`` to leave out rows with missing values.
+    control
+        R's, as a dict. ``{"sigma": 1}`` holds sigma.
+    groups
+        The grouping columns, if ``random`` names none. By default, those of a ``groupedData``, or else ``ID``.
+    more
+        Other arguments of ``Model`` and ``pn.fit``, such as ``functions`` and ``contrasts``.
+
+    Returns
+    -------
+    Fit
+        With R's standard errors and tests.
+
+    Examples
+    --------
+    >>> pn.lme("follicles ~ Time", ovary, "~ 1 | Mare").params.round(1).tolist()
+    [10.9, 2.3]
     """
     if data is None and (own := grouped_formula(fixed)):
         data = fixed
@@ -147,6 +178,37 @@ def gls(
 
     Residuals are correlated within the groups that the ``correlation`` names, as in
     ``pn.CorAR1(form="~ 1 | Subject")``; if it names none, all rows are one series. The rest is as in ``pn.lme``.
+
+    Parameters
+    ----------
+    model
+        A formula such as ``"distance ~ age"``.
+    data
+        A DataFrame.
+    correlation
+        A ``Cor*`` for the residuals.
+    weights
+        A ``Var*``, or a formula such as ``"~ age"`` to which the variance is proportional.
+    subset
+        The rows to use: a condition as text, or a boolean for each row.
+    method
+        ``"REML"`` or ``"ML"``.
+    na_action
+        ``"fail"``, or ``"omit"`` to leave out rows with missing values.
+    control
+        R's, as a dict. ``{"sigma": 1}`` holds sigma.
+    more
+        Other arguments of ``Model`` and ``pn.fit``, such as ``functions`` and ``contrasts``.
+
+    Returns
+    -------
+    Fit
+        With R's standard errors and tests.
+
+    Examples
+    --------
+    >>> pn.gls("follicles ~ Time", ovary, pn.CorAR1(form="~ 1 | Mare")).params.round(1).tolist()
+    [11.6, 0.7]
     """
     if "random" in more:
         raise ModelError("gls has no argument random. pn.lme fits random effects.")

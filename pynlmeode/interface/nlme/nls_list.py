@@ -55,11 +55,42 @@ def nls_list(
 ) -> NlsList:
     """R's ``nlsList()``: one fit for each of the ``groups``, which may instead follow a bar in the formula.
 
-    model: a formula; or, for data from a ``groupedData``, just a self-starting curve such as ``"SSlogis"``.
-    level: how many levels of nested groups tell the fits apart; by default all.
-    pool: whether standard errors use the residual SD pooled over the groups.
-    warn_nls: False turns off the warning about groups that have no fit.
     ``error``, ``functions``, and other arguments of ``Model`` and ``fit``, pass through.
+
+    Parameters
+    ----------
+    model
+        A formula; or, for data from a ``groupedData``, just a self-starting curve such as ``"SSlogis"``.
+    data
+        A DataFrame.
+    start
+        A dict by name, or R's vector. A self-starting curve needs none.
+    groups
+        The grouping columns.
+    subset
+        The rows to use: a condition as text, or a boolean for each row.
+    na_action
+        ``"fail"``, or ``"omit"`` to leave out rows with missing values.
+    control
+        R's, as a dict. ``{"sigma": 1}`` holds sigma.
+    level
+        How many levels of nested groups tell the fits apart; by default all.
+    pool
+        Whether standard errors use the residual SD pooled over the groups.
+    warn_nls
+        False turns off the warning about groups that have no fit.
+    more
+        Other arguments of ``Model`` and ``pn.fit``, such as ``functions`` and ``contrasts``.
+
+    Returns
+    -------
+    NlsList
+        Its ``params`` has a row for each group.
+
+    Examples
+    --------
+    >>> pn.nls_list("circumference ~ SSlogis(age, Asym, xmid, scal) | Tree", pn.datasets.load("orange")).params.shape
+    (5, 3)
     """
     na_action = more.pop("na.action", na_action)
     warn_nls = more.pop("warn.nls", warn_nls)

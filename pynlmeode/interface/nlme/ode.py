@@ -183,6 +183,36 @@ def nlme_ode(
     so ``data`` is not needed; if it is given, a fit that lacks one of its subjects' doses is refused. ``rtol`` can
     tighten the solver's tolerance of 1e-6. ``atol``, ``jac``, ``seq``, ``tcrit``, ``hmin`` and ``hmax`` are accepted,
     and have nothing left to control.
+
+    Parameters
+    ----------
+    model
+        The model list, as a dict.
+    data
+        Only to check that the fit has all its doses.
+    log_parms
+        Whether the parameters are logarithms.
+    rtol
+        The solver's relative tolerance.
+    interpolation
+        As for a ``Model``.
+    solver_options
+        nlmeODE's other options.
+
+    Returns
+    -------
+    OdeFunction
+        To name in ``functions`` and call in the formula.
+
+    Examples
+    --------
+    >>> decay = {"DiffEq": {"dy1dt": "-k*y1"}, "ObsEq": {"c1": "y1"}, "States": ["y1"]}
+    >>> functions = {"Decay": pn.nlme_ode(decay | {"Parms": ["k", "start"], "Init": [True]})}
+    >>> indometh = pn.datasets.load("indometh").assign(Dose=0)
+    >>> formula = "conc ~ Decay(k, start, time, Subject)"
+    >>> found = pn.nlme(formula, indometh, random="start ~ 1 | Subject", start=[0, 1], functions=functions)
+    >>> np.exp(found.params).round(1).tolist()
+    [1.3, 2.0]
     """
     options = {name.lower(): value for name, value in solver_options.items()}
     log_parms = options.pop("logparms", data if isinstance(data, bool) else log_parms)

@@ -110,7 +110,18 @@ class NlsList:
         return self._table([one.params for one in self._estimates.values()])
 
     def coef(self) -> pd.DataFrame:
-        """``params``, under R's name."""
+        """``params``, under R's name.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group.
+
+        Examples
+        --------
+        >>> separate.coef().shape
+        (5, 3)
+        """
         return self.params
 
     @property
@@ -145,7 +156,23 @@ class NlsList:
         return pd.concat(by_name, names=["parameter"])
 
     def t_table(self, pool: bool | None = None) -> pd.DataFrame:
-        """``estimate se df t p``, with a row for each parameter and group."""
+        """``estimate se df t p``, with a row for each parameter and group.
+
+        Parameters
+        ----------
+        pool
+            Whether standard errors use the residual SD pooled over the groups. By default, as ``nls_list`` was told.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by the parameter, and then the group.
+
+        Examples
+        --------
+        >>> list(separate.t_table().columns)
+        ['estimate', 'se', 'df', 't', 'p']
+        """
         from scipy import special
 
         table = self._by_parameter(pool)
@@ -153,7 +180,25 @@ class NlsList:
         return table.assign(t=t, p=2 * special.stdtr(table["df"], -t.abs()))
 
     def intervals(self, level: float = 0.95, pool: bool | None = None) -> pd.DataFrame:
-        """``estimate se lower upper`` by Student's t, with a row for each parameter and group."""
+        """``estimate se lower upper`` by Student's t, with a row for each parameter and group.
+
+        Parameters
+        ----------
+        level
+            The intervals' coverage.
+        pool
+            Whether standard errors use the residual SD pooled over the groups. By default, as ``nls_list`` was told.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by the parameter, and then the group.
+
+        Examples
+        --------
+        >>> separate.intervals().loc["Asym"].shape
+        (5, 4)
+        """
         table = self._by_parameter(pool)
         df = table.pop("df").fillna(1).to_numpy()  # a group without a fit has no standard error either
         margin = quantile(level, df) * table["se"]
@@ -174,11 +219,38 @@ class NlsList:
         return pd.Series(values, self.data.index)
 
     def fitted(self) -> pd.Series:
-        """Each observation's value on its own group's curve."""
+        """Each observation's value on its own group's curve.
+
+        Returns
+        -------
+        Series
+            On the data's index.
+
+        Examples
+        --------
+        >>> separate.fitted().round().tolist()[:3]
+        [30.0, 62.0, 81.0]
+        """
         return self._by_observation({number: one.fitted() for number, _, one in self._with_fits()})
 
     def residuals(self, kind: str = "raw") -> pd.Series:
-        """``"raw"``; ``"pearson"``, divided by the group's residual SD; or ``"pooled.pearson"``, by the pooled SD."""
+        """Each observation's residual about its own group's curve.
+
+        Parameters
+        ----------
+        kind
+            ``"raw"``; ``"pearson"``, divided by the group's residual SD; or ``"pooled.pearson"``, by the pooled SD.
+
+        Returns
+        -------
+        Series
+            On the data's index.
+
+        Examples
+        --------
+        >>> separate.residuals().round().tolist()[1:4]
+        [-4.0, 6.0, 1.0]
+        """
         if kind not in ("raw", "response", "pearson", "pooled.pearson"):
             raise ModelError(f'kind must be "raw", "pearson" or "pooled.pearson", not {kind!r}.')
         if kind == "pooled.pearson" and np.isnan(self.sigma):
@@ -208,6 +280,25 @@ class NlsList:
 
         Data without the grouping columns is predicted by every group's fit, and the result's index begins with the
         group. ``se_fit`` gives the columns ``fit`` and ``se``, the latter by the delta method.
+
+        Parameters
+        ----------
+        data
+            A DataFrame of covariates.
+        se_fit
+            Give standard errors too.
+        pool
+            Whether standard errors use the residual SD pooled over the groups. By default, as ``nls_list`` was told.
+
+        Returns
+        -------
+        Series or DataFrame
+            A row for each of the data's.
+
+        Examples
+        --------
+        >>> separate.predict(pd.DataFrame({"Tree": [1], "age": [1000]})).round().tolist()
+        [114.0]
         """
         data = self.data if data is None else data
         if not isinstance(data, pd.DataFrame):
@@ -247,7 +338,23 @@ class NlsList:
     # Showing
 
     def summary(self, pool: bool | None = None) -> ListSummary:
-        """Each parameter's ``t_table``, and the pooled ``sigma``: print it."""
+        """Each parameter's ``t_table``, and the pooled ``sigma``: print it.
+
+        Parameters
+        ----------
+        pool
+            Whether standard errors use the residual SD pooled over the groups. By default, as ``nls_list`` was told.
+
+        Returns
+        -------
+        str
+            The text.
+
+        Examples
+        --------
+        >>> print(separate.summary().splitlines()[-1])
+        Pooled sigma 7.98 on 20 degrees of freedom
+        """
         table = self.t_table(pool)
         parts = [f"{name}\n{table.loc[name].to_string(float_format='{:.5g}'.format)}" for name in self._names]
         return ListSummary(self._report("\n" + "\n\n".join(parts) + "\n"))

@@ -37,6 +37,25 @@ def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit
     The call's ``na_action`` applies again, and so do its ``subset`` and ``na_pattern``; but to new data only if they
     were text. ``subset=None`` brings back the rows that were left out. A saved fit does not hold those, so once it
     is loaded it refits its own rows, unless it is given the data again.
+
+    Parameters
+    ----------
+    earlier
+        The fit to start from.
+    data
+        By default, that fit's.
+    changes
+        As above.
+
+    Returns
+    -------
+    Fit
+        The new fit.
+
+    Examples
+    --------
+    >>> list(pn.refit(fit, fixed="V ~ log(Wt / 70)").params.index)
+    ['log(V)', 'V.log(Wt / 70)', 'log(ka)', 'log(CL)']
     """
     if not isinstance(earlier, Fit):
         raise ModelError(f"refit takes a Fit, not {type(earlier).__name__}.")

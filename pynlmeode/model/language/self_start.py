@@ -47,10 +47,26 @@ def self_start(
 ) -> SelfStart:
     """A self-starting curve, for a model's ``functions``.
 
-    model: the curve, as a function of its covariates and then its parameters, written with NumPy.
-    initial: takes an array for each covariate and then the responses. It gives the parameters' starting values, as a
-        list or as a dict by their names in ``model``.
-    parameters: the names of the last arguments of ``model``. By default, all those for which ``initial`` has no array.
+    Parameters
+    ----------
+    model
+        The curve, as a function of its covariates and then its parameters, written with NumPy.
+    initial
+        Takes an array for each covariate and then the responses. It gives the parameters' starting values, as a list or
+        as a dict by their names in ``model``.
+    parameters
+        The names of the last arguments of ``model``. By default, all those for which ``initial`` has no array.
+
+    Returns
+    -------
+    SelfStart
+        To name in ``functions``.
+
+    Examples
+    --------
+    >>> line = pn.self_start(lambda x, a, b: a + b * x, lambda x, y: np.polyfit(x, y, 1)[::-1])
+    >>> list(pn.gnls("follicles ~ line(Time, a, b)", ovary, functions={"line": line}).params.index)
+    ['a', 'b']
     """
     if not (callable(model) and callable(initial)):
         raise ModelError("self_start takes two functions: the curve, and one that gives its starting values.")

@@ -29,6 +29,27 @@ def npde(source: Source, data: pd.DataFrame | None = None, *, n: int = 1000, see
     among them, and ``NPDE`` that after decorrelating each subject's measurements: standard normal if the model is
     right. A censored value is drawn from the simulations that lie beyond its limit (Nguyen and others 2012).
     A discrete value is ranked at random among those that equal it, and its normal score is what is decorrelated.
+
+    Parameters
+    ----------
+    source
+        A fit, or a model with a value for every parameter.
+    data
+        Other data than the fit's, for external validation.
+    n
+        The number of simulations.
+    seed
+        For the random numbers.
+
+    Returns
+    -------
+    DataFrame
+        A row for each of the data's.
+
+    Examples
+    --------
+    >>> list(pn.npde(fit, n=200).columns[-3:])
+    ['EPRED', 'NPD', 'NPDE']
     """
     return with_discrepancies(Replication(source, data, n, seed))
 
@@ -108,6 +129,23 @@ def npde_test(table: pd.DataFrame, by: str | Sequence[str] | None = None) -> pd.
 
     ``p_mean`` is from a t test, ``p_variance`` from a chi-square test, and ``p_normal`` from Shapiro and Wilk's (or,
     past 5,000 values, D'Agostino and Pearson's). ``p`` joins the three by Bonferroni's rule.
+
+    Parameters
+    ----------
+    table
+        From ``pn.npde``.
+    by
+        Columns whose values are tested apart.
+
+    Returns
+    -------
+    DataFrame
+        A row for all, or for each value.
+
+    Examples
+    --------
+    >>> list(pn.npde_test(pn.npde(fit, n=200)).index)
+    ['all']
     """
     if not isinstance(table, pd.DataFrame) or "NPDE" not in table.columns:
         raise DataError("npde_test takes the table that pn.npde returns.")

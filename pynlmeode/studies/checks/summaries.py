@@ -41,11 +41,37 @@ def predictive_check(
     there are several), the columns in ``by``, and the statistic. Censored values are treated alike in the data and
     the simulations: as zero below the limit, and as the limit above it.
 
-    statistics, interval, method: as in ``pn.exposure``. A statistic is taken over the ``profiles`` whose sampling
-        times cover it in the interval, and is NaN if none do.
-    x: the time's column, if the model does not say.
-    summary: what to take over a group's subjects: ``"median"``, ``"mean"`` or ``"sd"``.
-    data: other data than the fit's, for external validation.
+    Parameters
+    ----------
+    source
+        A fit, or a model with a value for every parameter.
+    statistics, interval, method
+        As in ``pn.exposure``. A statistic is taken over the ``profiles`` whose sampling times cover it in the interval,
+        and is NaN if none do.
+    by
+        Columns whose values make the groups.
+    n
+        The number of simulations.
+    data
+        Other data than the fit's, for external validation.
+    summary
+        What to take over a group's subjects: ``"median"``, ``"mean"`` or ``"sd"``.
+    x
+        The time's column, if the model does not say.
+    level
+        The share of the simulations between ``lower`` and ``upper``.
+    seed
+        For the random numbers.
+
+    Returns
+    -------
+    DataFrame
+        A row for each group and statistic.
+
+    Examples
+    --------
+    >>> print(pn.predictive_check(fit, "cmax", n=50)["observed"].iloc[0].round(1))
+    8.5
     """
     statistics = [str(name).lower() for name in column_names(statistics)]
     by = column_names(by)

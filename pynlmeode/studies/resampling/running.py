@@ -46,19 +46,47 @@ def bootstrap(
 ) -> Study:
     """Fit ``n`` replicate data sets, each by all of ``methods`` and ``models``.
 
-    source: a fit; or, for a simulation study, a model whose ``start`` is the truth, with a design in ``data``.
-        For a sequential result both stages are repeated, so the spread carries the uncertainty of the PK.
-    kind: ``"parametric"`` simulates on the design; ``"case"`` draws subjects with replacement, within any ``strata``.
-    methods: by default the fit's, or for a model that of ``pn.fit``; but Laplace if the simulation censors, unless
-        the fit is by AGQ. One may be a callable ``method(model, data)`` with a ``name``, whose result has
-        ``estimates``, ``converged`` and ``llf``.
-    models: rivals by name, in place of the source's model. A fit starts from its estimates, a model from its ``start``.
-    seed: gives the same numbers on any number of workers. ``study.seed`` holds the one that was used.
-    n_jobs: worker processes, or -1 for one on each core. Within ``joblib.parallel_config(backend="dask")``, the
-        cluster's workers are used.
-    checkpoint: a folder that keeps each finished replicate. The same call resumes from it, also with a larger ``n``.
-    options: passed to ``pn.fit``, such as ``covariance=None``. Otherwise a fit's own covariance, ``rtol`` and
-        ``solver`` are used.
+    Parameters
+    ----------
+    source
+        A fit; or, for a simulation study, a model whose ``start`` is the truth, with a design in ``data``. For a
+        sequential result both stages are repeated, so the spread carries the uncertainty of the PK.
+    n
+        The number of replicates.
+    kind
+        ``"parametric"`` simulates on the design; ``"case"`` draws subjects with replacement, within any ``strata``.
+    methods
+        By default the fit's, or for a model that of ``pn.fit``; but Laplace if the simulation censors, unless the fit
+        is by AGQ. One may be a callable ``method(model, data)`` with a ``name``, whose result has ``estimates``,
+        ``converged`` and ``llf``.
+    models
+        Rivals by name, in place of the source's model. A fit starts from its estimates, a model from its ``start``.
+    data
+        The design, or the data to draw from. By default, the fit's.
+    strata
+        Columns within whose values a case bootstrap draws.
+    seed
+        Gives the same numbers on any number of workers. ``study.seed`` holds the one that was used.
+    n_jobs
+        Worker processes, or -1 for one on each core. Within ``joblib.parallel_config(backend="dask")``, the cluster's
+        workers are used.
+    checkpoint
+        A folder that keeps each finished replicate. The same call resumes from it, also with a larger ``n``.
+    progress
+        Whether to show a progress bar.
+    options
+        Passed to ``pn.fit``, such as ``covariance=None``. Otherwise a fit's own covariance, ``rtol`` and ``solver`` are
+        used.
+
+    Returns
+    -------
+    Study
+        Its ``summary()`` has the percentile intervals.
+
+    Examples
+    --------
+    >>> pn.bootstrap(fit, 5, "case", seed=1, n_jobs=1).n
+    5
     """
     began = time.perf_counter()
     if whole_number(n, "n") > MAX_REPLICATES:

@@ -118,11 +118,43 @@ class Study:
         return table.set_axis(numbers).rename_axis(columns="parameter")
 
     def draws(self, arm: Key = None) -> pd.DataFrame:
-        """One arm's converged estimates by replicate, as ``pn.simulate`` takes them for ``uncertainty``."""
+        """One arm's converged estimates by replicate, as ``pn.simulate`` takes them for ``uncertainty``.
+
+        Parameters
+        ----------
+        arm
+            Its method or its model. A study of one arm needs no name.
+
+        Returns
+        -------
+        DataFrame
+            A column for each parameter that is not held, on its natural scale.
+
+        Examples
+        --------
+        >>> list(study.draws("focei").columns[:3])
+        ['ka', 'CL', 'V']
+        """
         return self._table(self._arm(arm))
 
     def data(self, replicate: int) -> pd.DataFrame:
-        """The data set of one replicate, counted from 1; to look into a failure, say."""
+        """The data set of one replicate, counted from 1; to look into a failure, say.
+
+        Parameters
+        ----------
+        replicate
+            Its number.
+
+        Returns
+        -------
+        DataFrame
+            As it was fitted.
+
+        Examples
+        --------
+        >>> len(study.data(3)) == len(data)
+        True
+        """
         if whole_number(replicate, "replicate") > self.n:
             raise ModelError(f"The study has {self.n} replicates, so none is number {replicate}.")
         return self._draw(replicate)
@@ -135,7 +167,18 @@ class Study:
         return self.replicates.loc[~self._converged, ["replicate", "model", "method", "cause"]]
 
     def effort(self) -> pd.DataFrame:
-        """For each arm: how many fits ``converged`` and ``failed``; and a fit's mean counts and ``seconds``."""
+        """For each arm: how many fits ``converged`` and ``failed``; and a fit's mean counts and ``seconds``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each arm.
+
+        Examples
+        --------
+        >>> list(study.effort().index)
+        ['focei', 'fo']
+        """
         table = self.runs.assign(converged=self._converged, failed=~self._converged)
         how = {"converged": "sum", "failed": "sum", "evaluations": "mean", "iterations": "mean", "seconds": "mean"}
         return table.groupby(self._named_by, sort=False).agg(how)
@@ -148,6 +191,21 @@ class Study:
         coverage: the share of the fits' own 95% intervals that hold the truth, among the ``intervals`` fits with one.
         lower, median, upper: percentiles of the estimates, with ``level`` between the outer two.
         n, failed: the fits used, and those left out.
+
+        Parameters
+        ----------
+        level
+            The share of the estimates between ``lower`` and ``upper``.
+
+        Returns
+        -------
+        DataFrame
+            With the columns above.
+
+        Examples
+        --------
+        >>> print(study.summary().loc[("focei", "CL"), "true"].round(2))
+        2.75
         """
         tables = [self._summary(k, fraction(level, "level")) for k in range(len(self._arms))]
         return pd.concat(tables, keys=self.arms, names=self._named_by) if len(tables) > 1 else tables[0]
@@ -180,7 +238,23 @@ class Study:
         return self.draws(first).align(self.draws(second), join="inner")
 
     def ratios(self, first: Key, second: Key) -> pd.DataFrame:
-        """The first arm's estimates over the second's, on each replicate where both converged."""
+        """The first arm's estimates over the second's, on each replicate where both converged.
+
+        Parameters
+        ----------
+        first, second
+            Two arms, each named by its method or its model.
+
+        Returns
+        -------
+        DataFrame
+            A row for each such replicate, and a column for each parameter.
+
+        Examples
+        --------
+        >>> list(study.ratios("fo", "focei").columns[:3])
+        ['ka', 'CL', 'V']
+        """
         a, b = self._paired(first, second)
         return a / b
 
@@ -188,6 +262,23 @@ class Study:
         """The mean of ``ratios`` for each parameter, with its t interval and the test of its being 1.
 
         ``difference`` and ``p_difference`` are the paired comparison that suits a parameter near zero.
+
+        Parameters
+        ----------
+        first, second
+            Two arms, each named by its method or its model.
+        level
+            The intervals' coverage.
+
+        Returns
+        -------
+        DataFrame
+            A row for each parameter.
+
+        Examples
+        --------
+        >>> list(study.compare("fo", "focei").columns[:4])
+        ['ratio', 'lower', 'upper', 'p']
         """
         a, b = self._paired(first, second)
         n = len(a)
@@ -213,6 +304,22 @@ class Study:
         """``pn.anova``'s ``statistic p p_chisq`` between two nested models, by method and replicate.
 
         They are NaN where either fit failed. A study of two models needs no names: the smaller is the null.
+
+        Parameters
+        ----------
+        null, alternative
+            The names of the smaller and the larger model. A study of two models needs neither.
+
+        Returns
+        -------
+        DataFrame
+            A row for each method and replicate.
+
+        Examples
+        --------
+        >>> models = {"base": fit, "weight": pn.refit(fit, fixed="V ~ log(Wt / 70)")}
+        >>> pn.bootstrap(fit, 5, models=models, seed=1, n_jobs=1).likelihood_ratios().shape
+        (5, 3)
         """
         sizes = {arm.model_name: len(arm.free) for arm in self._arms}
         if null is None and alternative is None and len(sizes) == 2:
@@ -248,6 +355,24 @@ class Study:
         rate, lower, upper: the share rejected, with Wilson's 95% interval. rate_chisq: without the boundary mixture.
         critical: the statistic's upper ``alpha`` quantile; under the null, the threshold that has that error.
         negative: replicates in which the larger model fitted worse by over 0.1, a sign of local optima.
+
+        Parameters
+        ----------
+        null, alternative
+            The names of the smaller and the larger model. A study of two models needs neither.
+        alpha
+            The test's level.
+
+        Returns
+        -------
+        DataFrame
+            A row for each method.
+
+        Examples
+        --------
+        >>> models = {"base": fit, "weight": pn.refit(fit, fixed="V ~ log(Wt / 70)")}
+        >>> list(pn.bootstrap(fit, 5, models=models, seed=1, n_jobs=1).power().columns[:3])
+        ['rate', 'lower', 'upper']
         """
         from statsmodels.stats.proportion import proportion_confint
 

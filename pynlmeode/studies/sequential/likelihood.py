@@ -42,14 +42,37 @@ def fit(
 ) -> SequentialFit:
     """Fit the PK model to the PK rows, and then the PD model, which may use any name that the PK model defines.
 
-    pk: a ``Model``, or a ``Fit`` of one to reuse.
-    approach: ``"PPP&D"`` holds the population PK parameters and keeps the PK data; ``"PPP"`` holds them and drops it;
+    Parameters
+    ----------
+    pk
+        A ``Model``, or a ``Fit`` of one to reuse.
+    pd
+        The PD ``Model``, which may use any name that the PK model defines.
+    data
+        A DataFrame of records.
+    approach
+        ``"PPP&D"`` holds the population PK parameters and keeps the PK data; ``"PPP"`` holds them and drops it;
         ``"IPP"`` holds each subject's PK parameters, and ``"IPPSE"`` gives those their uncertainty; ``"SIM"`` fits all
         at once.
-    endpoint, keys: the column that says whose row it is (by default ``DVID``), and its values on PK and on PD rows.
-    imputations: refit the PD model at this many draws of the PK estimates, seeded by ``seed``, and pool by Rubin's
-        rules, so that ``estimates`` carries the PK uncertainty. Twenty or more are usual.
-    options: those of ``pn.fit``, such as ``method``, for both stages.
+    endpoint, keys
+        The column that says whose row it is (by default ``DVID``), and its values on PK and on PD rows.
+    imputations
+        Refit the PD model at this many draws of the PK estimates, seeded by ``seed``, and pool by Rubin's rules, so
+        that ``estimates`` carries the PK uncertainty. Twenty or more are usual.
+    seed
+        See ``imputations``.
+    options
+        Those of ``pn.fit``, such as ``method``, for both stages.
+
+    Returns
+    -------
+    SequentialFit
+        A ``Fit`` of both endpoints, with each stage's own in ``pk`` and ``pd``.
+
+    Examples
+    --------
+    >>> list(pn.sequential.fit(model, effect, pkpd_data).estimates.index[-3:])
+    ['E0', 'slope', 'sigma[2]']
     """
     approach = approach_named(approach, APPROACHES)
     if not isinstance(imputations, int | np.integer) or imputations < 0 or imputations == 1:

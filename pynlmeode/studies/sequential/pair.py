@@ -355,7 +355,27 @@ def _group_labels(groups: pd.DataFrame) -> dict[str, None]:
 
 
 def joint(pk: Model, pd: Model, *, endpoint: str | None = None, keys: Sequence[Any] = (1, 2)) -> Model:
-    """The PK and the PD model as one ``Model`` of both endpoints, to simulate from or to fit."""
+    """The PK and the PD model as one ``Model`` of both endpoints, to simulate from or to fit.
+
+    Parameters
+    ----------
+    pk
+        The PK ``Model``.
+    pd
+        The PD ``Model``, which may use any name that the PK model defines.
+    endpoint, keys
+        As in ``pn.sequential.fit``.
+
+    Returns
+    -------
+    Model
+        With a formula for each endpoint.
+
+    Examples
+    --------
+    >>> dict(pn.sequential.joint(model, effect).formula)
+    {'1': 'DV ~ cp', '2': 'DV ~ E0 + slope * cp'}
+    """
     return Pair(pk, pd, None, endpoint, keys).model(with_pk_rows=True)
 
 

@@ -337,6 +337,24 @@ def compare(*results: Any, level: float = _LEVEL) -> pandas.DataFrame:
 
     Each has the columns ``estimate`` (for a posterior, its ``median``), ``lower`` and ``upper``. Posteriors add a row
     for each endpoint's mean deviance. ``level`` sets the posteriors' intervals; those of fits are at 95%.
+
+    Parameters
+    ----------
+    results
+        The fits or posteriors.
+    level
+        The posteriors' intervals.
+
+    Returns
+    -------
+    DataFrame
+        A row for each parameter.
+
+    Examples
+    --------
+    >>> results = [pn.sequential.fit(model, effect, pkpd_data, approach) for approach in ("IPP", "SIM")]
+    >>> list(pn.sequential.compare(results).columns.levels[0])
+    ['IPP', 'SIM']
     """
     is_one_collection = len(results) == 1 and isinstance(results[0], Mapping | list | tuple)
     given = results[0] if is_one_collection else results
