@@ -60,6 +60,9 @@ class SystemNoise(NamedTuple):
     variance: Expr = ZERO  # of its error
     value: Expr = ZERO  # what was measured
     measured: Expr = ONE  # whether a record has one
+    censoring: Expr = ZERO  # 1 if the measurement is only known to be below ``value``, and -1 if above
+    is_interval: Expr = ZERO  # whether a censored one is also known not to pass ``limit``
+    limit: Expr = ZERO
     normals: tuple[Expr, ...] = ()  # a standard normal number for each state
 
 

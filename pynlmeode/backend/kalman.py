@@ -2,6 +2,9 @@
 
 For dx = f dt + G dW, the mean follows f and the covariance dP/dt = J P + P J' + G G', with J = df/dx along the mean.
 The filter is then differentiated and solved like any other model, and is exact when the model is linear.
+
+A censored measurement leaves the states not quite normal. The filter goes on with the normal distribution that has
+their exact mean and covariance, which is called assumed density filtering.
 """
 
 from __future__ import annotations
@@ -11,8 +14,9 @@ from dataclasses import replace
 
 from pynlmeode.backend.dynamics import Dosing, Dynamics, SystemNoise
 from pynlmeode.backend.jets import Matrix, jacobian
+from pynlmeode.model.distributions.logarithms import LOG_2PI, log_normal_cdf, log_one_minus_exp
 from pynlmeode.model.language.expression import ZERO, Expr, apply, leaves, substitute, symbol
-from pynlmeode.model.language.functions import absolute, ifelse, less
+from pynlmeode.model.language.functions import absolute, exp, ifelse, less, maximum, minimum
 
 SINGULAR = 1e-10  # a pivot below this share of its variance is rounding error: the state shares all its noise
 
@@ -42,6 +46,43 @@ def with_covariance(dynamics: Dynamics) -> Dynamics:
 
 def _dot(a: Iterable[Expr], b: Iterable[Expr]) -> Expr:
     return sum((x * y for x, y in zip(a, b, strict=True)), ZERO)
+
+
+def _censored_innovation(noise: SystemNoise, sd: Expr) -> tuple[Expr, Expr]:
+    """The mean and variance of the innovation over its ``sd``, given the range in which a censored value lies."""
+    end = (noise.value - noise.mean) / sd
+    mean, variance = _normal_below(noise.censoring * end)
+    mean *= noise.censoring
+    if noise.is_interval is ZERO:
+        return mean, variance
+    within = _normal_between(end, (noise.limit - noise.mean) / sd)
+    return ifelse(noise.is_interval, within[0], mean), ifelse(noise.is_interval, within[1], variance)
+
+
+def _density_over(z: Expr, log_probability: Expr) -> Expr:
+    """phi(z) / probability, which is finite however far out z is."""
+    return exp(-0.5 * (z * z + LOG_2PI) - log_probability)
+
+
+def _normal_below(z: Expr) -> tuple[Expr, Expr]:
+    """The mean and variance of a standard normal that is below z: -d and 1 - z d - d^2, with d = phi(z) / Phi(z)."""
+    d = _density_over(z, log_normal_cdf(z))
+    return -d, maximum(1 - d * (z + d), ZERO)
+
+
+def _normal_between(one_end: Expr, other_end: Expr) -> tuple[Expr, Expr]:
+    """The same between a and b: d(a) - d(b) and 1 + a d(a) - b d(b) - mean^2, with d = phi / (Phi(b) - Phi(a)).
+
+    An interval in the upper half is mirrored, since the difference of two probabilities near 1 has no digits.
+    """
+    sign = ifelse(less(one_end + other_end, 0), 1, -1)
+    a = minimum(sign * one_end, sign * other_end)
+    b = maximum(sign * one_end, sign * other_end)
+    log_probability = log_normal_cdf(b) + log_one_minus_exp(log_normal_cdf(a) - log_normal_cdf(b))
+    at_a = _density_over(a, log_probability)
+    at_b = _density_over(b, log_probability)
+    mean = at_a - at_b
+    return sign * mean, maximum(1 + a * at_a - b * at_b - mean * mean, ZERO)
 
 
 class _Moments:
@@ -105,7 +146,8 @@ class _Moments:
         """The mean and covariance after a record's measurement, if it has one; and that measurement's variance.
 
         With c the gradient of its mean and R the variance of its error, the gain is K = P c / (c' P c + R). Joseph's
-        form, (I - K c') P (I - K c')' + K R K', keeps the covariance positive.
+        form, (I - K c') P (I - K c')' + K R K', keeps the covariance positive. A censored innovation is not known:
+        its mean takes its place, and its variance is added to that R.
         """
         noise = self._noise
         p = self._p
@@ -115,11 +157,17 @@ class _Moments:
         variance = _dot(c, pc) + noise.variance
         gain = [entry / variance for entry in pc]
         innovation = noise.value - noise.mean
+        unknown = noise.variance
+        if noise.censoring is not ZERO:
+            sd = apply("sqrt", variance)
+            standard_mean, standard_variance = _censored_innovation(noise, sd)
+            innovation = ifelse(noise.censoring, sd * standard_mean, innovation)
+            unknown += ifelse(noise.censoring, variance * standard_variance, ZERO)
         mean = [ifelse(noise.measured, x + k * innovation, x) for x, k in zip(self._x, gain, strict=True)]
         covariance = [[ZERO] * n for _ in range(n)]
         for a in range(n):
             reduced = [p[a][b] - gain[a] * pc[b] for b in range(n)]  # a row of (I - K c') P
-            correction = noise.variance * gain[a] - _dot(reduced, c)
+            correction = unknown * gain[a] - _dot(reduced, c)
             for b in range(a, n):
                 after = reduced[b] + correction * gain[b]
                 covariance[a][b] = covariance[b][a] = ifelse(noise.measured, after, p[a][b])

@@ -17,11 +17,10 @@ from pynlmeode.problem.coding import Coding
 from pynlmeode.problem.columns import Columns
 from pynlmeode.problem.hazards import without_hazards
 from pynlmeode.problem.observations import Observations
-from pynlmeode.problem.schedule import Schedule
+from pynlmeode.problem.schedule import ADDED_STEADY_STATE, Schedule
 
 _MOST_COLUMNS_SHOWN = 30
 _MOST_LABELS_SHOWN = 20
-_ADDED_STEADY_STATE = 2  # NONMEM's SS = 2
 
 
 def refuse_parameters_named_as_columns(observations: Observations) -> None:
@@ -87,7 +86,7 @@ def refuse_impossible_steady_state(schedule: Schedule, dynamics: Dynamics, syste
             f"There is a steady-state dose at {place(rows)}, but the equations depend on the time (through t or "
             "linear interpolation), so no cycle repeats. Give the earlier doses with ADDL instead."
         )
-    added_rows = schedule.steady_rows(_ADDED_STEADY_STATE)
+    added_rows = schedule.steady_rows(ADDED_STEADY_STATE)
     is_linear_without_input = set(system.forcing or ()) == {ZERO} and not system.follows_last_dose
     if len(added_rows) and not is_linear_without_input:
         raise ModelError(

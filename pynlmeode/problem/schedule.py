@@ -33,6 +33,11 @@ from pynlmeode.problem.observations import Observations
 
 # The lines that a dose asks for by its RATE.
 MODELLED = {"rate": MODELLED_RATE, "dur": MODELLED_DURATION}
+ADDED_STEADY_STATE = 2  # NONMEM's SS = 2
+
+# A sample path begins so many cycles before a steady-state dose, from the normal distribution that the filter has
+# there. That gives a nonlinear model's states time to take on their true distribution, which may be skewed.
+RUN_IN_CYCLES = 10
 
 
 def starts_of(*keys: NDArray) -> NDArray:
@@ -91,6 +96,7 @@ class Schedule:
         self.fresh = fresh[event]
         self.inserted = np.zeros(len(event), bool)
         self.gathering = np.zeros(len(event))
+        self._run_in = np.zeros(len(events.row), np.int64)  # by event: the doses that are given before it
         if gather:
             self._insert_gathering()
         if model.follows_time:
@@ -150,13 +156,20 @@ class Schedule:
             self.time = self.time * risk.STOP_RATIO**ahead
 
     def _insert_steps(self, step: float) -> None:
+        events = self.observations.events
+        self._run_in[(events.ss == 1) & (events.ii > 0)] = RUN_IN_CYCLES
+        begins_earlier = self.fresh & ~self.inserted
+        self.time = self.time - begins_earlier * (self._run_in * events.ii)[self.event]
         gaps = np.where(self.fresh, 0, np.diff(self.time, prepend=0))
         pieces = np.maximum(np.ceil(gaps / step), 1).astype(np.int64)
         ahead = self._insert(pieces - 1)
         self.time = self.time - ahead * np.repeat(gaps / pieces, pieces)
 
     def _insert_gathering(self) -> None:
-        """In each stretch, after its opening doses, gather noise for as long as its first two samples are apart."""
+        """In each stretch, after its opening doses, gather noise for as long as its first two samples are apart.
+
+        One that opens with a steady state has its covariance from that.
+        """
         stretch = np.cumsum(self.fresh) - 1
         first = np.flatnonzero(self.fresh)
         start = self.time[first]
@@ -172,9 +185,11 @@ class Schedule:
         first_sample = least(self.time, sample)
         second_sample = least(self.time, sample & (self.time > first_sample[stretch]))
         after_doses = least(np.arange(len(stretch)), wanted | (self.time > start[stretch])).astype(np.int64)
+        is_steady = self.observations.events.ss[self.event[first]] > 0
         new = np.flatnonzero(self._insert(np.bincount(after_doses, minlength=len(stretch))))
         self.time[new] = start
         self.gathering[new] = np.where(np.isfinite(second_sample), second_sample - first_sample, first_sample - start)
+        self.gathering[new[is_steady]] = 0.0
 
     @cached_property
     def _previous(self) -> NDArray:
@@ -379,7 +394,7 @@ class Schedule:
             rate=events.rate[event],
             duration=events.tinf[event],
             interval=np.where(self.inserted, self.gathering, events.ii[event]),
-            repeats=events.addl[event],
+            repeats=events.addl[event] + self._run_in[event] * self.fresh,
             steady=np.where(self.dose, events.ss[event], 0),
             span=np.ptp(self.time) if len(event) else 0.0,
         )

@@ -209,9 +209,9 @@ def test_shared_noise_conserves_mass():
     [
         ({}, {}, "lb", "diffusion"),
         ({}, {}, "fo", "diffusion"),
-        ({"lloq": 1}, {}, None, "censored"),
+        ({}, {"LIMIT": -1}, None, "truncates"),
         ({"correlation": pn.CorAR1()}, {}, None, "correlated"),
-        ({}, {"SS": lambda d: d.EVID, "II": lambda d: 12 * d.EVID}, None, "steady-state"),
+        ({}, {"SS": lambda d: 2 * d.EVID, "II": lambda d: 12 * d.EVID}, None, "noise twice"),
     ],
 )
 def test_refusals(changes, columns, method, cause):

@@ -1,0 +1,96 @@
+"""``bootstrap_test``: a likelihood-ratio test that does not lean on the chi-square distribution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from pynlmeode.errors import ModelError
+from pynlmeode.results.comparison import NO_GAIN, anova
+from pynlmeode.results.fit import Fit
+from pynlmeode.studies.resampling.running import bootstrap
+from pynlmeode.studies.resampling.study import Study
+
+
+@dataclass(frozen=True, repr=False)
+class BootstrapTest:
+    """The result of ``pn.bootstrap_test``.
+
+    statistic: twice the larger model's gain in log-likelihood on the data. simulated: the same on each replicate.
+    p: (k + 1) / (n + 1), where k of the n replicates gain at least as much.
+    p_asymptotic: that of ``pn.anova``. study: the fits of the replicates.
+    """
+
+    statistic: float
+    p: float
+    p_asymptotic: float
+    simulated: pd.Series
+    study: Study
+
+    def __repr__(self) -> str:
+        n = len(self.simulated)
+        left_out = f" ({self.study.n - n} more failed)" if n < self.study.n else ""
+        return (
+            f"Likelihood ratio {self.statistic:.4g}: p = {self.p:.2g} from {n} replicates{left_out}, "
+            f"of which 5% pass {self.simulated.quantile(0.95):.3g}"
+        )
+
+
+def bootstrap_test(
+    null: Fit,
+    alternative: Fit,
+    n: int = 200,
+    *,
+    seed: int | None = None,
+    n_jobs: int | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> BootstrapTest:
+    """Test a fit against a larger one, by fitting both to ``n`` data sets that are simulated from the smaller.
+
+    This is the test to use where no chi-square holds: for several sources of system noise, for noise whose other
+    parameters vanish with it, or for the number of a mixture's classes.
+
+    Parameters
+    ----------
+    null, alternative : Fit
+        Of the same data by the same method. The first must be nested in the second.
+    n : int
+        The replicates. The smallest possible p is 1 / (n + 1).
+    seed, n_jobs, checkpoint, progress, **options
+        As in ``pn.bootstrap``.
+
+    Returns
+    -------
+    BootstrapTest
+        With the ``statistic``, its ``p``, and its ``simulated`` values.
+
+    Examples
+    --------
+    >>> data = pd.DataFrame({"x": range(8), "DV": [0.1, 1.2, 1.9, 3.3, 3.8, 5.1, 6.2, 6.9]})
+    >>> flat = pn.fit(pn.Model("DV ~ a", start={"a": 1}), data)
+    >>> sloped = pn.fit(pn.Model("DV ~ a + b * x", start={"a": 1, "b": 1}), data)
+    >>> pn.bootstrap_test(flat, sloped, n=19, seed=1).p
+    0.05
+    """
+    observed = anova(null, alternative).iloc[1]
+    if null.n_parameters > alternative.n_parameters:
+        raise ModelError("Give the smaller fit first: the replicates are simulated from it.")
+    if null.priors:
+        raise ModelError("bootstrap_test keeps no penalties, so it cannot test fits with priors.")
+    models = {"null": null, "alternative": alternative}
+    options = {"covariance": None, **options}
+    study = bootstrap(
+        null, n, models=models, seed=seed, n_jobs=n_jobs, checkpoint=checkpoint, progress=progress, **options
+    )
+    simulated = study.likelihood_ratios()["statistic"].droplevel("method").dropna()
+    if simulated.empty:
+        raise ModelError(f"No replicate could be fitted by both models. {study.failures['cause'].iloc[0]}")
+    # A gain that is zero but for the searches' error ties with every replicate.
+    as_large = (simulated >= observed["statistic"]) | (observed["statistic"] <= NO_GAIN)
+    p = float((as_large.sum() + 1) / (len(simulated) + 1))
+    return BootstrapTest(float(observed["statistic"]), p, float(observed["p"]), simulated, study)
