@@ -16,13 +16,13 @@ from pynlmeode.model.language.expression import label
 from pynlmeode.model.model import Model
 from pynlmeode.plot import marks, style
 from pynlmeode.plot.survival import draw_survival, survival_panels
-from pynlmeode.results.fit import Fit
 from pynlmeode.studies.checks import summaries
 from pynlmeode.studies.checks.discrepancies import with_discrepancies
 from pynlmeode.studies.checks.discrete import has_levels
 from pynlmeode.studies.checks.replication import Replication
 from pynlmeode.studies.checks.visual import SIDES, VisualCheck, visual_checks
 from pynlmeode.studies.observed import split
+from pynlmeode.studies.sources import Source, model_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,7 +36,7 @@ _SHARES = {"below": "Below limit", "above": "Above limit", _ZEROS: "Zeros"}
 
 
 def vpc(
-    source: Fit | Model,
+    source: Source,
     data: pd.DataFrame | None = None,
     *,
     n: int = 500,
@@ -218,7 +218,7 @@ def _shares_panel(ax: Axes, table: pd.DataFrame, x: str) -> None:
 
 
 def npde(
-    source: Fit | Model,
+    source: Source,
     data: pd.DataFrame | None = None,
     *,
     n: int = 1000,
@@ -256,12 +256,12 @@ def npde(
     return style.finish(figure, table[np.isin(observed.endpoint, chosen)])
 
 
-def predictive_check(source: Fit | Model, *arguments: Any, log: bool = False, **options: Any) -> Figure:
+def predictive_check(source: Source, *arguments: Any, log: bool = False, **options: Any) -> Figure:
     """``pn.predictive_check``, with its arguments: each group's observed value on the range of its simulations."""
     table = summaries.predictive_check(source, *arguments, **options)
-    model = source.model if isinstance(source, Fit) else source
+    model = model_of(source)
     data = options.get("data")
-    time = find_column(source.data if data is None and isinstance(source, Fit) else data, "TIME", model.columns)
+    time = find_column(source.data if data is None and not isinstance(source, Model) else data, "TIME", model.columns)
     flat = table.reset_index()
     endpoint = [model.endpoint] if len(model.endpoints) > 1 else []
     groups = [name for name in table.index.names[:-1] if name not in endpoint]

@@ -185,6 +185,11 @@ def _refuse_incomparable(a: Fit, b: Fit) -> None:
         raise ModelError("REML likelihoods cannot be compared between different fixed effects. Fit both by ML.")
 
 
+def same_observations(a: Problem, b: Problem) -> bool:
+    """Whether the two likelihoods are densities of the same thing."""
+    return _same_response(a, b) and _same_measure(a, b)
+
+
 def _same_response(a: Problem, b: Problem) -> bool:
     """Whether both likelihoods are of the same observations, on the same scale and censored alike, in any order."""
     if len(a.rows) != len(b.rows):

@@ -11,19 +11,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model.model import Model
-from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import fraction
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.checks.binning import binned
 from pynlmeode.studies.checks.discrete import discrete_statistics, has_levels
 from pynlmeode.studies.checks.replication import Replication, against_simulations
 from pynlmeode.studies.checks.survival import SurvivalCheck
+from pynlmeode.studies.sources import Source, model_of
 
 SIDES = {"below": 1, "above": -1}  # each share of censored values, and its code in CENS
 
 
 def vpc(
-    source: Fit | Model,
+    source: Source,
     data: pd.DataFrame | None = None,
     *,
     n: int = 500,
@@ -57,7 +57,7 @@ def vpc(
 
 
 def visual_checks(
-    source: Fit | Model,
+    source: Source,
     data: pd.DataFrame | None,
     n: int,
     seed: Any,
@@ -69,7 +69,7 @@ def visual_checks(
     level: float,
 ) -> tuple[VisualCheck | None, SurvivalCheck | None]:
     """The check of the measurements and that of the times to events; None for a kind that the data lacks."""
-    model = source.initial_model if isinstance(source, Fit) else source
+    model = model_of(source)
     survival = None
     if isinstance(model, Model) and model.hazards:
         only_events = len(model.hazards) == len(model.endpoints)

@@ -6,7 +6,7 @@ effects from the PD data. So the individual values on a PK row come from the PK 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -108,11 +108,20 @@ class StageResiduals(Residuals):
         pk, pd = self._stages
         return np.where(self._is_pk, pk.objective_sd, pd.objective_sd)
 
-    def conditional_weighted(self) -> NDArray:
+    def _by_stage(self, weighted: Callable[[Residuals], NDArray]) -> NDArray:
         """Each stage's rows are decorrelated apart, so that a poor PD model leaves no mark on the PK residuals."""
         by_stage = []
         for residuals, own in zip(self._stages, (self._is_pk, ~self._is_pk), strict=True):
             alone = copy(residuals)
             alone.is_normal = residuals.is_normal & own  # the others take no part
-            by_stage.append(alone.conditional_weighted())
+            by_stage.append(weighted(alone))
         return np.where(self._is_pk, *by_stage)
+
+    def conditional_weighted(self) -> NDArray:
+        return self._by_stage(Residuals.conditional_weighted)
+
+    def conditional_weighted_with_interaction(self) -> NDArray:
+        return self._by_stage(Residuals.conditional_weighted_with_interaction)
+
+    def population_weighted(self) -> NDArray:
+        return self._by_stage(Residuals.population_weighted)
