@@ -49,7 +49,10 @@ from pynlmeode.studies import (
     simulate,
     vpc,
 )
+from pynlmeode.studies.attainment import attainment
+from pynlmeode.studies.checks.leave_one_out import loo
 from pynlmeode.studies.loading import load
+from pynlmeode.studies.resampling.ratio_test import bootstrap_test
 from pynlmeode.version import __version__
 
 if TYPE_CHECKING:
@@ -108,7 +111,9 @@ __all__ = [
     "VarPower",
     "__version__",
     "anova",
+    "attainment",
     "bootstrap",
+    "bootstrap_test",
     "check",
     "compare",
     "datasets",
@@ -121,6 +126,7 @@ __all__ = [
     "library",
     "lme",
     "load",
+    "loo",
     "nlme",
     "nlme_ode",
     "nls_list",

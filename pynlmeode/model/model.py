@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache, cached_property
+from importlib import import_module
 from textwrap import dedent, indent
 from types import MappingProxyType
 from typing import Any
@@ -460,6 +461,31 @@ class Model:
     def replace(self, **changes: Any) -> Model:
         """A copy with these arguments replaced whole, and nothing merged."""
         return Model(**(self.arguments() | changes))
+
+    def individualize(self, data: Any) -> Any:
+        """One patient under this model, as ``Fit.individualize`` gives; for a published model, with no fit.
+
+        Parameters
+        ----------
+        data : DataFrame
+            The patient's doses, covariates and any measurements. ``start`` and ``hold`` must give the population's
+            values: the typical ones, each SD, and the residual error if anything was measured.
+
+        Returns
+        -------
+        Individual
+            With the patient's ``parameters``, and the methods ``predict`` and ``dose_for``.
+
+        Examples
+        --------
+        >>> start = {"CL": 5, "V": 50, "sd(CL)": 0.3, "sigma": 1}
+        >>> model = pn.Model("DV ~ x / V", "d/dt(x) = -CL / V * x", random="CL ~ 1", transform="log", start=start)
+        >>> patient = model.individualize(pd.DataFrame({"TIME": [0, 8], "AMT": [1000, 0], "DV": [None, 7.0]}))
+        >>> print(round(patient.parameters["CL"], 1))
+        6.3
+        """
+        # The work needs data and the solver, of which this layer knows nothing.
+        return import_module("pynlmeode.results.published").individualize(self, data)
 
     def following(self, old_rules: Iterable[OldRule]) -> Model:
         """The model with just these old rules, and otherwise today's; for the package's own use."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from pynlmeode.errors import DataError
 from pynlmeode.likelihood.evaluator import Evaluator
@@ -20,8 +20,9 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
 from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Estimate, Settings
-from pynlmeode.results.individual import Individual, one_patient
-from pynlmeode.results.prediction import Output, Predictor, effect_tables
+from pynlmeode.results.grid import Grid
+from pynlmeode.results.individual import Individual, WeightedDraws, one_patient
+from pynlmeode.results.prediction import Predictor, effect_tables
 
 _UNKNOWN = -1  # the class of a subject that the fit has not seen
 _NEGLIGIBLE = 1e-9  # a class that is less probable adds nothing to a patient's interval
@@ -115,8 +116,7 @@ class MixtureIndividual(Individual):
             (self._class,) = given_classes(self._problem.observations)
             probabilities = np.eye(len(model.mixture))[self._class]
         else:
-            assert isinstance(predictor, MixturePredictor)
-            records = one_patient(predictor, data, (predictor.most_probable.index.name,))
+            records = one_patient(predictor, data, grouping or model.grouping or ("ID",))
             data = records.data
             probabilities = _probabilities(predictor, records, settings)
             self._class = int(probabilities.argmax())
@@ -125,30 +125,20 @@ class MixtureIndividual(Individual):
                 self._in_class[k] = Individual(predictor, with_class(model, data, k), grouping)
         self.classes = pd.Series(probabilities, pd.Index(list(model.mixture), name=MIX), name="probability")
 
-    def predict(
-        self,
-        times: ArrayLike,
-        output: Output = None,
-        interval: float | None = None,
-        doses: pd.DataFrame | None = None,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """As ``Individual.predict``."""
+    def grid_with(self, doses: pd.DataFrame | None) -> Grid:
         if isinstance(doses, pd.DataFrame):
             doses = with_class(self._problem.model, doses, self._class)
-        return super().predict(times, output, interval, doses, seed)
+        return super().grid_with(doses)
 
-    def _samples(self, problem: Problem, wanted: NDArray, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
-        """The draws of all the classes, each weighted by its probability."""
+    def weighted_draws(self, problem: Problem, rng: np.random.Generator) -> list[WeightedDraws]:
+        """The draws in all the classes, each weighted by its probability."""
         if not self._in_class:
-            return super()._samples(problem, wanted, rng)
-        samples = []
-        weights = []
+            return super().weighted_draws(problem, rng)
+        found = []
         for k, patient in self._in_class.items():
-            own_samples, own_weights = patient._samples(in_classes(problem, k), wanted, rng)
-            samples.append(own_samples)
-            weights.append(self.classes.iloc[k] * own_weights / own_weights.sum())
-        return np.concatenate(samples), np.concatenate(weights)
+            (draws,) = patient.weighted_draws(in_classes(problem, k), rng)
+            found.append(WeightedDraws(draws.etas, self.classes.iloc[k] * draws.weights, k))
+        return found
 
 
 def _probabilities(predictor: Predictor, patient: Observations, settings: Settings) -> NDArray:

@@ -64,6 +64,10 @@ class Grid:
         if model.hazards and self.column == events.roles["TIME"]:
             self.spans[starts_of(events.subject)[self.first], 0] = risk_starts(observations)
 
+    def records(self, stretch: int) -> NDArray:
+        """A stretch's places among the events."""
+        return self._order[self.first[stretch] : self.last[stretch] + 1]
+
     def even(self, points: int) -> tuple[NDArray, NDArray]:
         """This many equally spaced values across each stretch, as the ``stretch`` and ``values`` for ``frame``."""
         stretch = np.repeat(np.arange(len(self.spans)), points)

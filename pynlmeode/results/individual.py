@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,15 @@ from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.modes import Modes
+from pynlmeode.model.fitted import Routes
+from pynlmeode.model.model import Model
+from pynlmeode.problem.classes import in_classes
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.routes import with_routes
+from pynlmeode.results.dosing import finding
+from pynlmeode.results.dosing.plan import plan_for
+from pynlmeode.results.dosing.window import endpoint_to_follow
 from pynlmeode.results.further_doses import with_further_doses
 from pynlmeode.results.grid import Grid
 from pynlmeode.results.prediction import (
@@ -35,8 +42,16 @@ _MODE_TOLERANCE = 1e-10  # one patient is cheap, so their mode is found more fin
 _NEGLIGIBLE_WEIGHT = 1e-12  # relative to the largest; such draws are not solved, as they may be too extreme to solve
 
 
+class WeightedDraws(NamedTuple):
+    """Draws of a patient's random effects; under a mixture, those in one class."""
+
+    etas: NDArray  # (draws, 1, effects)
+    weights: NDArray
+    latent_class: int | None = None
+
+
 class Individual:
-    """One patient, from ``Fit.individualize``: their ``random_effects`` (by level, as in a fit) and ``parameters``.
+    """One patient, from ``individualize``: their ``random_effects`` (by level, as in a fit) and ``parameters``.
 
     The random effects are the conditional modes given the patient's measurements. With no measurements, the patient
     is a member of the population, and intervals span it.
@@ -44,7 +59,7 @@ class Individual:
 
     def __init__(self, predictor: Predictor, data: pd.DataFrame, grouping: tuple[str, ...]) -> None:
         """``grouping`` names the levels that have random effects."""
-        self._predictor = predictor
+        self.predictor = predictor
         observations = one_patient(predictor, data, grouping)
         self.data = observations.data
         is_measured = (observations.events.observed & observations.wanted).any()
@@ -60,10 +75,10 @@ class Individual:
 
     def _find_modes(self) -> Modes:
         """Search for the patient's mode, and again from other starts in case there are several."""
-        density = JointDensity(Evaluator(self._problem, 2, self._predictor.numerics))
+        density = JointDensity(Evaluator(self._problem, 2, self.predictor.numerics))
         modes = Modes(density, tolerance=_MODE_TOLERANCE)
         with np.errstate(all="ignore"):
-            density.set_theta(self._predictor.theta)
+            density.set_theta(self.predictor.theta)
             if not modes.find():
                 density.refuse_failure("for this patient")
             best, _ = modes.recheck(thorough=True)
@@ -90,6 +105,11 @@ class Individual:
             )
         return covariates[0]
 
+    def grid_with(self, doses: pd.DataFrame | None) -> Grid:
+        """The patient's records with any further ``doses``; for the package's own use."""
+        records = self.data if doses is None else with_further_doses(self.predictor, self.data, doses, self._along)
+        return Grid(self._problem.model, records, self._along)
+
     def predict(
         self,
         times: ArrayLike,
@@ -107,12 +127,11 @@ class Individual:
             that the patient's records give them.
         seed: for the draws behind the interval.
         """
-        predictor = self._predictor
+        predictor = self.predictor
         times = np.atleast_1d(np.asarray(times, dtype=float))
         if not np.isfinite(times).all() or not (interval is None or 0 < interval < 1):
             raise DataError("The times must be finite, and interval must lie between 0 and 1.")
-        records = self.data if doses is None else with_further_doses(predictor, self.data, doses, self._along)
-        grid = Grid(self._problem.model, records, self._along)
+        grid = self.grid_with(doses)
         model, frame, new_rows = grid.frame(*grid.in_last_stretch(times))
         problem = predictor.bind(frame, output, model, default=[endpoint.mean for endpoint in model.endpoints])
         if model.system.lines["diffusion"]:
@@ -138,40 +157,116 @@ class Individual:
             order += [name, f"{name}_lower", f"{name}_upper"]
         return table[order]
 
+    def dose_for(
+        self,
+        *,
+        trough: float | tuple[float, float] | None = None,
+        peak: float | tuple[float, float] | None = None,
+        auc: float | tuple[float, float] | None = None,
+        every: float,
+        count: int | None = None,
+        at: float | None = None,
+        duration: float | None = None,
+        rate: float | None = None,
+        into: Any = None,
+        auc_over: float | None = None,
+        probability: float | None = None,
+        step: float | None = None,
+        covariates: dict[str, Any] | None = None,
+        output: str | None = None,
+        endpoint: Any = None,
+        seed: int = 0,
+    ) -> finding.Dose:
+        """The dose at which this patient's predicted trough, peak or AUC is the target, and the chance of reaching it.
+
+        The chance is from the uncertainty in the patient's random effects, and from any new occasion's. It leaves out
+        measurement error and the uncertainty of the population's parameters. A target that no dose gives is an error.
+
+        Parameters
+        ----------
+        trough, peak, auc : number or (low, high)
+            One target, in the last dosing interval. For a range, the dose aims at its geometric middle.
+        every : float
+            The dosing interval.
+        count : int
+            How many doses are given on top of those in the patient's records. By default it is the steady state.
+        at : float
+            When the first is given; by default one interval after the last dose, but not before the last record.
+        duration, rate, into
+            As in ``pn.regimen``. By default they follow the patient's last dose; ``duration=0`` gives a bolus.
+        auc_over : float
+            The time over which the AUC is counted, such as 24; by default ``every``.
+        probability : float
+            Find instead the least dose that reaches the target with this probability.
+        step : float
+            Round to a multiple of this amount; upward, with ``probability``.
+        covariates : dict
+            New values from the first dose on. Others stay as on the patient's last record.
+        output, endpoint
+            What is measured: a quantity such as ``"cp"``, or else an endpoint's prediction on the response's own scale.
+        seed : int
+            For the draws behind the probability.
+
+        Returns
+        -------
+        Dose
+            With ``amount``, ``probability``, the ``exposure`` that it gives, and the ``doses`` for ``predict``.
+
+        Examples
+        --------
+        >>> start = {"CL": 5, "V": 50, "sd(CL)": 0.3, "sigma": 1}
+        >>> model = pn.Model("DV ~ x / V", "d/dt(x) = -CL / V * x", random="CL ~ 1", transform="log", start=start)
+        >>> patient = model.individualize(pd.DataFrame({"TIME": [0, 8], "AMT": [1000, 0], "DV": [None, 7.0]}))
+        >>> dose = patient.dose_for(trough=(10, 20), every=12, step=250)
+        >>> dose.amount
+        2250.0
+        """
+        model = self._problem.model
+        if not model.states:
+            raise ModelError("A model without states takes its dose from a covariate, so dose_for cannot vary it.")
+        if model.system.lines["diffusion"]:
+            raise ModelError("dose_for leaves out system noise, so it cannot take a model with diffusion.")
+        target = finding.target_among(trough=trough, peak=peak, auc=auc)
+        plan = plan_for(self.grid_with(None), every, at, count, duration, rate, into, dict(covariates or {}))
+        forecast = finding.Forecast(self, plan, auc_over, output, endpoint_to_follow(model, output, endpoint), seed)
+        return finding.dose_for(forecast, target, probability, step)
+
     def _limits(self, problem: Problem, wanted: NDArray, interval: float, rng: np.random.Generator) -> NDArray:
         """(2, wanted outputs, quantities): the limits of the central interval, as weighted quantiles over draws."""
-        samples, weights = self._samples(problem, wanted, rng)
-        probabilities = [0.5 - interval / 2, 0.5 + interval / 2]
-        return np.quantile(samples, probabilities, axis=0, weights=weights, method="inverted_cdf")
+        theta = self.predictor.theta
+        samples = []
+        weights = []
+        for etas, own_weights, latent_class in self.weighted_draws(problem, rng):
+            own = problem if latent_class is None else in_classes(problem, latent_class)
+            thetas = np.broadcast_to(theta, (len(etas), len(theta)))
+            when = "within the patient's interval"
+            samples.append(outputs_at_draws(own, thetas, etas, self.predictor.numerics, wanted, when))
+            weights.append(own_weights)
+        tails = [0.5 - interval / 2, 0.5 + interval / 2]
+        return np.quantile(np.vstack(samples), tails, axis=0, weights=np.hstack(weights), method="inverted_cdf")
 
-    def _samples(self, problem: Problem, wanted: NDArray, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
-        """Draws of the wanted outputs, as (draws, outputs, quantities), and their weights."""
-        theta = self._predictor.theta
-        numerics = self._predictor.numerics
+    def weighted_draws(self, problem: Problem, rng: np.random.Generator) -> list[WeightedDraws]:
+        """Draws of a problem's eta for this patient, whose weights add up to 1; for the package's own use."""
         draws, weights = self._draws(problem, rng)
         etas = draws[:, None]  # of one subject each
         if self._modes is None:  # the draws are of the population
-            signs = SignCheck(problem, numerics)
-            if signs.applies:
-                for eta in etas:
-                    signs.refuse(theta, eta, theta)
-        thetas = np.broadcast_to(theta, (len(etas), len(theta)))
-        samples = outputs_at_draws(problem, thetas, etas, numerics, wanted, "within the patient's interval")
-        return samples, weights
+            theta = self.predictor.theta
+            SignCheck(problem, self.predictor.numerics).refuse(theta, etas, theta)
+        return [WeightedDraws(etas, weights / weights.sum())]
 
     def _draws(self, problem: Problem, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
         """Draws of the problem's eta, as (draws, places), and their weights.
 
         The groups that have been measured are drawn by importance sampling, and any others from the population.
         """
-        omega_root, _ = problem.layout.root(self._predictor.theta)
+        omega_root, _ = problem.layout.root(self.predictor.theta)
         if self._modes is None:
             return rng.standard_normal((DRAWS, problem.n_effects)) @ omega_root.T, np.ones(DRAWS)
 
-        sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self._predictor.numerics)), rng)
+        sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self.predictor.numerics)), rng)
         with np.errstate(all="ignore"):
-            sampled.adapt(self._predictor.theta, self._modes.u)
-            _, u, log_weights = sampled.weighted_draws(self._predictor.theta, DRAWS)
+            sampled.adapt(self.predictor.theta, self._modes.u)
+            _, u, log_weights = sampled.weighted_draws(self.predictor.theta, DRAWS)
         draws = rng.standard_normal((len(u), problem.n_effects)) @ omega_root.T
         conditional_draws = u @ self._modes.density.omega.root.T
         own_place = self._own_places(problem)
@@ -191,12 +286,16 @@ class Individual:
 
 
 def one_patient(predictor: Predictor, data: pd.DataFrame, grouping: tuple[str, ...]) -> Observations:
+    """``patient_records``, for the predictor's model and routes."""
+    return patient_records(predictor.parameters.model, data, grouping, predictor.parameters.routes)
+
+
+def patient_records(model: Model, data: pd.DataFrame, grouping: tuple[str, ...], routes: Routes | None) -> Observations:
     """Read and check a patient's records, which need no column for the subject."""
-    model = predictor.parameters.model
     if not isinstance(data, pd.DataFrame):
         raise DataError(f"A patient's records must be a pandas DataFrame, not {type(data).__name__}.")
     absent = [name for name in grouping[:1] if not find_column(data, name, {}) and name not in data.columns]
-    data = with_routes(model, data.assign(**dict.fromkeys(absent, 1)), predictor.parameters.routes)
+    data = with_routes(model, data.assign(**dict.fromkeys(absent, 1)), routes)
     observations = Observations(model, data, fitting=False)
     if observations.groups[0].max() > 0:
         raise DataError(f"individualize takes one patient, but the data has several values of {grouping[0]}.")

@@ -15,6 +15,7 @@ from pynlmeode.model.history_checks import refuse_misused_calls
 from pynlmeode.model.language.expression import Expr, label, names
 from pynlmeode.model.language.parser import parse
 from pynlmeode.model.model import Model
+from pynlmeode.model.old_rules import OldRule
 from pynlmeode.problem.classes import each_class, is_latent
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
@@ -48,6 +49,35 @@ def given_theta(parameters: Parameters, needed: set[str]) -> NDArray:
             )
         theta[k] = 0.0 if np.isnan(c.value) else c.value
     theta[parameters.share_part] = parameters.shares.coordinates(parameters.shares.given)
+    return theta
+
+
+def model_theta(problem: Problem, random: bool, error: bool, what: str = "Simulation") -> NDArray:
+    """theta from ``start`` and ``hold``. Correlations that are left out are 0.
+
+    An SD must be given if the ``random`` effects or the residual ``error`` need it. Otherwise 1 holds its place.
+    """
+    parameters = problem.parameters
+    needed = set() if OldRule.UNCHECKED_SIMULATION in problem.model.old_rules else problem.used
+    theta = given_theta(parameters, needed)
+    missing = []
+    for k in range(parameters.n_fixed, len(parameters.free)):
+        residual = parameters.free[k]
+        if error and np.isnan(residual.value):
+            missing.append(residual.name)
+        theta[k] = np.nan_to_num(residual.value, nan=1.0)
+    for block, part in zip(parameters.blocks, parameters.parts, strict=True):
+        is_unknown = np.isnan(block.given)
+        is_sd = np.arange(len(block.names)) < block.size
+        if random:
+            missing += [block.names[k] for k in np.flatnonzero(is_unknown & is_sd)]
+        stand_ins = np.where(is_sd, 1.0, 0.0)
+        theta[part], _ = block.coordinates(np.where(is_unknown, stand_ins, block.given))
+    if missing:
+        fault = f"{what} needs a value for {', '.join(missing)}. Give them in start, or use a fit."
+        if what == "Simulation":
+            fault += " random=False does without the random effects, and error=False without the residual error."
+        raise ModelError(fault)
     return theta
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,37 +12,13 @@ from pynlmeode.data.columns import find_column, find_with_aliases, numeric
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.likelihood.whitening import Whitening
 from pynlmeode.model.distributions import Normal
-from pynlmeode.model.language.boxcox import boxcox_arguments
-from pynlmeode.model.language.expression import Expr, dependents, symbol
 from pynlmeode.model.model import Endpoint, by_endpoint
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import Series
 from pynlmeode.results.response_distributions import ResponseDistributions, Stated
+from pynlmeode.results.response_scale import response_giving
 
-# y = op(x, c), and y = op(c, x), solved for x.
-_INVERSES: dict[str, tuple[Callable[..., NDArray], ...]] = {
-    "add": (np.subtract, np.subtract),
-    "sub": (np.add, lambda y, c: c - y),
-    "mul": (np.divide, np.divide),
-    "div": (np.multiply, lambda y, c: c / y),
-    "pow": (lambda y, c: np.maximum(y, 0) ** (1 / c), lambda y, c: np.log(y) / np.log(c)),
-    "neg": (np.negative,),
-    "log": (np.exp,),
-    "log1p": (np.expm1,),
-    "log2": (np.exp2,),
-    "log10": (lambda y: 10.0**y,),
-    "exp": (np.log,),
-    "expm1": (np.log1p,),
-    "sqrt": (lambda y: np.maximum(y, 0) ** 2,),
-}
-_THIRD_POINT = -2.5  # with 0 and 1, any point will do to tell a straight line from a curve
 _WHEN = "for a simulated subject"
-
-
-def _inverse_boxcox(y: NDArray, power: NDArray) -> NDArray:
-    """(1 + power y)^(1 / power). Below the range of a positive power it is 0; above that of a negative one, NaN."""
-    product = np.where(power > 0, np.maximum(power * y, -1), power * y)
-    return np.exp(np.where(power == 0, y, np.log1p(product) / power))
 
 
 class Truncation(NamedTuple):
@@ -192,48 +166,12 @@ class Assay:
         raw = np.empty(y.shape)
         with np.errstate(all="ignore"):
             for endpoint, own in self._endpoints():
-                raw[..., own] = self._solved(endpoint, y[..., own], self.rows[own])
+                raw[..., own] = response_giving(self.problem.observations, endpoint, y[..., own], self.rows[own])
         bad = np.isnan(raw) & ~np.isnan(y)
         if bad.any():
             place = self._columns.place(self.rows[np.atleast_2d(bad).any(axis=0)])
             raise ModelError(f"No response gives the value simulated for the formula's left side at {place}.")
         return raw
-
-    def _solved(self, endpoint: Endpoint, y: NDArray, rows: NDArray) -> NDArray:
-        """Undo the left side's operations, from the outermost in."""
-        node = endpoint.response
-        unknown = symbol(endpoint.column)
-        moving = dependents([node], [unknown])
-
-        def value(expr: Expr, x: float = np.nan) -> NDArray:
-            left_side = replace(endpoint, response=expr)
-            return self.problem.observations.on_scale(left_side, np.array(x), rows)
-
-        def is_linear(expr: Expr) -> bool:
-            intercept = value(expr, 0.0)
-            slope = value(expr, 1.0) - intercept
-            return bool(np.allclose(value(expr, _THIRD_POINT), intercept + slope * _THIRD_POINT))
-
-        while node is not unknown:
-            if transformed := boxcox_arguments(node):
-                node, power = transformed
-                y = _inverse_boxcox(y, value(power))
-                continue
-            sides = [k for k, arg in enumerate(node.args) if arg in moving]
-            if len(sides) == 2 and node.op == "div" and all(map(is_linear, node.args)):  # the odds in a logit
-                # numerator - y * denominator is then a straight line in the response, whose root is the answer.
-                numerator, denominator = node.args
-                at_0 = value(numerator, 0.0) - y * value(denominator, 0.0)
-                at_1 = value(numerator, 1.0) - y * value(denominator, 1.0)
-                return at_0 / (at_0 - at_1)
-            if len(sides) != 1 or node.op not in _INVERSES:
-                raise ModelError(
-                    f"Simulation cannot solve the formula's left side for {endpoint.column}. Put the transformed "
-                    "response in a column of its own, and model that."
-                )
-            y = _INVERSES[node.op][sides[0]](y, *(value(arg) for arg in node.args if arg not in moving))
-            node = node.args[sides[0]]
-        return y
 
     # Censoring
 

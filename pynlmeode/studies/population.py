@@ -9,43 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.old_rules import OldRule
 from pynlmeode.problem.parameters import Parameters
-from pynlmeode.problem.problem import Problem
 from pynlmeode.results.derived import tabled_values
 from pynlmeode.results.fit import Fit
-from pynlmeode.results.prediction import given_theta
 
 MAX_TRIES = 1000  # for one draw that keeps to the bounds and is a correlation matrix
-
-
-def model_theta(problem: Problem, random: bool, error: bool) -> NDArray:
-    """theta from ``start`` and ``hold``. Correlations that are left out are 0.
-
-    An SD must be given if the ``random`` effects or the residual ``error`` need it. Otherwise 1 holds its place.
-    """
-    parameters = problem.parameters
-    needed = set() if OldRule.UNCHECKED_SIMULATION in problem.model.old_rules else problem.used
-    theta = given_theta(parameters, needed)
-    missing = []
-    for k in range(parameters.n_fixed, len(parameters.free)):
-        residual = parameters.free[k]
-        if error and np.isnan(residual.value):
-            missing.append(residual.name)
-        theta[k] = np.nan_to_num(residual.value, nan=1.0)
-    for block, part in zip(parameters.blocks, parameters.parts, strict=True):
-        is_unknown = np.isnan(block.given)
-        is_sd = np.arange(len(block.names)) < block.size
-        if random:
-            missing += [block.names[k] for k in np.flatnonzero(is_unknown & is_sd)]
-        stand_ins = np.where(is_sd, 1.0, 0.0)
-        theta[part], _ = block.coordinates(np.where(is_unknown, stand_ins, block.given))
-    if missing:
-        raise ModelError(
-            f"Simulation needs a value for {', '.join(missing)}. Give them in start, or simulate from a fit. "
-            "random=False does without the random effects, and error=False without the residual error."
-        )
-    return theta
 
 
 def asymptotic_thetas(fit: Fit, n: int, rng: np.random.Generator) -> NDArray:

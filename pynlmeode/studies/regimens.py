@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,38 +15,135 @@ from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.simulator import MAX_VALUES
 
 _RECORD_COLUMNS = frozenset(ROLES[ROLES.index("TIME") : ROLES.index("DVID") + 1])  # no covariate may be called so
+ARM = "ARM"  # the column that names each subject's arm
 
 
 def regimen(
-    amount: ArrayLike,
-    times: ArrayLike,
+    amount: ArrayLike | Mapping[Any, ArrayLike],
+    times: ArrayLike | Mapping[Any, ArrayLike],
     *,
-    at: ArrayLike = 0.0,
-    every: float | None = None,
-    count: int = 1,
-    duration: ArrayLike | None = None,
-    rate: ArrayLike | None = None,
+    at: ArrayLike | Mapping[Any, ArrayLike] = 0.0,
+    every: float | Mapping[Any, float | None] | None = None,
+    count: int | Mapping[Any, int] = 1,
+    duration: ArrayLike | Mapping[Any, ArrayLike | None] | None = None,
+    rate: ArrayLike | Mapping[Any, ArrayLike | None] | None = None,
     into: Any = None,
-    steady_state: bool = False,
-    per: str | None = None,
-    subjects: int | pd.DataFrame = 1,
+    steady_state: bool | Mapping[Any, bool] = False,
+    per: str | Mapping[Any, str | None] | None = None,
+    subjects: int | pd.DataFrame | Mapping[Any, int | pd.DataFrame] = 1,
     endpoints: Sequence[Any] | None = None,
     **covariates: Any,
 ) -> pd.DataFrame:
     """Records that give each subject these doses, and a sample at each of ``times``.
 
-    amount, at: one dose or several, and when. ``every`` and ``count`` repeat them all: ``count`` times in total.
-    duration, rate: make infusions; a ``rate`` of -1 or -2 leaves it to the model. into: the state, by name or number.
-        A bioavailability keeps whichever of the two is given, and scales the other. Used with a fit, doses
-        that give no ``into`` or ``rate`` go as the fit's did.
-    steady_state: the first dose follows endless earlier ones, one ``every`` so often.
-    per: a covariate that multiplies the amount, such as ``"WT"`` for mg/kg.
-    subjects: how many, or a table with a row of covariates for each. Other keywords are covariates too.
-        Without an ``ID`` they are numbered from 1.
-    endpoints: the values of ``DVID`` to sample at each time.
+    For a study with several arms, give whatever differs between them as a dict by the arm's name. Each arm then has
+    its own ``subjects``, who are numbered through the study, and a column ``ARM`` has the names.
 
     A sample at the time of the first dose is taken just after it; at any later dose, just before: a trough.
+
+    Parameters
+    ----------
+    amount, at : number or list
+        One dose or several, and when.
+    times : list
+        Of the samples.
+    every, count : number
+        Repeat all those doses at this interval: ``count`` times in total.
+    duration, rate : number or list
+        Make infusions; a ``rate`` of -1 or -2 leaves it to the model. A bioavailability keeps whichever of the two is
+        given, and scales the other.
+    into : str or int
+        The state, by name or number. Used with a fit, doses that give no ``into`` or ``rate`` go as the fit's did.
+    steady_state : bool
+        The first dose follows endless earlier ones, one ``every`` so often.
+    per : str
+        A covariate that multiplies the amount, such as ``"WT"`` for mg/kg.
+    subjects : int or DataFrame
+        How many, or a table with a row of covariates for each. Without an ``ID`` they are numbered from 1.
+    endpoints : list
+        The values of ``DVID`` to sample at each time.
+    **covariates
+        One value, or one for each subject.
+
+    Returns
+    -------
+    DataFrame
+        Event records, with a blank ``DV``.
+
+    Examples
+    --------
+    >>> arms = pn.regimen({"twice": 100, "once": 200}, [24], every={"twice": 12, "once": 24}, steady_state=True)
+    >>> print(arms[["ID", "ARM", "TIME", "AMT", "II"]])
+       ID    ARM  TIME    AMT    II
+    0   1  twice   0.0  100.0  12.0
+    1   1  twice  24.0    0.0   0.0
+    2   2   once   0.0  200.0  24.0
+    3   2   once  24.0    0.0   0.0
     """
+    dosing = {"amount": amount, "at": at, "every": every, "count": count, "duration": duration, "rate": rate}
+    dosing |= {"into": into, "steady_state": steady_state, "per": per}
+    arguments = dosing | {"times": times, "subjects": subjects, "endpoints": endpoints}
+    arms = _arms(arguments | covariates)
+    if not arms:
+        return _one_arm(covariates=covariates, **arguments)
+
+    def in_arm(given: Mapping[str, Any], arm: Any) -> dict[str, Any]:
+        return {name: value[arm] if isinstance(value, Mapping) else value for name, value in given.items()}
+
+    return _joined({arm: _one_arm(covariates=in_arm(covariates, arm), **in_arm(arguments, arm)) for arm in arms})
+
+
+def _arms(arguments: Mapping[str, Any]) -> list[Any]:
+    """The arms' names, from the arguments that are dicts; all must have the same."""
+    by_arm = {name: value for name, value in arguments.items() if isinstance(value, Mapping)}
+    arms = list(dict.fromkeys(arm for value in by_arm.values() for arm in value))
+    for name, value in by_arm.items():
+        if not value or any(isinstance(one, Mapping) for one in value.values()):
+            raise DataError(
+                f'{name} must have one value for each arm. Give each argument by arm, as in regimen({{"low": 100, '
+                '"high": 200}, times, every={"low": 12, "high": 24}, count=4).'
+            )
+        if missing := [arm for arm in arms if arm not in value]:
+            raise DataError(f"{name} has no value for the arm {missing[0]!r}. Give one for each of {arms}.")
+    return arms
+
+
+def _joined(arms: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
+    """The arms' records as one study. A subject's label within its arm stays in ``original ID``, if it was given."""
+    parts = []
+    n_subjects = 0
+    for arm, records in arms.items():
+        if ARM in records.columns:
+            raise DataError(f"The arms' names go in a column {ARM}, which the subjects already have. Rename that.")
+        number = pd.factorize(records["ID"])[0] + 1
+        if not np.array_equal(records["ID"], number):
+            records["original ID"] = records["ID"]
+        records["ID"] = n_subjects + number
+        records.insert(1, ARM, [arm] * len(records))
+        n_subjects += number.max()
+        parts.append(records)
+    study = pd.concat(parts, ignore_index=True)
+    if {"RATE", "TINF"} <= set(study.columns):
+        raise DataError("Give the infusions of all arms by their duration, or of all by their rate.")
+    # A blank CMT or RATE is left so, since it takes the route of a fit.
+    return study.fillna(dict.fromkeys(("SS", "II", "TINF"), 0))
+
+
+def _one_arm(
+    amount: ArrayLike,
+    times: ArrayLike,
+    at: ArrayLike,
+    every: float | None,
+    count: int,
+    duration: ArrayLike | None,
+    rate: ArrayLike | None,
+    into: Any,
+    steady_state: bool,
+    per: str | None,
+    subjects: int | pd.DataFrame,
+    endpoints: Sequence[Any] | None,
+    covariates: dict[str, Any],
+) -> pd.DataFrame:
     count = whole_number(count, "count")
     _check_repeats(every, count, steady_state)
     if duration is not None and rate is not None:

@@ -22,13 +22,13 @@ from pynlmeode.problem.previous import looks_back_at_response
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
 from pynlmeode.results.fit import Fit
-from pynlmeode.results.prediction import refuse_unfixed_centres
+from pynlmeode.results.prediction import model_theta, refuse_unfixed_centres
 from pynlmeode.results.signs import SignCheck
 from pynlmeode.studies.assay import Assay
 from pynlmeode.studies.designs import read_design
 from pynlmeode.studies.markov import MarkovChains, refuse_unchainable
 from pynlmeode.studies.paths import Paths
-from pynlmeode.studies.population import asymptotic_thetas, model_theta, tabled_thetas
+from pynlmeode.studies.population import asymptotic_thetas, tabled_thetas
 from pynlmeode.studies.simulated_data import simulated_frame
 
 RTOL = 1e-7

@@ -1,0 +1,213 @@
+"""``model.individualize`` and ``dose_for``, against closed forms, quadrature and simulation."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, optimize, stats
+
+import pynlmeode as pn
+
+CL, V, OMEGA, SIGMA = 4.0, 50.0, 0.3, 0.15
+BOLUS = "cp = central / V\nd/dt(central) = -CL * cp"
+ORAL = "cp = central / V\nd/dt(depot) = -1.1 * depot\nd/dt(central) = 1.1 * depot - CL * cp"
+START = {"CL": CL, "V": V, "sd(CL)": OMEGA, "sigma": SIGMA}
+PUBLISHED = pn.Model("log(DV) ~ log(cp)", BOLUS, random="CL ~ 1", transform="log", start=START)
+SATURABLE = pn.Model(
+    "DV ~ cp",
+    "cp = central / V\nd/dt(central) = -Vmax * cp / (Km + cp)",
+    random="Vmax ~ 1",
+    transform="log",
+    start={"Vmax": 20, "Km": 4, "V": 45, "sd(Vmax)": 0.25, "sigma": 1},
+)
+RECORDS = pd.DataFrame({"TIME": [0, 3, 11, 12], "AMT": [1000, 0, 0, 1000], "DV": [None, 14.0, 6.0, None]})
+UNMEASURED = pd.DataFrame({"TIME": [0], "AMT": [0], "DV": [np.nan]})
+
+
+def density(eta):
+    """Of the patient with RECORDS, not normalised."""
+    predicted = np.log(1000 / V) - CL * np.exp(eta) / V * np.array([3, 11])
+    return stats.norm.pdf(np.log([14, 6]), predicted, SIGMA).prod() * stats.norm.pdf(eta, 0, OMEGA)
+
+
+def chance(low, high):
+    """That this patient's eta lies between these."""
+    return integrate.quad(density, low, high)[0] / integrate.quad(density, -2, 2)[0]
+
+
+def unit_trough(eta, every=12):
+    return 1 / V / np.expm1(CL * np.exp(eta) / V * every)
+
+
+def eta_at(amount, trough):
+    return optimize.brentq(lambda eta: amount * unit_trough(eta) - trough, -3, 3)
+
+
+@pytest.fixture(scope="module")
+def patient():
+    return PUBLISHED.individualize(RECORDS)
+
+
+@pytest.fixture(scope="module")
+def k(patient):
+    return patient.parameters["CL"] / V
+
+
+def test_a_published_model_gives_the_mode(patient):
+    mode = optimize.minimize_scalar(lambda eta: -np.log(density(eta)), (-0.1, 0.1)).x
+    assert patient.parameters["CL"] == pytest.approx(CL * np.exp(mode), rel=1e-6)
+
+
+def test_it_is_the_patient_that_a_fit_gives():
+    data = pn.datasets.load("theoph", events=True)
+    model = pn.Model("DV ~ cp", ORAL, fixed="CL ~ factor(ID %% 2)", random="CL + V ~ 1", transform="log", start=START)
+    fit = pn.fit(model, data)
+    one = data[data.ID == 3]
+    pd.testing.assert_series_equal(fit.model.individualize(one).parameters, fit.individualize(one).parameters)
+
+
+@pytest.mark.parametrize("name", ["sd(CL)", "sigma"])
+def test_a_value_that_is_left_out_is_named(name):
+    with pytest.raises(pn.ModelError, match=f"individualize needs a value for {name[:2]}"):
+        PUBLISHED.update(start={name: None}).individualize(RECORDS)
+
+
+def test_steady_state_boluses(patient, k):
+    trough = patient.dose_for(trough=15, every=12)
+    assert trough.amount == pytest.approx(15 * V * np.expm1(k * 12), rel=1e-6)
+    assert patient.dose_for(peak=40, every=8).amount == pytest.approx(40 * V * -np.expm1(-k * 8), rel=1e-6)
+    assert patient.dose_for(auc=500, every=12).amount == pytest.approx(500 * k * V, rel=1e-6)
+    assert patient.dose_for(auc=500, every=36, auc_over=24).amount == pytest.approx(750 * k * V, rel=1e-6)
+    expected = [15, 15 + trough.amount / V, trough.amount / (k * V)]
+    np.testing.assert_allclose(trough.exposure.predicted, expected, rtol=1e-6)
+
+
+def test_the_probability_is_the_posteriors(patient):
+    exact = patient.dose_for(trough=15, every=12)
+    assert exact.probability == pytest.approx(chance(-2, eta_at(exact.amount, 15)), abs=0.01)
+    ranged = patient.dose_for(trough=(12, 18), every=12, step=250)
+    assert ranged.amount % 250 == 0
+    assert ranged.probability == pytest.approx(chance(eta_at(ranged.amount, 18), eta_at(ranged.amount, 12)), abs=0.01)
+    safe = patient.dose_for(trough=15, every=12, probability=0.9)
+    assert 0.9 <= safe.probability < 0.905
+    assert chance(-2, eta_at(safe.amount, 15)) == pytest.approx(0.9, abs=0.01)
+
+
+def test_further_doses_build_on_the_history(patient, k):
+    dose = patient.dose_for(trough=15, every=12, count=2)
+    left = 1000 / V * (np.exp(-k * 48) + np.exp(-k * 36))
+    assert (dose.start, dose.end) == (36, 48)
+    assert dose.amount == pytest.approx((15 - left) * V / (np.exp(-k * 24) + np.exp(-k * 12)), rel=1e-6)
+    loading = patient.dose_for(peak=30, every=12, count=1, at=20)
+    assert loading.amount == pytest.approx(30 * V - 1000 * (np.exp(-k * 20) + np.exp(-k * 8)), rel=1e-6)
+
+
+@pytest.mark.parametrize("column", [{"RATE": [500, 0]}, {"TINF": [2, 0]}])
+def test_an_infusion_lasts_as_long_as_the_last_one(column):
+    patient = PUBLISHED.individualize(pd.DataFrame({"TIME": [0, 5], "AMT": [1000, 0], "DV": [None, 13.0], **column}))
+    k = patient.parameters["CL"] / V
+    for given, duration in (({}, 2), ({"duration": 0.5}, 0.5), ({"duration": 12}, 12)):
+        unit_peak = -np.expm1(-k * duration) / (duration * k * V) / -np.expm1(-k * 12)
+        assert patient.dose_for(peak=30, every=12, **given).amount == pytest.approx(30 / unit_peak, rel=1e-6)
+    assert patient.dose_for(trough=9, every=12, duration=0).amount == pytest.approx(9 * V * np.expm1(k * 12), rel=1e-6)
+    duration = patient.dose_for(trough=9, every=12, rate=200).amount / 200
+    assert 200 / (k * V) * np.expm1(k * duration) / np.expm1(k * 12) == pytest.approx(9, rel=1e-6)
+    with pytest.raises(pn.ModelError, match="takes the whole interval"):
+        patient.dose_for(trough=30, every=12, rate=50)
+
+
+def test_repeats_that_are_still_to_come_are_waited_for():
+    records = pd.DataFrame({"TIME": [0, 5], "AMT": [500, 0], "II": [12, 0], "ADDL": [3, 0], "DV": [None, 7.0]})
+    patient = PUBLISHED.individualize(records)
+    assert patient.dose_for(trough=15, every=8, count=1).doses.TIME.item() == 44
+    with pytest.raises(pn.DataError, match="run to 36"):
+        patient.dose_for(trough=15, every=8, count=1, at=24)
+
+
+def test_saturable_elimination():
+    """Under a constant infusion, the rate is Vmax C / (Km + C). A patient whose Vmax is below it has no limit."""
+    dose = SATURABLE.individualize(UNMEASURED).dose_for(trough=(10, 20), every=24, duration=24)
+    rate = dose.amount / 24
+    assert rate == pytest.approx(20 * 200**0.5 / (4 + 200**0.5), rel=1e-5)
+    below = stats.norm.cdf(np.log(rate * (4 + np.array([10, 20])) / [10, 20] / 20) / 0.25)
+    assert dose.probability == pytest.approx(below[0] - below[1], abs=0.025)
+    assert dose.exposure.upper["trough"] == np.inf
+
+
+@pytest.mark.parametrize("count", [None, 3])
+@pytest.mark.parametrize("measure", ["trough", "peak", "auc"])
+@pytest.mark.parametrize("route", ["lag", "saturable", "zero order"])
+def test_the_dose_simulated_reaches_its_target(route, measure, count):
+    records = RECORDS.assign(RATE=-2 * (RECORDS.AMT > 0)) if route == "zero order" else RECORDS
+    model = {
+        "lag": PUBLISHED.update(equations=ORAL + "\nalag(depot) = 0.7\nf(depot) = 0.8"),
+        "saturable": SATURABLE.update(start={"Vmax": 120}),
+        "zero order": PUBLISHED.update(equations=BOLUS + "\ndur(central) = 2.3"),
+    }[route]
+    patient = model.individualize(records)
+    target = {"trough": 12, "peak": 35, "auc": 300}[measure]
+    dose = patient.dose_for(**{measure: target}, every=12, count=count)
+
+    alone = model.update(random=None, start=patient.parameters.to_dict())
+    times = dose.end - np.linspace(12, 1e-7, 4001)
+    future = pd.concat([records, dose.doses, pd.DataFrame({"TIME": times, "AMT": 0})]).assign(DV=np.nan)
+    future = future.sort_values("TIME", kind="stable").fillna(dict.fromkeys(future.columns.difference(["DV"]), 0))
+    simulated = pn.simulate(alone, future.reset_index(drop=True), error=False)
+    exposure = pn.exposure(simulated[dose.start <= simulated.TIME]).rename(columns={"cmax": "peak"})
+    assert exposure[measure].item() == pytest.approx(target, rel=5e-4)
+
+
+def test_a_new_occasion_has_new_effects():
+    model = PUBLISHED.update(random={"ID": "CL ~ 1", "OCC": "CL ~ 1"}, start={"sd(CL | OCC)": 0.2})
+    patient = model.individualize(RECORDS.assign(OCC=1))
+    dose = patient.dose_for(auc=400, every=12)
+    assert dose.amount == pytest.approx(400 * CL * np.exp(patient.random_effects["ID"].CL.item()), rel=1e-6)
+    assert np.log(dose.exposure.upper["auc"] / dose.exposure.lower["auc"]) > 2 * 1.645 * 0.2
+    trough = patient.predict([dose.end], output="cp", doses=dose.doses).cp.item()
+    assert trough == pytest.approx(dose.exposure.predicted["trough"], rel=1e-6)
+
+
+def test_covariates_are_the_last_ones_unless_changed():
+    model = PUBLISHED.update(fixed="CL ~ log(CRCL / 100)", start={"CL.log(CRCL / 100)": 1})
+    patient = model.individualize(pd.DataFrame({"TIME": [0, 24], "AMT": 1000, "DV": np.nan, "CRCL": [100, 50]}))
+    assert patient.dose_for(auc=400, every=12).amount == pytest.approx(400 * CL / 2, rel=1e-6)
+    assert patient.dose_for(auc=400, every=12, covariates={"CRCL": 25}).amount == pytest.approx(100 * CL, rel=1e-6)
+
+
+def test_the_probability_spans_a_mixtures_classes():
+    model = PUBLISHED.update(mixture={"fast": 0.7, "slow": 0.3}, fixed="CL ~ MIX", start={"CL.MIX[T.slow]": -1})
+    dose = model.individualize(UNMEASURED).dose_for(auc=400, every=12)
+    assert dose.amount == pytest.approx(400 * CL, rel=1e-6)
+    assert dose.probability == pytest.approx(0.7 * 0.5 + 0.3 * stats.norm.cdf(1 / OMEGA), abs=0.025)
+    assert model.individualize(RECORDS).classes["fast"] > 0.99
+
+
+def test_an_effect_that_a_dose_lowers_has_a_floor():
+    formulas = {1: "DV ~ cp", 2: "DV ~ 100 - 40 * cp / (5 + cp)"}
+    patient = PUBLISHED.update(formula=formulas, endpoint="DVID").individualize(UNMEASURED.assign(DVID=1))
+    dose = patient.dose_for(trough=70, every=12, endpoint=2, probability=0.8)
+    assert dose.amount == pytest.approx(15 / unit_trough(OMEGA * stats.norm.ppf(0.8)), rel=0.04)
+    with pytest.raises(pn.ModelError, match=r"No dose gives this patient a trough of 50: a dose of .* gives 60"):
+        patient.dose_for(trough=50, every=12, endpoint=2)
+    with pytest.raises(pn.ModelError, match="Say what the target is for"):
+        patient.dose_for(trough=70, every=12)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"trough": 0.5, "count": 1}, "with no further dose"),
+        ({"trough": -1}, "No dose gives"),
+        ({}, "Give one target"),
+        ({"trough": 10, "peak": 30}, "Give one target"),
+        ({"trough": (20, 10)}, "a range such as"),
+        ({"trough": (10, 20), "probability": 0.9}, "a target of one number"),
+        ({"trough": 10, "probability": 90}, "between 0 and 1"),
+        ({"trough": 10, "duration": 13}, "run into the next"),
+        ({"trough": 10, "into": "gut"}, "name or number of a state"),
+        ({"trough": 10, "step": 1e5}, "smaller step"),
+        ({"trough": 10, "count": 0}, "whole number of doses"),
+    ],
+)
+def test_refusals(patient, arguments, message):
+    with pytest.raises(pn.ModelError, match=message):
+        patient.dose_for(every=12, **arguments)
