@@ -56,6 +56,7 @@ from pynlmeode.studies.resampling.ratio_test import bootstrap_test
 from pynlmeode.version import __version__
 
 if TYPE_CHECKING:
+    from pynlmeode.interface import nonmem
     from pynlmeode.report.parameters import parameter_table
     from pynlmeode.studies import search
     from pynlmeode.studies.case_deletion import influence
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
 _ON_FIRST_USE = {
     "ImportanceResampling": "pynlmeode.studies.importance_resampling",
     "influence": "pynlmeode.studies.case_deletion",
+    "nonmem": "pynlmeode.interface.nonmem",
     "parameter_table": "pynlmeode.report.parameters",
     "search": "pynlmeode.studies.search",
     "sir": "pynlmeode.studies.importance_resampling",
@@ -130,6 +132,7 @@ __all__ = [
     "nlme",
     "nlme_ode",
     "nls_list",
+    "nonmem",
     "npde",
     "npde_test",
     "parameter_table",

@@ -94,7 +94,7 @@ def flattened(values: Values) -> NDArray:
     return np.concatenate([values.theta, *triangles])
 
 
-def _symmetric(triangle: Iterable[float]) -> NDArray:
+def symmetric(triangle: Iterable[float]) -> NDArray:
     """A matrix from the rows of its lower triangle."""
     entries = list(triangle)
     size = (math.isqrt(8 * len(entries) + 1) - 1) // 2
@@ -111,7 +111,7 @@ def values_of(row: pd.Series) -> Values:
         if found := _ELEMENT.fullmatch(str(name)):
             i, j = sorted(map(int, found.groups()[1:]), reverse=True)
             elements[found[1]][i, j] = value
-    omega, sigma = (_symmetric(value for _, value in sorted(of_one.items())) for of_one in elements.values())
+    omega, sigma = (symmetric(value for _, value in sorted(of_one.items())) for of_one in elements.values())
     return Values(np.array(theta, float), omega, sigma)
 
 
@@ -164,5 +164,5 @@ def _listed(text: str) -> Values:
         name: [math.nan if cell.startswith("..") else float(cell) for cell in _LISTED_NUMBER.findall(body)]
         for name, body in zip(sections[1::2], sections[2::2], strict=True)
     }
-    omega, sigma = (_symmetric(numbers.get(f"{name} - COV MATRIX", [])) for name in ("OMEGA", "SIGMA"))
+    omega, sigma = (symmetric(numbers.get(f"{name} - COV MATRIX", [])) for name in ("OMEGA", "SIGMA"))
     return Values(np.array(numbers.get("THETA - VECTOR", [])), omega, sigma)

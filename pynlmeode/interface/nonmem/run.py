@@ -1,0 +1,376 @@
+"""``read`` and ``Run``: one problem of a control stream, as a model, its data and the steps to take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pynlmeode.errors import DataWarning, ModelError, warn
+from pynlmeode.estimators.fitting import fit as fit_model
+from pynlmeode.interface.nonmem import records
+from pynlmeode.interface.nonmem.code.translation import Translation, translate
+from pynlmeode.interface.nonmem.data import DataSet, read_data
+from pynlmeode.interface.nonmem.declarations import Declarations, Values
+from pynlmeode.interface.nonmem.estimation import Estimation, conditional_method, estimate, method_of, with_search_of
+from pynlmeode.interface.nonmem.items import Draws, TableItems, item_named, simulate
+from pynlmeode.interface.nonmem.options import known_options, unquoted, written_options
+from pynlmeode.interface.nonmem.outputs import read_results
+from pynlmeode.interface.nonmem.parameter_table import parameter_table
+from pynlmeode.interface.nonmem.priors import Prior, read_parameters
+from pynlmeode.interface.nonmem.records import PARAMETERS, PRIORS, Stream, StreamError
+from pynlmeode.interface.nonmem.steps import Simulation, Step, read_simulation, read_steps
+from pynlmeode.interface.nonmem.table_records import TableRequest, read_tables
+from pynlmeode.model.model import Model
+from pynlmeode.problem.problem import Problem
+from pynlmeode.results.fit import Fit
+from pynlmeode.results.posterior import Posterior
+
+_MSFI_SWITCHES = ("RESCALE", "NORESCALE", "ONLYREAD", "MSFTEST", "NOMSFTEST", "NEW")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """One problem of a control stream, as ``pn.nonmem.read`` gives it.
+
+    Attributes
+    ----------
+    model : Model
+        The translation, at the initial values. It is an ordinary model.
+    data : DataFrame
+        The records that ``$DATA`` keeps, ready for the model.
+    notes : list of str
+        Where the results knowingly differ from NONMEM's, and any output that is asked for and not made.
+    """
+
+    path: Path
+    stream: Stream
+    declarations: Declarations
+    prior: Prior | None
+    dataset: DataSet
+    steps: list[Step]
+    simulation: Simulation | None
+    true_values: Values  # to simulate from
+    remarks: list[str] = field(default_factory=list)
+
+    def translated(self, declarations: Declarations, step: Step | None = None) -> Translation:
+        """The model at these initial values, for a step or else the last; for the package's own use."""
+        likelihood = (step or self.last_step).likelihood
+        if declarations is self.declarations and likelihood == self.last_step.likelihood:
+            return self.translation
+        return translate(self.stream, declarations, self.dataset, likelihood)
+
+    @cached_property
+    def translation(self) -> Translation:
+        return translate(self.stream, self.declarations, self.dataset, self.last_step.likelihood)
+
+    @property
+    def last_step(self) -> Step:
+        """Without ``$ESTIMATION``, NONMEM evaluates the first-order objective."""
+        return self.steps[-1] if self.steps else Step(self.stream.line)
+
+    @cached_property
+    def table_requests(self) -> list[TableRequest]:
+        values = self.declarations.values
+
+        def item_of(label: str) -> str | None:
+            return item_named(label, self.dataset, self.translation, values)
+
+        return read_tables(self.stream, item_of, len(values.omega), self.remarks)
+
+    @property
+    def model(self) -> Model:
+        return self.translation.model
+
+    @property
+    def data(self) -> pd.DataFrame:
+        return self.translation.data
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys([*self.translation.notes, *self.remarks]))
+
+    def __repr__(self) -> str:
+        steps = ", then ".join(step.title for step in self.steps) or "no estimation"
+        individuals = self.dataset.individuals[-1] + 1
+        return f"<Run {self.path.name}: {len(self.data)} records of {individuals} individuals; {steps}>"
+
+    def fit(self, method: str | None = None, **options: Any) -> Fit | Posterior:
+        """Carry out the ``$ESTIMATION`` steps in turn, and ``$COVARIANCE``.
+
+        Parameters
+        ----------
+        method : str, optional
+            One of ``pn.fit``'s methods, to use in place of all the steps.
+        **options
+            Keywords of ``pn.fit``, which overrule the control stream's. ``max_iter=0`` evaluates the objective at the
+            initial values, by the last step's method. A BAYES step takes those of ``pn.sample``.
+
+        Returns
+        -------
+        Fit or Posterior
+            The last step's result: a ``Posterior`` if it is BAYES, and otherwise an ordinary ``Fit``.
+
+        Examples
+        --------
+        >>> run = pn.nonmem.read(pn.nonmem.example())
+        >>> round(run.fit().ofv, 1)
+        115.3
+        """
+        run = self
+        if self.simulation is not None and self.steps and not self.simulation.only:
+            warn(f"The fit is to data that $SIMULATION (line {self.simulation.line}) draws first.", DataWarning)
+            run, _ = next(self.subproblems())
+        elif not self.steps and method is None and options.get("max_iter") != 0:
+            raise ModelError(f'{self.path.name} has no $ESTIMATION. Name a method, as in run.fit("focei").')
+        *_, last = run.estimations(options if method is None else options | {"method": method})
+        return last.posterior or last.fit
+
+    def estimations(self, options: dict[str, Any]) -> Iterator[Estimation]:
+        """Each step's results, as it ends; for the package's own use."""
+        steps = self.steps or [self.last_step]
+        if "method" in options or options.get("max_iter") == 0:
+            steps = [replace(self.last_step, searches=options.get("max_iter") != 0)]
+        declarations = self.declarations
+        earlier = None
+        for k, step in enumerate(steps):
+            is_followed = any(later.searches for later in steps[k + 1 :])
+            if not step.searches or not is_followed:
+                step = replace(step, covariance=step.covariance or steps[-1].covariance)
+            found = estimate(
+                step,
+                self.dataset,
+                declarations,
+                lambda start, step=step: self.translated(start, step),
+                self.prior,
+                options,
+            )
+            earlier = with_search_of(earlier, found) if earlier else found
+            yield earlier
+            declarations = declarations.at(earlier.values)
+
+    def subproblems(self) -> Iterator[tuple[Run, Draws]]:
+        """This run on each simulated data set in turn, with what was drawn; for the package's own use."""
+        if self.simulation is None:
+            raise ModelError(f"{self.path.name} has no $SIMULATION. Use pn.simulate with run.model and run.data.")
+        rng = np.random.default_rng(self.simulation.seed)
+        for replicate in range(1, self.simulation.subproblems + 1):
+            dv, draws = simulate(self.dataset, self.translation, self.true_values, rng, replicate)
+            yield replace(self, dataset=replace(self.dataset, frame=self.dataset.frame.assign(DV=dv))), draws
+
+    def items(self, estimation: Estimation) -> TableItems:
+        """What tables can show after this step; for the package's own use."""
+        step = estimation.step
+        translation = estimation.translation
+        with_modes = estimation.fit
+        if not with_modes.settings.estimator.uses_modes:
+            translation = self.translated(self.declarations.at(estimation.values), step)
+            method = conditional_method(step, translation)
+            with_modes = fit_model(translation.model, translation.data, method, max_iter=0, progress=False)
+        return TableItems(
+            self.dataset,
+            translation,
+            estimation.values,
+            fit=with_modes,
+            interaction=step.interaction,
+            posthoc=step.posthoc,
+            objectives=estimation.objectives,
+            classes=estimation.classes,
+        )
+
+    def _estimation_of(self, fit: Fit) -> Estimation:
+        if not isinstance(fit, Fit) or fit.estimates.index.tolist() != self._parameter_names:
+            raise ModelError("This takes a Fit of the run's own model, such as run.fit() gives.")
+        step = self.last_step
+        if fit.settings.estimator.uses_modes:
+            step = replace(step, posthoc=True, interaction=fit.settings.estimator.interaction)
+        return Estimation(step, self.dataset, self.translation, self.declarations, fit)
+
+    @cached_property
+    def _parameter_names(self) -> list[str]:
+        return Problem(self.model, self.data).parameters.names
+
+    def parameters(self, fit: Fit | None = None) -> pd.DataFrame:
+        """The parameters under NONMEM's names, with variances and covariances as it reports them.
+
+        Parameters
+        ----------
+        fit : Fit, optional
+            A fit of this run's model, whose estimates and standard errors to add.
+
+        Returns
+        -------
+        DataFrame
+            A row for each THETA, and for each element of OMEGA and SIGMA that is not a structural zero. ``label`` is
+            from the comment, ``name`` is the model's name for the THETA, SD or correlation, and ``initial`` and
+            ``fixed`` are as declared. With a fit, there are ``estimate`` and ``se``.
+
+        Examples
+        --------
+        >>> run = pn.nonmem.read(pn.nonmem.example())
+        >>> run.parameters().loc["THETA2", ["label", "initial"]].tolist()
+        ['POP_CL', 2.7]
+        """
+        return parameter_table(self.declarations, self.translation, None if fit is None else self._estimation_of(fit))
+
+    def tables(self, fit: Fit | None = None) -> dict[str, pd.DataFrame]:
+        """The tables that ``$TABLE`` asks for.
+
+        Parameters
+        ----------
+        fit : Fit, optional
+            A fit of this run's model. Without one, the tables are at the initial values; or, with ``$SIMULATION``,
+            they hold the simulated data sets one after another.
+
+        Returns
+        -------
+        dict of DataFrame
+            By the name of each table's file, or else by the line of its record, as ``"line 31"``.
+
+        Examples
+        --------
+        >>> run = pn.nonmem.read(pn.nonmem.example())
+        >>> run.tables(run.fit())["sdtab1"].shape
+        (144, 9)
+        """
+        if fit is not None:
+            sources: Any = [self.items(self._estimation_of(fit))]
+        elif self.simulation is not None:
+            sources = (self.simulated_items(run, draws) for run, draws in self.subproblems())
+        else:
+            sources = [self.items(next(self.estimations({"max_iter": 0})))]
+        found: dict[str, list[pd.DataFrame]] = {}
+        for items in sources:
+            for request in self.table_requests:
+                found.setdefault(request.file or f"line {request.line}", []).append(items.table(request))
+        return {name: pd.concat(parts, ignore_index=True) for name, parts in found.items()}
+
+    def simulated_items(self, subproblem: Run, draws: Draws) -> TableItems:
+        """What tables can show after a simulation alone; for the package's own use."""
+        return TableItems(subproblem.dataset, self.translation, self.true_values, draws=draws)
+
+
+def read_problem(path: Path, problems: list[Stream], number: int, estimates: Values | None) -> Run:
+    """The problem with this number, from 1. ``estimates`` take the place of its initial values."""
+    stream = problems[number - 1]
+    declaring = problems[source_of_estimates(problems, number) - 1]
+    declarations, prior = read_parameters(declaring)
+    notes: list[str] = []
+    steps = read_steps(stream, notes)
+    simulation = read_simulation(stream)
+    if simulation and simulation.only and steps:
+        raise StreamError("$ESTIMATION cannot be used with ONLYSIMULATION.", steps[0].line)
+    if simulation and stream.all("LEVEL"):
+        raise StreamError("$SIMULATION with $LEVEL is not supported. Use pn.simulate.", simulation.line)
+    if declaring is not stream and estimates is None:
+        raise StreamError(
+            "$MSFI takes an earlier problem's estimates. Give them as estimates=.", stream.all("MSFI")[0].line
+        )
+    initial = declarations.values
+    if estimates is not None:
+        declarations = declarations.at(estimates)
+    from_initial = declaring is not stream and simulation is not None and not simulation.from_final
+    true_values = initial if from_initial else declarations.values
+
+    with_data = next((problem for problem in reversed(problems[:number]) if names_a_file(problem)), stream)
+    dataset = read_data(Stream((*with_data.all("DATA"), *_all_but_data(stream, problems[:number]))), path.parent)
+    run = Run(
+        path,
+        stream,
+        declarations,
+        prior if stream is declaring else None,
+        dataset,
+        steps,
+        simulation,
+        true_values,
+        notes,
+    )
+
+    # Whatever cannot be done is refused now, before any work.
+    for step in steps:
+        method_of(step, run.translated(declarations, step))
+    if simulation and "DV" not in run.translation.variables and not all(e.is_normal for e in run.model.endpoints):
+        raise StreamError("To simulate from a likelihood, the code must set DV where ICALL is 4.", simulation.line)
+    if run.last_step.covariance and not any(step.searches for step in steps):
+        notes.append("Nothing is estimated, so $COVARIANCE gives no standard errors.")
+    run.table_requests  # noqa: B018
+    return run
+
+
+def names_a_file(problem: Stream) -> bool:
+    """A later problem without ``$DATA``, or with ``$DATA *``, has the data of the one before."""
+    return any(option.name != "*" for option in written_options(*problem.all("DATA"))[:1])
+
+
+def _all_but_data(stream: Stream, so_far: list[Stream]) -> list[records.Record]:
+    inputs = next((problem.all("INPUT") for problem in reversed(so_far) if problem.all("INPUT")), [])
+    return [*inputs, *(record for record in stream.records if record.name not in ("DATA", "INPUT"))]
+
+
+def source_of_estimates(problems: list[Stream], number: int) -> int:
+    """The number of the problem that declares this one's parameters: itself, unless it has ``$MSFI``."""
+    stream = problems[number - 1]
+    record = stream.one("MSFI")
+    if record is None:
+        return number
+    file, *options = written_options(record) or [None]
+    list(known_options(options, _MSFI_SWITCHES, ["NPOPETAS", "VERSION"], "$MSFI"))
+    for other in stream.all(*PARAMETERS, *PRIORS):
+        raise StreamError(f"${other.name} with $MSFI is not supported.", other.line)
+    for earlier in range(number - 1, 0, -1):
+        steps = read_steps(problems[earlier - 1], [])
+        if file and steps and steps[-1].specification_file == unquoted(file.name):
+            return earlier if not problems[earlier - 1].all("MSFI") else source_of_estimates(problems, earlier)
+    raise StreamError(
+        "$MSFI is supported only for the MSFO of an earlier problem, as NONMEM's own file cannot be read. Write "
+        "$THETA, $OMEGA and $SIGMA in its place; pn.nonmem.read takes their values from estimates='run.ext'.",
+        record.line,
+    )
+
+
+def read(path: str | PathLike[str], estimates: str | PathLike[str] | None = None, *, problem: int | None = None) -> Run:
+    """Read a NONMEM control stream and its data. Nothing in it is executed.
+
+    Anything that would change the model and cannot be done raises a ``ModelError`` with its line number.
+
+    Parameters
+    ----------
+    path : str or path
+        The control stream. The file that ``$DATA`` names is looked for from its folder.
+    estimates : str or path, optional
+        NONMEM's .ext file or listing, whose final estimates then take the place of the initial values.
+    problem : int, optional
+        Which ``$PROBLEM``, counted from 1. The default is the first, with a warning if there are more.
+
+    Returns
+    -------
+    Run
+        With ``model``, ``data``, ``fit()``, ``parameters()`` and ``tables()``.
+
+    Examples
+    --------
+    >>> run = pn.nonmem.read(pn.nonmem.example())
+    >>> len(run.data)
+    144
+    """
+    path = Path(path)
+    problems = records.split(records.read_text(path))
+    if problem is None and len(problems) > 1:
+        message = (
+            f"{path.name} has another problem on line {problems[1].line}. This is the first: choose with problem=."
+        )
+        warn(message, DataWarning)
+    number = 1 if problem is None else problem
+    if not (isinstance(number, int) and 1 <= number <= len(problems)):
+        raise ModelError(f"problem must be from 1 to {len(problems)}, not {problem!r}.")
+    values = None if estimates is None else read_results(estimates, source_of_estimates(problems, number)).values
+    run = read_problem(path, problems, number, values)
+    for note in run.translation.notes:
+        warn(note, DataWarning)
+    return run

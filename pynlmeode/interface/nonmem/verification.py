@@ -1,0 +1,273 @@
+"""Our results for a control stream, beside those that NONMEM left in its folder."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pynlmeode.errors import DataError
+from pynlmeode.interface.nonmem import records
+from pynlmeode.interface.nonmem.estimation import Estimation
+from pynlmeode.interface.nonmem.execution import collected_warnings
+from pynlmeode.interface.nonmem.folder import file_name
+from pynlmeode.interface.nonmem.items import BY_SIMULATION, TableItems
+from pynlmeode.interface.nonmem.listing import MADE_BY
+from pynlmeode.interface.nonmem.outputs import Reported, element_names, flattened, read_results, read_tables, symmetric
+from pynlmeode.interface.nonmem.parameter_table import estimated, standard_errors
+from pynlmeode.interface.nonmem.run import Run, read_problem
+from pynlmeode.interface.nonmem.steps import Kind
+from pynlmeode.interface.nonmem.table_records import Column
+
+SAME_OBJECTIVE = 0.01  # at the same estimates
+SAME_OPTIMUM = 0.1  # in the objective, after a search
+MONTE_CARLO_NOISE = 0.3  # of a sampled objective, for each square root of the number of individuals
+# Of a value's size plus its column's median size. Tables have five digits, from estimates that are read with six.
+SAME_VALUE = 5e-4
+SAME_ESTIMATE = 0.25  # standard errors
+SAME_ESTIMATE_WITHOUT_ERROR = 0.05  # of its size
+_LISTINGS = (".lst", ".res", ".out")
+_SAMPLED = (Kind.IMPORTANCE, Kind.SAEM, Kind.BAYES)
+
+
+class Check(NamedTuple):
+    """One comparison. ``agrees`` is None if it cannot be judged. ``difference`` is ours less NONMEM's, or the worst."""
+
+    subject: str
+    agrees: bool | None
+    finding: str
+    difference: float = math.nan
+
+    def __str__(self) -> str:
+        verdict = {True: "agrees", False: "DIFFERS", None: "not judged"}[self.agrees]
+        return f"{verdict:<11}{self.subject}: {self.finding}"
+
+
+@dataclass
+class Verification:
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = math.nan  # of CPU, for the steps from the initial values
+
+    @property
+    def agrees(self) -> bool:
+        """Whether something could be judged, and all of that agrees."""
+        verdicts = {check.agrees for check in self.checks}
+        return True in verdicts and False not in verdicts
+
+
+def verify(path: Path, evaluate: bool = True, search: bool = True, **options: Any) -> Verification:
+    """Compare the first problem's results with NONMEM's. Nothing is written.
+
+    evaluate: compare the objective and the tables at NONMEM's estimates.
+    search: carry out the steps from the initial values, and compare where they end.
+    options: keywords of ``fit`` and ``sample``.
+    """
+    found = Verification()
+    with collected_warnings(found.warnings):
+        problems = records.split(records.read_text(path))
+        run = read_problem(path, problems, 1, None)
+        found.warnings += run.notes
+        if len(problems) > 1:
+            found.checks.append(Check("later problems", None, "only the first problem is compared"))
+        if run.simulation is not None:
+            found.checks += _of_simulation(run)
+            return found
+        reported = _reported(run)
+        searches = any(step.searches for step in run.steps)
+        if evaluate or not searches:
+            at_estimates = read_problem(path, problems, 1, reported.values) if reported and searches else run
+            found.checks += _at_estimates(at_estimates, reported, not searches, options)
+        if search and searches and reported:
+            began = time.process_time()
+            *_, estimation = run.estimations(options)
+            found.seconds = time.process_time() - began
+            found.checks += _after_search(run, estimation, reported)
+    return found
+
+
+def _of_simulation(run: Run) -> list[Check]:
+    assert run.simulation is not None
+    checks = [Check("simulated values", None, "our random numbers are not NONMEM's")]
+    if run.steps:
+        return checks
+    twice = replace(run, simulation=replace(run.simulation, subproblems=2))
+    first, second = (run.simulated_items(*subproblem) for subproblem in twice.subproblems())
+    return checks + _table_checks(run, first, np.ones(len(run.dataset.ids), bool), second)
+
+
+def _reported(run: Run) -> Reported | None:
+    """NONMEM's estimates, from the .ext file or else the listing. A run that estimates nothing needs neither."""
+    path = run.path
+    listings = [path.with_suffix(suffix) for suffix in _LISTINGS if path.with_suffix(suffix).is_file()]
+    if listings and MADE_BY in listings[0].read_text(encoding="utf-8", errors="replace"):
+        raise DataError(f"The results beside {path.name} were written by pynlmeode, so there is nothing to compare.")
+    named = [path.with_name(file_name(step.ext_file)) for step in run.steps[-1:] if step.ext_file]
+    files = [file for file in (*named, path.with_suffix(".ext"), *listings) if file.is_file()]
+    try:
+        if not files:
+            raise DataError(f"NONMEM's {path.stem}.ext or {path.stem}.lst must be beside {path.name}.")
+        return read_results(files[0])
+    except DataError:
+        if any(step.searches for step in run.steps):
+            raise
+        return None
+
+
+def _objective_tolerance(run: Run, deterministic: float) -> float | None:
+    """None if NONMEM's objective is no likelihood, as that of SAEM or BAYES is not."""
+    if run.last_step.kind is Kind.IMPORTANCE:
+        return MONTE_CARLO_NOISE * math.sqrt(len(run.dataset.ids))
+    return None if run.last_step.kind in _SAMPLED else deterministic
+
+
+def _beside(ours: float, theirs: float) -> str:
+    return f"{ours:.3f} against NONMEM's {theirs:.3f} ({ours - theirs:+.3f})"
+
+
+def _at_estimates(run: Run, reported: Reported | None, is_exact: bool, options: dict[str, Any]) -> list[Check]:
+    """``is_exact`` says that the run's values are NONMEM's own, and not read from its rounded output."""
+    subject = "objective at NONMEM's estimates"
+    (estimation,) = run.estimations(options | {"max_iter": 0})
+    items = run.items(estimation)
+    is_precise = is_exact or reported is None or reported.digits > 3
+    checks = []
+    better = np.zeros(len(run.dataset.ids), bool)
+    if reported is not None and run.steps:
+        finding = _beside(estimation.objective, reported.ofv)
+        difference = estimation.objective - reported.ofv
+        tolerance = _objective_tolerance(run, SAME_OBJECTIVE)
+        if tolerance is None:
+            checks.append(Check(subject, None, "NONMEM's objective for this method is no likelihood"))
+        elif not is_precise:
+            checks.append(Check(subject, None, f"{finding}; without an .ext file they have three digits", difference))
+        else:
+            better, gain = _better_modes(run, estimation, items)
+            if better.any():
+                ids = ", ".join(f"{label:g}" for label in run.dataset.ids[better][:10])
+                finding += f"; {gain:+.3f} is from better modes of {better.sum()} individuals (ID {ids})"
+            checks.append(Check(subject, abs(difference - gain) <= tolerance, finding, difference))
+    if is_precise:
+        checks += _table_checks(run, items, ~better)
+    return checks
+
+
+def _better_modes(run: Run, estimation: Estimation, items: TableItems) -> tuple[NDArray, float]:
+    """The individuals whose ETAs here have a higher joint density than those in NONMEM's .phi file.
+
+    One counts only if our model gives NONMEM's objective for it at NONMEM's ETAs, so that a wrong model cannot pass for
+    a better search. That objective is -2 log p(data, eta) + log det(OMEGA) - log det(ETC).
+
+    The number is the sum of their objectives, less NONMEM's.
+    """
+    none = np.zeros(len(run.dataset.ids), bool), 0.0
+    file = run.path.with_suffix(".phi")
+    step = run.last_step
+    if not file.is_file() or step.kind not in (Kind.CONDITIONAL, Kind.LAPLACIAN) or run.model.mixture:
+        return none
+    if run.stream.all("LEVEL"):  # its individuals' densities are not apart
+        return none
+    phi = [table.frame for table in read_tables(file) if table.problem == 1][-1]
+    their_modes = phi.filter(regex=r"^ETA\(").to_numpy(float)
+    if their_modes.shape != items.modes.shape:
+        return none
+    their_objectives = phi.iloc[:, -1].to_numpy(float)
+    at_their_modes = items.individual_objective(their_modes)
+    omega = estimation.values.omega
+    varying = np.ix_(*[np.diag(omega) > 0] * 2)
+    spreads = [np.linalg.slogdet(symmetric(row)[varying])[1] for row in phi.filter(regex=r"^ETC\(").to_numpy(float)]
+    reproduced = at_their_modes + np.linalg.slogdet(omega[varying])[1] - spreads
+    better = at_their_modes - items.individual_objective(items.modes) > SAME_OBJECTIVE / 10
+    better &= np.abs(reproduced - their_objectives) < SAME_OBJECTIVE
+    differences = estimation.objectives - their_objectives
+    return better, float(differences[better].sum())
+
+
+def _table_checks(run: Run, items: TableItems, kept: NDArray, other_items: TableItems | None = None) -> list[Check]:
+    """Compare each table that NONMEM left, as far as it goes, on the individuals that are ``kept``.
+
+    After a simulation, ``other_items`` are from other random numbers, and only the columns that are the same count.
+    """
+    checks = []
+    for request in run.table_requests:
+        if request.file is None or not run.path.with_name(request.file).is_file():
+            continue
+        subject = f"table {request.file}"
+        theirs = read_tables(run.path.with_name(request.file))[0].frame
+        places = [k for k, column in enumerate(request.columns) if column.item not in BY_SIMULATION]
+        compared = request.with_columns(places)
+        ours = items.table(compared)
+        if theirs.shape[1] != len(request.columns) or len(theirs) > len(ours):
+            shapes = f"it is {len(theirs)} by {theirs.shape[1]}, and ours is {len(ours)} by {len(request.columns)}"
+            checks.append(Check(subject, False, shapes))
+            continue
+        is_random = np.zeros(len(places), bool)
+        if other_items is not None:
+            is_random = ~np.isclose(ours, other_items.table(compared), equal_nan=True).all(axis=0)
+        rows = np.flatnonzero(kept[run.dataset.individuals[ours.index[: len(theirs)]]])
+        worst = {}
+        for k in np.flatnonzero(~is_random):
+            printed = pd.to_numeric(theirs.iloc[rows, places[k]], errors="coerce").to_numpy(float)
+            column = compared.columns[k]
+            own = ours.iloc[rows, k].to_numpy(float)
+            worst[column] = _largest_difference(own, printed, request.format.last_place, items.spread(column.item))
+        checks.append(_table_check(subject, worst, len(rows), run, items))
+    return checks
+
+
+def _table_check(subject: str, worst: dict[Column, float], rows: int, run: Run, items: TableItems) -> Check:
+    largest = max(worst.values(), default=0.0)
+    differing = [column for column, size in worst.items() if size > SAME_VALUE]
+    if not differing:
+        return Check(subject, True, f"{len(worst)} columns on {rows} rows, within {largest:.1e}", largest)
+    finding = ", ".join(f"{column.label} by {worst[column]:.1e}" for column in differing)
+    if run.last_step.kind in _SAMPLED and all(items.follows_eta(column.item) for column in differing):
+        remark = "after this method NONMEM may take these at sampled ETAs, and ours are at the modes; the rest agree"
+        return Check(subject, None, f"{finding}: {remark}", largest)
+    return Check(subject, False, finding, largest)
+
+
+def _largest_difference(ours: NDArray, theirs: NDArray, last_place: float, spread: float | None) -> float:
+    """Relative to each of their values plus the ``spread`` or else the median, beyond what a format rounds away."""
+    is_number = np.isfinite(theirs)
+    sizes = np.abs(theirs[is_number])
+    typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
+    typical = spread or typical
+    differences = (np.abs(ours - theirs)[is_number] - last_place) / (sizes + typical)
+    return float(np.nan_to_num(differences, nan=np.inf, posinf=np.inf).max(initial=0.0))
+
+
+def _after_search(run: Run, estimation: Estimation, reported: Reported) -> list[Check]:
+    subject = "objective from the initial values"
+    tolerance = _objective_tolerance(run, SAME_OPTIMUM)
+    difference = estimation.objective - reported.ofv
+    if tolerance is None:
+        checks = [Check(subject, None, "NONMEM's objective for this method is no likelihood")]
+    else:
+        finding = _beside(estimation.objective, reported.ofv) + "; not converged" * (not estimation.converged)
+        checks = [Check(subject, difference <= tolerance, finding, difference)]
+
+    declared = run.declarations.at(reported.values)
+    theirs = flattened(declared.values)
+    errors = standard_errors(estimation.covariance(flattened), declared)
+    if reported.errors is not None and len(flattened(reported.errors)) == len(theirs):
+        errors = np.where(flattened(reported.errors) > 0, flattened(reported.errors), errors)
+    allowed = np.fmax(SAME_ESTIMATE * errors, SAME_ESTIMATE_WITHOUT_ERROR * np.abs(theirs))
+    ours = flattened(estimation.values)
+    apart = np.flatnonzero(estimated(declared) & (np.abs(ours - theirs) > allowed))
+    if not len(apart):
+        return [*checks, Check("estimates", True, "each is within a quarter of a standard error, or 5%")]
+    names = element_names(declared.values)
+    finding = ", ".join(f"{names[k]} {ours[k]:.4g} against {theirs[k]:.4g}" for k in apart[:5])
+    finding += f", and {len(apart) - 5} more" * (len(apart) > 5)
+    if tolerance is None:
+        return [*checks, Check("estimates", None, f"{finding}; both are subject to Monte Carlo error")]
+    if difference <= tolerance:
+        return [*checks, Check("estimates", None, f"{finding}; ours fit the data at least as well")]
+    return [*checks, Check("estimates", False, finding)]

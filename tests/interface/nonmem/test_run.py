@@ -1,0 +1,152 @@
+"""A Run's fit, priors, simulation and tables, against closed forms."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import multivariate_normal
+
+import pynlmeode as pn
+
+LINEAR = """$PROB a line for each individual
+$INPUT ID X DV
+$DATA line.csv IGNORE=@
+$PRED
+A = THETA(1) + ETA(1)
+B = THETA(2) + ETA(2)
+Y = A + B*X + EPS(1)
+$THETA 10 ; BASE
+  2 ; SLOPE
+$OMEGA BLOCK(2) 1 0.1 0.25
+$SIGMA 0.5
+"""
+X = np.arange(4.0)
+DESIGN = np.c_[np.ones(4), X]
+OMEGA = np.array([[1, 0.1], [0.1, 0.25]])
+COVARIANCE = DESIGN @ OMEGA @ DESIGN.T + 0.5 * np.eye(4)
+Y = np.random.default_rng(1).multivariate_normal(10 + 2 * X, COVARIANCE, 30).round(4)
+OBJECTIVE = -2 * multivariate_normal(10 + 2 * X, COVARIANCE).logpdf(Y).sum() - Y.size * np.log(2 * np.pi)
+
+
+@pytest.fixture
+def read(tmp_path):
+    data = pd.DataFrame({"ID": np.repeat(np.arange(30) + 1, 4), "X": np.tile(X, 30), "DV": Y.ravel()})
+    data.to_csv(tmp_path / "line.csv", index=False)
+
+    def run(text, **options):
+        (tmp_path / "line.mod").write_text(LINEAR + text)
+        return pn.nonmem.read(tmp_path / "line.mod", **options)
+
+    return run
+
+
+@pytest.mark.parametrize("method", ["", "METHOD=1", "METHOD=1 LAPLACE", "METHOD=ITS", "METHOD=IMP"])
+def test_every_method_is_exact_for_a_linear_model(read, method):
+    assert read(f"$EST {method}").fit(max_iter=0).ofv == pytest.approx(OBJECTIVE, abs=0.05 if "IMP" in method else 1e-6)
+
+
+def test_standard_errors_are_of_variances(read):
+    run = read("$EST METHOD=1\n$COV MATRIX=R")
+    table = run.parameters(run.fit())
+    assert table.index.tolist() == ["THETA1", "THETA2", "OMEGA(1,1)", "OMEGA(2,1)", "OMEGA(2,2)", "SIGMA(1,1)"]
+    assert table.label.tolist()[:2] == ["BASE", "SLOPE"]
+    # In a balanced design, sigma^2 is the residual mean square of separate lines, on 30 (4 - 2) degrees of freedom.
+    _, squares, *_ = np.linalg.lstsq(DESIGN, Y.T)
+    variance = squares.sum() / 60
+    assert table.estimate["SIGMA(1,1)"] == pytest.approx(variance, rel=2e-3)
+    assert table.se["SIGMA(1,1)"] == pytest.approx(variance * np.sqrt(2 / 60), rel=1e-2)
+
+
+def test_an_evaluation_keeps_the_standard_errors_of_the_search_before_it(read):
+    searched = read("$EST METHOD=1\n$COV MATRIX=R").fit()
+    evaluated = read("$EST METHOD=1\n$EST METHOD=IMP EONLY=1\n$COV MATRIX=R").fit()
+    assert (evaluated.method, evaluated.converged) == ("imp", True)
+    np.testing.assert_allclose(evaluated.estimates.se, searched.estimates.se)
+
+
+PRIOR = """$PRIOR NWPRI
+$THETAP 9 FIX 3 FIX
+$THETAPV BLOCK(2) 2 0.5 1 FIX
+$OMEGAP BLOCK(2) 2 0 0.5 FIX
+$OMEGAPD 2 FIX
+$SIGMAP 0.4 FIX
+$SIGMAPD 3 FIX
+"""
+
+
+def test_a_prior_adds_what_nonmem_adds_and_survives_saving(read, tmp_path):
+    distance = np.array([1, -1])
+    penalty = distance @ np.linalg.solve([[2, 0.5], [0.5, 1]], distance) + 3 * (0.4 / 0.5 + np.log(0.5))
+    penalty += 2 * (np.trace(np.linalg.solve(OMEGA, np.diag([2, 0.5]))) + np.linalg.slogdet(OMEGA)[1])
+    fit = read(PRIOR + "$EST METHOD=1 MAXEVAL=0").fit()
+    assert fit.ofv == pytest.approx(OBJECTIVE + penalty)
+    fit.save(tmp_path / "line.fit")
+    assert pn.refit(pn.load(tmp_path / "line.fit"), max_iter=0).ofv == pytest.approx(fit.ofv)
+    assert read(PRIOR + "$EST METHOD=1 MAXEVAL=0 NOPRIOR=1").fit().ofv == pytest.approx(OBJECTIVE)
+
+
+def test_bayes_samples(read):
+    posterior = read(PRIOR.replace("2 0.5 1 FIX", "100 0 100 FIX") + "$EST METHOD=BAYES").fit(draws=300)
+    np.testing.assert_allclose(
+        posterior.summary()["mean"][["BASE", "SLOPE"]], np.linalg.lstsq(DESIGN, Y.mean(0))[0], atol=0.05
+    )
+
+
+def test_tables_have_nonmems_items_and_rows(read):
+    run = read(
+        "$EST METHOD=1 MAXEVAL=0\n$TABLE ID PRED CWRES G21 H11 FILE=all\n"
+        "$TABLE ID X ETAS(2:1) SL=B LASTONLY NOAPPEND FILE=last\n$TABLE X ID BY X NOAPP FILE=sorted"
+    )
+    tables = run.tables()
+    table = tables["all"]
+    assert table.columns.tolist() == ["ID", "CWRES", "G21", "H11", "DV", "PRED", "RES", "WRES"]
+    variances, axes = np.linalg.eigh(COVARIANCE)
+    weighted = ((Y - 10 - 2 * X) @ axes / np.sqrt(variances) @ axes.T).ravel()
+    np.testing.assert_allclose(table[["WRES", "CWRES"]].T, [weighted, weighted], atol=1e-6)
+    np.testing.assert_allclose(table[["G21", "H11"]].T, [np.tile(X, 30), np.ones(120)], atol=1e-6)
+    modes = (Y - 10 - 2 * X) @ np.linalg.solve(COVARIANCE, DESIGN @ OMEGA)
+    np.testing.assert_allclose(tables["last"][["ETA1", "ETA2", "SL"]], np.c_[modes, 2 + modes[:, 1]], atol=1e-5)
+    assert tables["sorted"].X.is_monotonic_increasing
+
+
+def test_the_first_order_method_has_etas_only_with_posthoc(read):
+    table = "\n$TABLE ETA1 NOAPPEND FILE=etas"
+    assert not read("$EST MAXEVAL=0" + table).tables()["etas"].ETA1.any()
+    assert read("$EST MAXEVAL=0 POSTHOC" + table).tables()["etas"].ETA1.all()
+
+
+def test_a_simulation_has_the_models_moments(read):
+    run = read("$SIM (7) ONLYSIM NSUB=100\n$TABLE ID A FILE=simulated")
+    table = run.tables()["simulated"]
+    simulated = table.DV.to_numpy().reshape(-1, 4)
+    np.testing.assert_allclose(simulated.mean(axis=0), 10 + 2 * X, atol=0.15)
+    np.testing.assert_allclose(np.cov(simulated.T), COVARIANCE, rtol=0.12)
+    assert np.var(table.DV[::4] - table.A[::4]) == pytest.approx(0.5, rel=0.1)
+    assert table.equals(run.tables()["simulated"])
+    with pytest.raises(pn.ModelError, match=r"no \$ESTIMATION"):
+        run.fit()
+
+
+def test_more_problems_are_not_passed_over_in_silence(read):
+    with pytest.warns(pn.DataWarning, match="another problem on line 13"):
+        read("$EST\n$PROB second\n$THETA 1 1\n$OMEGA 1 1\n$SIGMA 1\n$EST")
+    assert read("$EST\n$PROB second\n$THETA 3 1\n$OMEGA 1 1\n$SIGMA 1", problem=2).parameters().initial["THETA1"] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("$TABLE ID\nCLL", "CLL is not"), ("$TABLE\nETAS(1:3)", "from 1 to 2"), ("\n$MSFI run0.msf", "MSFI")],
+)
+def test_a_fault_is_refused_on_reading(read, text, cause):
+    with pytest.raises(pn.ModelError, match=f"line (13|8): .*{cause}"):
+        read(text)
+
+
+def test_estimates_of_another_model_are_refused(read, tmp_path):
+    (tmp_path / "other.ext").write_text("TABLE NO. 1\n ITERATION THETA1 OBJ\n -1000000000 1.0 2.0\n")
+    with pytest.raises(pn.ModelError, match="another model"):
+        read("$EST", estimates=tmp_path / "other.ext")
+    shutil.copy(tmp_path / "line.csv", tmp_path / "other.ext")
+    with pytest.raises(pn.DataError, match="no final estimates"):
+        read("$EST", estimates=tmp_path / "other.ext")
