@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.estimators.carrying import modes_at
 from pynlmeode.estimators.conditional.estimator import conditional_objective, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
@@ -54,12 +55,11 @@ def objective_at(problem: Problem, settings: Settings, theta: NDArray, estimate:
         possible = possible_classes(problem, theta, numerics)
         classes = [approximation(Evaluator(one, order, numerics), settings) for one in each_class(problem, possible)]
         objective = with_penalty(MixtureLikelihood(classes, possible), problem.parameters, settings)
-        eta = np.reshape(estimate.class_eta, (len(classes), *estimate.eta.shape))
+        eta = estimate.modes_by_class
     else:
         objective = conditional_objective(Evaluator(problem, order, numerics), settings)
         eta = estimate.eta
-    root, _ = problem.layout.root(theta[: problem.parameters.share_part.start])
-    value, _ = objective.evaluate(theta, eta @ np.linalg.pinv(root).T)
+    value, _ = objective.evaluate(theta, modes_at(problem, theta, eta))
     if not np.isfinite(value):
         objective.refuse_failure("at the estimates")
         raise ModelError("The objective is not finite at the estimates.")

@@ -78,6 +78,7 @@ def fit(
         data,
         method,
         on_branch=False,
+        earlier=None,
         max_iter=max_iter,
         reml=reml,
         covariance=covariance,
@@ -93,9 +94,14 @@ def fit(
     )
 
 
-def fit_on_branch(model: Model, data: pd.DataFrame, method: str | None = None, **options: Any) -> Fit:
-    """``fit``, for a model that starts at an optimum of much the same data. It stays on that side of a flip-flop."""
-    return _fit(model, data, method, on_branch=True, **((fit.__kwdefaults__ or {}) | options))
+def fit_on_branch(
+    model: Model, data: pd.DataFrame, method: str | None = None, earlier: Fit | None = None, **options: Any
+) -> Fit:
+    """``fit``, for a model that starts at an optimum of much the same data. It stays on that side of a flip-flop.
+
+    If that optimum is an ``earlier`` fit of this very data, its modes and curvature are carried over.
+    """
+    return _fit(model, data, method, on_branch=True, earlier=earlier, **((fit.__kwdefaults__ or {}) | options))
 
 
 def _fit(
@@ -104,6 +110,7 @@ def _fit(
     method: str | None,
     *,
     on_branch: bool,
+    earlier: Fit | None,
     max_iter: int,
     reml: bool,
     covariance: str | None,
@@ -156,7 +163,7 @@ def _fit(
             remarks = phases_of(search.evaluator.problem, beta).flip_flop(beta) if max_iter else []
             others = []
         else:
-            search = Search(searched, first, threads, shown, on_branch)
+            search = Search(searched, first, threads, shown, on_branch, earlier)
             best = search.run()
             remarks = []
             others = search.other_optima()

@@ -35,11 +35,13 @@ def guesses(problem: Problem, given: NDArray) -> NDArray:
     either. The guesses are then revised to suit the form of the equations.
     """
     parameters = problem.parameters
-    known = _from_all_sources(problem)
     missing = np.isnan(given)
+    lacking = [c for c, is_missing in zip(parameters.free, missing, strict=False) if is_missing]
+    if all(map(parameters.is_covariate_effect, lacking)):  # as when a refit adds a covariate
+        return np.where(missing, _as_fixed_effects(parameters, {}), given)
+    known = _from_all_sources(problem)
     beta = np.where(missing, _as_fixed_effects(parameters, known), given)
-    owners = {c.owner for c, is_missing in zip(parameters.free, missing, strict=False) if is_missing}
-    if not problem.states or owners <= known.keys():
+    if not problem.states or {c.owner for c in lacking} <= known.keys():
         return beta
     revised = balanced(problem, beta, missing, _time_scales(problem))
     return np.where(missing & np.isfinite(revised), revised, beta)

@@ -83,12 +83,14 @@ def minimize(
     first: tuple[float, NDArray] | None = None,
     report: Callable[[float], None] | None = None,
     review: Callable[[NDArray], tuple[float, NDArray] | None] | None = None,
+    curvature: NDArray | None = None,
 ) -> Optimum:
     """Search for a local minimum, from ``theta``.
 
     first: the value and the gradient at ``theta``, if that was the last point evaluated.
     report: is given the value after each step.
     review: is given theta before a Hessian is paid for. It may return a lower value there, with its gradient.
+    curvature: the Hessian less the information, if that is known from a nearby optimum.
     """
     value, gradient = first or objective.evaluate(theta)
     if not (math.isfinite(value) and np.isfinite(gradient).all()):
@@ -98,7 +100,13 @@ def minimize(
         return Optimum(theta, value, gradient, np.zeros((0, 0)), Status.CONVERGED, (Iteration(value, theta, 0.0, 0.0),))
 
     region = TrustRegion(
-        objective, coordinates, theta, (value, gradient), scoring_gain=settings.scoring_gain, noise=settings.noise
+        objective,
+        coordinates,
+        theta,
+        (value, gradient),
+        scoring_gain=settings.scoring_gain,
+        noise=settings.noise,
+        curvature=curvature,
     )
     history = [_iteration(region, 0.0)]
     hessian = None  # at the present point

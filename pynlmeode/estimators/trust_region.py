@@ -138,7 +138,7 @@ def bfgs_update(matrix: NDArray, step: NDArray, change: NDArray) -> NDArray:
 class TrustRegion:
     """The best point so far, and the quadratic model round it. That point must be the one last evaluated.
 
-    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``.
+    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``, and ``curvature`` is as in ``minimize``.
     """
 
     def __init__(
@@ -150,11 +150,13 @@ class TrustRegion:
         *,
         scoring_gain: float,
         noise: float,
+        curvature: NDArray | None = None,
     ) -> None:
         self._objective = objective
         self._coordinates = coordinates
         self._scoring_gain = scoring_gain
         self._noise = noise
+        self._curvature = curvature
         self._error = 0.0  # of ``value``, beyond the noise
         self._x_limits = coordinates.x(coordinates.limits) if coordinates.bounded else None
         self._x = self._first_x = coordinates.x(theta)
@@ -244,4 +246,14 @@ class TrustRegion:
             self.radius = length * (MILD_SHRINK if ratio > BAD else SHARP_SHRINK)
 
     def _information(self) -> NDArray:
-        return self._objective.information() * self._slope * self._slope[:, None]
+        """The expected information in x, with the known curvature added unless that takes away most of it."""
+        slopes = self._slope * self._slope[:, None]
+        information = self._objective.information() * slopes
+        if self._curvature is None:
+            return information
+        corrected = information + self._curvature * slopes
+        try:
+            np.linalg.cholesky(corrected - LEAST_SEEN_CURVATURE * information)
+        except np.linalg.LinAlgError:
+            return information
+        return corrected

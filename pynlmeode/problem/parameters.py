@@ -386,6 +386,10 @@ class Parameters:
         ]
         return [*map(coefficient, self.fixed), *random, *map(coefficient, self.residual), *shares]
 
+    def is_covariate_effect(self, c: Coefficient) -> bool:
+        """Whether a coefficient is added to an intercept, so that at zero the model is the one without it."""
+        return bool(c.column.name) and () in self.model.parameters[c.owner].terms.terms
+
     def first_effect(self, block: Block) -> int:
         """Where a block begins among the random effects of its level."""
         earlier = self.blocks[: self.blocks.index(block)]

@@ -67,6 +67,8 @@ class Estimate:
     ofv_error: float = 0.0  # the Monte Carlo standard error of ``ofv``
     eta_means: tuple[float, ...] = ()  # (subjects, effects)
     phases: tuple[int, ...] = ()  # the iterations at which SAEM's smoothing, and then importance sampling, begin
+    # The Hessian less the expected information, flattened from (theta, theta). It only speeds a refit.
+    excess_curvature: tuple[float, ...] = ()
 
     @property
     def modes_by_class(self) -> NDArray:

@@ -174,6 +174,7 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "prior_weights": tuple_of(float),
         "class_probabilities": tuple_of(float),
         "class_eta": tuple_of(float),
+        "excess_curvature": tuple_of(float),
         "ofv_error": float,
         "phases": tuple_of(int),
         "eta_means": tuple_of(float),

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.estimators.carrying import NOTHING, Carried, excess_curvature
 from pynlmeode.estimators.conditional.review import ModeReview
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.diagnosis import diagnose
@@ -47,11 +48,16 @@ def with_penalty(likelihood: MarginalLikelihood, parameters: Parameters, setting
 
 
 def conditional(
-    evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, settings: Settings, report: Report
+    evaluator: Evaluator,
+    theta: NDArray,
+    coordinates: Coordinates,
+    settings: Settings,
+    report: Report,
+    carried: Carried = NOTHING,
 ) -> Outcome:
     """Minimise the method's objective from ``theta``, and diagnose the point that is reached."""
     objective = conditional_objective(evaluator, settings)
-    return outcome_of(objective, evaluator.problem.parameters, theta, coordinates, settings, report)
+    return outcome_of(objective, evaluator.problem.parameters, theta, coordinates, settings, report, carried)
 
 
 def outcome_of(
@@ -61,11 +67,12 @@ def outcome_of(
     coordinates: Coordinates,
     settings: Settings,
     report: Report,
+    carried: Carried = NOTHING,
 ) -> Outcome:
     """``conditional``, for an objective that has been built."""
     if settings.priors:
         LogPrior(Priors(parameters, settings.priors, as_penalty=True)).refuse_impossible(theta)
-    optimum, at_optimum = _search(objective, theta, coordinates, settings, report)
+    optimum, at_optimum = _search(objective, theta, coordinates, settings, report, carried)
     return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings)
 
 
@@ -87,6 +94,9 @@ def diagnosed(
     )
     status = Status.SADDLE if optimum.converged and found.saddle else optimum.status
     failure = failure_messages(status, settings.max_iter, objective.nonsmooth)
+    excess: tuple[float, ...] = ()
+    if hessian is not None and status is Status.CONVERGED and not objective.nonsmooth:
+        excess = excess_curvature(parameters, optimum.theta, found.values, hessian, at_optimum.information)
     estimate = Estimate(
         values=found.values,
         covariance=found.covariance,
@@ -104,6 +114,7 @@ def diagnosed(
         prior_weights=prior_weights(parameters, optimum.theta, coordinates, hessian, at_optimum),
         class_probabilities=_as_tuple(at_optimum.class_probabilities),
         class_eta=_as_tuple(at_optimum.class_eta),
+        excess_curvature=excess,
     )
     return Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
 
@@ -113,10 +124,17 @@ def _as_tuple(array: NDArray | None) -> tuple[float, ...]:
 
 
 def _search(
-    objective: MarginalLikelihood, theta: NDArray, coordinates: Coordinates, settings: Settings, report: Report
+    objective: MarginalLikelihood,
+    theta: NDArray,
+    coordinates: Coordinates,
+    settings: Settings,
+    report: Report,
+    carried: Carried,
 ) -> tuple[Optimum, Evaluation]:
     """Search, and review the modes; go on for as long as the review finds better ones."""
-    value, gradient = objective.evaluate(theta)
+    value, gradient = objective.evaluate(theta, carried.modes)
+    if not np.isfinite(value) and carried.modes is not None:
+        value, gradient = objective.evaluate(theta)
     if not np.isfinite(value):
         objective.refuse_failure("in the search for the subjects' modes at the starting values")
         raise ModelError(
@@ -140,6 +158,7 @@ def _search(
                 first=(value, gradient),
                 report=report,
                 review=review,
+                curvature=carried.curvature,
             )
             theta = optimum.theta
             status = optimum.status

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.estimators.carrying import carried_from
+from pynlmeode.estimators.conditional.estimator import conditional
 from pynlmeode.estimators.methods import ROUTINES
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
@@ -26,6 +28,7 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
+from pynlmeode.results.fit import Fit
 
 # The work allowed after a converged first attempt is as much again, or half a second. The meter's prices are rough,
 # so only this share of either is used.
@@ -58,16 +61,24 @@ class Search:
     """Finds the ``best`` of the ``outcomes``, which are the searches that were carried to their end.
 
     ``on_branch`` is for a start at an earlier fit's estimates: the fit stays on their side of a flip-flop. Unless the
-    model has gained parameters, other starts are then tried only if the search ends in doubt.
+    model has gained more than covariates, other starts are then tried only if the search ends in doubt. The first
+    attempt goes on from the modes and the curvature of any ``earlier`` fit of the same data.
     """
 
     def __init__(
-        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, on_branch: bool
+        self,
+        problem: Problem,
+        settings: Settings,
+        threads: int | None,
+        progress: FitProgress,
+        on_branch: bool,
+        earlier: Fit | None = None,
     ) -> None:
         self._problem = problem
         self._settings = settings
         self._progress = progress
         self._on_branch = on_branch
+        self._earlier = earlier
         self._routine = ROUTINES[settings.estimator.algorithm]
         self._p = problem.parameters.n_fixed
         self.meter = WorkMeter(problem)
@@ -87,6 +98,7 @@ class Search:
         """Search, and give the best outcome."""
         settings = self._settings
         self._start = start = Start(self._without_noise)
+        self._unmended = start.theta
         if not (settings.max_iter and self._problem.parameters.size):
             self._finish(Rival(start.theta, start.coordinates))
             return self.outcomes[0]
@@ -150,7 +162,10 @@ class Search:
     def _finish(self, rival: Rival) -> None:
         """Search from here to the end."""
         self._tried.append(rival.theta)
-        outcome = self._routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
+        routine = self._routine
+        if routine is conditional and rival.theta is self._unmended:
+            routine = partial(conditional, carried=carried_from(self._earlier, self._problem, rival.theta))
+        outcome = routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
         if math.isfinite(outcome.estimate.ofv) or not self.outcomes:
             self.outcomes.append(outcome)
 
@@ -214,8 +229,11 @@ class Search:
         fitted = self._problem.model.fitted
         if fitted is None:
             return False
-        free = [entry for entry in self._problem.parameters.table if not entry.held]
-        return any(entry.name not in fitted.estimates and entry.label not in fitted.estimates for entry in free)
+        parameters = self._problem.parameters
+        known = set(fitted.estimates)
+        if not handicap(self.best):  # then a new covariate has only moved the earlier optimum
+            known.update(c.name for c in parameters.fixed if parameters.is_covariate_effect(c))
+        return any(not entry.held and known.isdisjoint({entry.name, entry.label}) for entry in parameters.table)
 
     def _in_trouble(self) -> bool:
         """Whether anything about the best outcome suggests that it is not the optimum that was meant."""

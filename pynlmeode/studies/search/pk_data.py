@@ -53,6 +53,7 @@ class PkData:
                 DataWarning,
             )
         kept = observations.wanted & ~np.isin(events.row, zeros)
+        self.is_censored = bool(observations.censored_side.any() or np.isfinite(observations.limits).any())
         self.n_observations = int(kept.sum())
         self.n_subjects = len(np.unique(observations.groups[0][kept]))
 

@@ -12,11 +12,13 @@ import pandas as pd
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.fitting import fit
+from pynlmeode.estimators.methods import method_named
 from pynlmeode.estimators.refitting import fit_like
 from pynlmeode.model.arguments import choose
 from pynlmeode.model.language.parser import suggest
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.frames import frame_to_plain
+from pynlmeode.results.methods import default_method
 from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.checkpoint import begun
 from pynlmeode.studies.runner import Runner, quietly
@@ -27,11 +29,13 @@ from pynlmeode.studies.search.structures import (
     COMPARTMENTS,
     ELIMINATIONS,
     ERRORS,
+    SHAPE,
     Choices,
     Structure,
 )
 from pynlmeode.studies.search.trials import Fitter, Trial, repeat_warnings, run_trials, threads_for, tried
 
+MAX_ITER = 150  # by default; a fit that needs more is crawling along a ridge, and would be set aside
 MODEL_ARGUMENTS = ("columns", "groups", "lloq", "same_row")
 FIT_ARGUMENTS = ("method", "max_iter", "rtol", "solver", "points", "multistart")
 
@@ -43,6 +47,10 @@ class _Entry(NamedTuple):
     fitter: Fitter
     trial: Trial
     bic: float  # NaN if it could not be fitted
+
+    @property
+    def order(self) -> float:
+        return math.inf if math.isnan(self.bic) else self.bic
 
     @property
     def reason(self) -> str:
@@ -64,7 +72,7 @@ class StructureSearch:
     """
 
     def __init__(self, entries: Collection[_Entry]) -> None:
-        by_bic = sorted(entries, key=lambda entry: math.inf if math.isnan(entry.bic) else entry.bic)
+        by_bic = sorted(entries, key=lambda entry: entry.order)
         self._sound = [entry for entry in by_bic if not entry.reason]
         if not self._sound:
             raise ModelError(f"None of the library's models has a sound fit. The best has this: {by_bic[0].reason}")
@@ -165,7 +173,10 @@ def structure(
         elimination=_listed("elimination", elimination, ELIMINATIONS),
         error=_listed("error", error, ERRORS),
     )
-    fit_options = {name: options[name] for name in FIT_ARGUMENTS if name in options}
+    fit_options = {"max_iter": MAX_ITER} | {name: options[name] for name in FIT_ARGUMENTS if name in options}
+    # Every fit must be by one method, for their likelihoods to be compared.
+    method = options.get("method")
+    fit_options["method"] = (default_method(records.is_censored) if method is None else method_named(method)).name
 
     def description() -> dict[str, Any]:
         arguments = {"response": response, "choices": list(choices), "options": sorted(options.items())}
@@ -201,32 +212,36 @@ class _Descent:
         self._threads = threads
 
     def run(self) -> None:
-        """Follow the lowest BIC, sound or not, since a sound neighbour often shares its gain; then the lowest sound."""
+        """Follow the lowest BIC among the fits whose typical values are determined, and then among the sound ones.
+
+        A variance at zero does not stop the first part, since a neighbour without it shares its model's gain.
+        """
         choices = self._choices
         first = Structure(*(options[0] for options in choices), bioavailability=self._records.has_two_routes)
-        self._try([*choices.neighbours(first, "absorption")], near=None)
-        self._descend(lambda entry: math.isfinite(entry.bic))
-        self._descend(lambda entry: not entry.reason)
+        self._try(choices.neighbours(first, "absorption"), near=None)
+        self._descend(SHAPE, lambda entry: entry.trial.is_determined)
+        self._descend(ASPECTS, lambda entry: entry.trial.is_determined)
+        self._descend(ASPECTS, lambda entry: not entry.reason)
 
-    def _descend(self, is_eligible: Callable[[_Entry], bool]) -> None:
-        """Settle each aspect of the best eligible model in turn, until a whole round finds nothing new to try."""
+    def _descend(self, aspects: Sequence[str], is_preferred: Callable[[_Entry], bool]) -> None:
+        """Settle each aspect of the best model in turn, until a whole round finds nothing new to try."""
         n_tried = 0
         while n_tried < len(self.entries):
             n_tried = len(self.entries)
-            for aspect in ASPECTS:
-                while centre := self._best(is_eligible):
-                    if not self._try(self._choices.neighbours(centre.structure, aspect), near=centre):
-                        break
+            for aspect in aspects:
+                centre = self._best(is_preferred)
+                while self._try(self._choices.neighbours(centre.structure, aspect), near=centre):
+                    centre = self._best(is_preferred)
 
-    def _best(self, is_eligible: Callable[[_Entry], bool]) -> _Entry | None:
-        return min(filter(is_eligible, self.entries.values()), key=lambda entry: entry.bic, default=None)
+    def _best(self, is_preferred: Callable[[_Entry], bool]) -> _Entry:
+        return min(self.entries.values(), key=lambda entry: (not is_preferred(entry), entry.order))
 
     def _try(self, structures: list[Structure], near: _Entry | None) -> bool:
         """Fit those that are new, and say whether there were any."""
         new = {str(one): one for one in structures if str(one) not in self.entries}
         if not new:
             return False
-        if near and near.trial.fit is None:
+        if near and near.trial.fit is None and math.isfinite(near.bic):  # it came from the checkpoint
             near = near._replace(trial=quietly(partial(tried, near.fitter)))
             self.entries[str(near.structure)] = near
         fitters = {key: self._fitter(one, near) for key, one in new.items()}
@@ -236,10 +251,10 @@ class _Descent:
 
     def _fitter(self, structure: Structure, near: _Entry | None) -> Fitter:
         """A model with the equations of a ``near`` one starts from its estimates, and any other from the data."""
-        running = {"threads": self._threads, "progress": False}
-        if near and near.trial.fit and near.structure.equations == structure.equations:
-            return partial(_refit, near.trial.fit, structure, running)
-        return partial(_first_fit, self._records, structure, {**self._options, **running})
+        options = {**self._options, "threads": self._threads, "progress": False}
+        if near and near.trial.fit and near.trial.is_determined and near.structure.equations == structure.equations:
+            return partial(_refit, near.trial.fit, structure, options)
+        return partial(_first_fit, self._records, structure, options)
 
     def _bic(self, structure: Structure, trial: Trial) -> float:
         """The hybrid criterion of Delattre, Lavielle and Poursat (2014), A note on BIC in mixed-effects models.

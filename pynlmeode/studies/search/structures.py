@@ -15,7 +15,9 @@ from pynlmeode.model.model import Model
 INTRAVENOUS = "iv"
 ZERO_ORDER = "zero-order"
 TRANSIT = "transit"
-USUAL_TRANSITS = 3
+SAVIC = "savic"
+PARALLEL = "parallel"
+FIRST_TRANSITS = (1, 3, 6)  # the lengths of chain that are tried against the other kinds of absorption
 MOST_TRANSITS = 12
 
 ABSORPTIONS: dict[str, Callable[..., str]] = {
@@ -23,13 +25,14 @@ ABSORPTIONS: dict[str, Callable[..., str]] = {
     "lag": partial(library.oral, lag=True),
     ZERO_ORDER: partial(library.infusion, estimate="duration"),
     TRANSIT: library.transit,
-    "savic": partial(library.transit, estimate=True),
+    SAVIC: partial(library.transit, estimate=True),
     INTRAVENOUS: library.infusion,
 }
+DELAYS = frozenset({"lag", ZERO_ORDER, TRANSIT})
 ELIMINATIONS: dict[str, Callable[[], str]] = {
     "linear": library.linear_elimination,
     "michaelis-menten": library.michaelis_menten,
-    "parallel": partial(library.michaelis_menten, parallel=True),
+    PARALLEL: partial(library.michaelis_menten, parallel=True),
 }
 ERRORS = ("combined", "proportional", "additive")
 COMPARTMENTS = (1, 2, 3)
@@ -46,9 +49,9 @@ class Structure(NamedTuple):
     compartments: int
     elimination: str
     error: str
-    transits: int = USUAL_TRANSITS
+    transits: int = FIRST_TRANSITS[0]
     varying: frozenset[str] = USUALLY_VARYING
-    correlation: str = "none"
+    correlation: str = "clearance and volume"  # at first; a wrong shape may otherwise win by imitating that correlation
     bioavailability: bool = False
 
     @property
@@ -113,6 +116,17 @@ def _formula(parameters: Sequence[str]) -> str:
     return f"{' + '.join(parameters)} ~ 1"
 
 
+def _with_elimination(centre: Structure, elimination: str) -> Structure:
+    """A second route gets no random effect at first, or it could win just by bringing one."""
+    if elimination == centre.elimination:
+        return centre
+    rates = {"CL", "Vmax"}
+    varying_rates = rates & centre.varying & set(centre.parameters)
+    if elimination != PARALLEL and varying_rates:
+        varying_rates = rates
+    return centre._replace(elimination=elimination, varying=(centre.varying - rates) | varying_rates)
+
+
 class Choices(NamedTuple):
     """What the search may choose from. It begins with the first of each."""
 
@@ -125,6 +139,10 @@ class Choices(NamedTuple):
         """The structures that differ from ``centre`` in this one of ``ASPECTS``."""
         if aspect == "varying":
             return [centre._replace(varying=centre.varying ^ {name}) for name in centre.parameters]
+        if aspect == "absorption":
+            return self._other_absorptions(centre)
+        if aspect == "elimination":
+            return [_with_elimination(centre, name) for name in self.elimination]
         options: Sequence[Any]
         if aspect == "correlation":
             options = CORRELATIONS
@@ -137,6 +155,18 @@ class Choices(NamedTuple):
             options = getattr(self, aspect)
         return [centre._replace(**{aspect: option}) for option in options]
 
+    def _other_absorptions(self, centre: Structure) -> list[Structure]:
+        """Savic's model waits until a simpler delay has paid, since without one it is slow to fit and undetermined."""
+        found = []
+        for name in self.absorption:
+            if name == TRANSIT:
+                found += [centre._replace(absorption=name, transits=n) for n in (centre.transits, *FIRST_TRANSITS)]
+            elif name != SAVIC or centre.absorption in DELAYS or DELAYS.isdisjoint(self.absorption):
+                found.append(centre._replace(absorption=name))
+        return found
 
-# In the order in which they are settled.
-ASPECTS = ("absorption", "transits", "compartments", "error", "elimination", "varying", "correlation")
+
+# In the order in which they are settled. The curve's shape comes first, by itself: the other aspects cost more to try,
+# and would make up for its faults.
+SHAPE = ("absorption", "transits", "compartments")
+ASPECTS = (*SHAPE, "error", "elimination", "varying", "correlation")

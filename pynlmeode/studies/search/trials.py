@@ -7,9 +7,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
+from pynlmeode.model.transforms import LOG, Kind
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.runner import Runner, quietly
+
+LARGEST_LOG_ERROR = 1.0  # with more, a typical value's 95% interval spans a factor of 50
 
 Fitter = Callable[[], Fit]  # gives the same fit whenever and wherever it is called
 
@@ -21,7 +26,8 @@ class Trial(NamedTuple):
     llf: float
     n_parameters: int
     failure: str  # why there is no converged fit; or empty
-    doubt: str  # why some of a converged fit's parameters are not determined; or empty
+    doubt: str  # which of a converged fit's parameters are on a boundary, or are not determined; or empty
+    is_determined: bool  # whether it has converged, and any doubt is only about its variances
     fit: Fit | None = None
 
     def fit_by(self, fitter: Fitter) -> Fit:
@@ -34,15 +40,23 @@ def tried(fitter: Fitter) -> Trial:
     try:
         fit = fitter()
     except (ModelError, DataError) as error:
-        return Trial(math.nan, math.nan, 0, failure=str(error), doubt="")
+        return Trial(math.nan, math.nan, 0, failure=str(error), doubt="", is_determined=False)
     messages = " ".join(fit.messages)
     failure = "" if fit.converged else messages or f"The fit has not converged: {fit.status}."
-    has_no_error = fit.settings.covariance and any(
-        not (entry.held or variance >= 0)
-        for entry, variance in zip(fit.problem.parameters.table, fit.estimate.covariance.diagonal(), strict=True)
-    )
-    doubt = (messages or "Some estimates have no standard error.") if has_no_error else ""
-    return Trial(fit.ofv, fit.llf, fit.n_parameters, failure, doubt, fit)
+    table = fit.problem.parameters.table
+    errors = np.sqrt(np.abs(fit.estimate.covariance.diagonal()))
+    estimated = [(entry, error) for entry, error in zip(table, errors, strict=True) if not entry.held]
+    lacking = [entry for entry, error in estimated if math.isnan(error)] if fit.settings.covariance else []
+    typical = [(entry, error) for entry, error in estimated if entry.kind is Kind.FIXED and entry.scale is LOG]
+    vague = [entry.name for entry, error in typical if error > LARGEST_LOG_ERROR]
+
+    doubt = ""
+    if lacking:
+        doubt = messages or f"There is no standard error for {lacking[0].name}."
+    elif vague:
+        doubt = f"The standard error is over {LARGEST_LOG_ERROR:.0%} for {', '.join(vague)}."
+    is_determined = not (failure or vague or any(entry.kind is Kind.FIXED for entry in lacking))
+    return Trial(fit.ofv, fit.llf, fit.n_parameters, failure, doubt, is_determined, fit)
 
 
 def run_trials(runner: Runner, fitters: Mapping[str, Fitter]) -> list[Trial]:
@@ -57,8 +71,8 @@ def run_trials(runner: Runner, fitters: Mapping[str, Fitter]) -> list[Trial]:
 
 
 def _from_checkpoint(saved: Any) -> Trial:
-    ofv, llf, n_parameters, failure, doubt = saved
-    return Trial(float(ofv), float(llf), int(n_parameters), str(failure), str(doubt))
+    ofv, llf, n_parameters, failure, doubt, is_determined = saved
+    return Trial(float(ofv), float(llf), int(n_parameters), str(failure), str(doubt), bool(is_determined))
 
 
 def threads_for(n_jobs: int | None) -> int | None:
