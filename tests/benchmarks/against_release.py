@@ -23,7 +23,7 @@ from r_compat.compare.race import ONE_THREAD
 
 HERE = Path(__file__).resolve().parents[2]
 PARTS = ("objectives", "calls", "shapes")
-FIT_PARTS = ("ordinary", "hard", "large", "growth")  # in the last, each row has ten times the subjects
+FIT_PARTS = ("ordinary", "refits", "hard", "large", "growth")  # in the last, each row has ten times the subjects
 DEFAULT_SIZES = (12, 120, 1200)
 SAME_OBJECTIVE = 1e-4
 HIGHER_OBJECTIVE = 0.002  # the gain within which a fit counts as converged

@@ -17,6 +17,8 @@ from scipy import stats
 
 import pynlmeode as pn
 from pynlmeode import library
+from tests.benchmarks import hard_fits
+from tests.benchmarks.races import simulated as races
 from tests.reference import cases
 
 SHARED = cases.REFERENCE.parent
@@ -29,6 +31,22 @@ def reference_case():
     """The model without covariates, at the case's starting values, and the data."""
     start = {"ka": 1, "CL": 3, "V": 30, "sigma": 0.3, "var(CL)": 0.2, "var(V)": 0.2}
     return BASE.update(start=start), pn.read(SHARED / "likelihoods/data/search_covariates.csv")
+
+
+def _with_weights(model, data):
+    subjects = data["ID"].unique()
+    weights = pd.Series(np.random.default_rng(0).lognormal(np.log(70), 0.2, len(subjects)), subjects)
+    return model, data.assign(WT=data["ID"].map(weights))
+
+
+# For ``against_release --parts refits``: a model with its data, and the formula that the refit adds.
+REFITS = {
+    "200 subjects, a strong effect": lambda: (reference_case(), "CL ~ log(CRCL / 90)"),
+    "200 subjects, no effect": lambda: (reference_case(), "CL ~ log(ALT / 25)"),
+    "two compartments": lambda: (_with_weights(*races.infusion()), "cl ~ log(WT / 70)"),
+    "saturable elimination": lambda: (_with_weights(*races.transit()), "v ~ log(WT / 70)"),
+    "neutrophils": lambda: (_with_weights(*hard_fits.neutrophils(30)[:2]), "CL ~ log(WT / 70)"),
+}
 
 
 def covariates(options):

@@ -78,6 +78,19 @@ def hard(table):
     return {name: partial(prepared, name) for name in makers}
 
 
+def refits():
+    """The same for refits that add one covariate."""
+    import pynlmeode as pn
+    from tests.benchmarks.model_building import REFITS
+
+    @cache
+    def prepared(name):
+        (model, data), fixed = REFITS[name]()
+        return partial(pn.refit, pn.fit(model, data, threads=1), fixed=fixed, threads=1)
+
+    return {name: partial(prepared, name) for name in REFITS}
+
+
 def first_attempt(fit):
     """The fit with no other starts. Version 0.1.0 has no option for that."""
     fitting = importlib.import_module("pynlmeode.estimators.fitting")
@@ -116,6 +129,7 @@ def main(checkout, starts, *sizes):
             "objectives": objectives,
             "calls": partial(calls, list(map(int, sizes)), Path(folder)),
             "shapes": shapes,
+            "refits": refits,
             **{part: partial(hard, part.upper()) for part in ("ordinary", "hard", "large", "growth")},
         }
         parts = {name: cache(make) for name, make in parts.items()}

@@ -111,20 +111,23 @@ def _owner(model: Model, name: str, columns: Collection[str]) -> str:
 
 def _terms_of(text: str, fit: Fit) -> tuple[Term, ...]:
     """A column in its usual form, or else the terms of a formula."""
-    columns = fit.data.columns
-    if text in columns:
-        found: tuple[Term, ...] = ((_usual_form(text, fit.problem),),)
-    else:
-        formula = terms(text, "candidates")
-        found = tuple(filter(None, formula.terms))
-        if formula.offset is not ZERO or not found or () not in formula.terms:
-            raise ModelError(f'A candidate is a column or a term to add, such as "log(WT / 70)"; not {text!r}.')
+    if text in fit.data.columns:
+        _refuse_unless_covariate(text, fit)
+        return ((_usual_form(text, fit.problem),),)
+    formula = terms(text, "candidates")
+    found = tuple(filter(None, formula.terms))
+    if formula.offset is not ZERO or not _columns_in(found) or () not in formula.terms:
+        raise ModelError(f'A candidate is a column or a term to add, such as "log(WT / 70)"; not {text!r}.')
     for name in _columns_in(found):
-        if name not in columns:
-            raise DataError(f"The candidate {name!r} is not a column of the data.{suggest(name, columns)}")
-        if any(name == endpoint.column for endpoint in fit.initial_model.endpoints):
-            raise ModelError(f"{name} is the response, so it cannot be a covariate.")
+        _refuse_unless_covariate(name, fit)
     return found
+
+
+def _refuse_unless_covariate(name: str, fit: Fit) -> None:
+    if name not in fit.data.columns:
+        raise DataError(f"The candidate {name!r} is not a column of the data.{suggest(name, fit.data.columns)}")
+    if any(name == endpoint.column for endpoint in fit.initial_model.endpoints):
+        raise ModelError(f"{name} is the response, so it cannot be a covariate.")
 
 
 def _columns_in(some_terms: Sequence[Term]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import ConvergenceWarning, ModelError, warn
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.estimators.methods import method_named
 from pynlmeode.estimators.refitting import fit_like
@@ -36,6 +36,7 @@ from pynlmeode.studies.search.structures import (
 from pynlmeode.studies.search.trials import Fitter, Trial, repeat_warnings, run_trials, threads_for, tried
 
 MAX_ITER = 150  # by default; a fit that needs more is crawling along a ridge, and would be set aside
+DECISIVE = 10.0  # a difference in BIC
 MODEL_ARGUMENTS = ("columns", "groups", "lloq", "same_row")
 FIT_ARGUMENTS = ("method", "max_iter", "rtol", "solver", "points", "multistart")
 
@@ -186,7 +187,14 @@ def structure(
     with Runner("structure search", " fits", n_jobs=n_jobs, checkpoint=folder, progress=progress) as runner:
         descent = _Descent(records, choices, runner, fit_options, threads_for(n_jobs))
         descent.run()
-    return StructureSearch(descent.entries.values())
+    found = StructureSearch(descent.entries.values())
+    if len(found.set_aside) and (rival := found.set_aside.iloc[0])["delta_bic"] < -DECISIVE:
+        warn(
+            f"The first model in set_aside has a BIC {-rival['delta_bic']:.0f} below that of the best sound one, which "
+            f"may therefore lack something that the data shows. It was set aside for this: {rival['reason']}",
+            ConvergenceWarning,
+        )
+    return found
 
 
 def _listed(what: str, given: Any, known: Collection[Any]) -> list[Any]:
@@ -212,29 +220,28 @@ class _Descent:
         self._threads = threads
 
     def run(self) -> None:
-        """Follow the lowest BIC among the fits whose typical values are determined, and then among the sound ones.
+        """Follow the lowest BIC, and at last the lowest among the sound fits.
 
-        A variance at zero does not stop the first part, since a neighbour without it shares its model's gain.
+        An unsound fit may lead at first, since a neighbour without its useless part shares its gain. But if a typical
+        value is undetermined, its neighbours are slow to fit, so it must lead decisively.
         """
         choices = self._choices
         first = Structure(*(options[0] for options in choices), bioavailability=self._records.has_two_routes)
-        self._try(choices.neighbours(first, "absorption"), near=None)
-        self._descend(SHAPE, lambda entry: entry.trial.is_determined)
-        self._descend(ASPECTS, lambda entry: entry.trial.is_determined)
-        self._descend(ASPECTS, lambda entry: not entry.reason)
+        simplest = choices.neighbours(first, "compartments")
+        self._try([one for shape in simplest for one in choices.neighbours(shape, "absorption")], near=None)
+        for aspects in (SHAPE, ASPECTS):
+            self._descend(aspects, lambda entry: entry.order + DECISIVE * (not entry.trial.is_determined))
+        self._descend(ASPECTS, lambda entry: (bool(entry.reason), entry.order))
 
-    def _descend(self, aspects: Sequence[str], is_preferred: Callable[[_Entry], bool]) -> None:
-        """Settle each aspect of the best model in turn, until a whole round finds nothing new to try."""
+    def _descend(self, aspects: Sequence[str], key: Callable[[_Entry], Any]) -> None:
+        """Settle each aspect of the model with the least ``key``, until a whole round finds nothing new to try."""
         n_tried = 0
         while n_tried < len(self.entries):
             n_tried = len(self.entries)
             for aspect in aspects:
-                centre = self._best(is_preferred)
+                centre = min(self.entries.values(), key=key)
                 while self._try(self._choices.neighbours(centre.structure, aspect), near=centre):
-                    centre = self._best(is_preferred)
-
-    def _best(self, is_preferred: Callable[[_Entry], bool]) -> _Entry:
-        return min(self.entries.values(), key=lambda entry: (not is_preferred(entry), entry.order))
+                    centre = min(self.entries.values(), key=key)
 
     def _try(self, structures: list[Structure], near: _Entry | None) -> bool:
         """Fit those that are new, and say whether there were any."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
+from pynlmeode.estimators.diagnosis import SINGULAR
 from pynlmeode.model.transforms import LOG, Kind
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.runner import Runner, quietly
@@ -51,12 +52,21 @@ def tried(fitter: Fitter) -> Trial:
     vague = [entry.name for entry, error in typical if error > LARGEST_LOG_ERROR]
 
     doubt = ""
-    if lacking:
-        doubt = messages or f"There is no standard error for {lacking[0].name}."
+    if lacking or _has_singular_block(fit):
+        doubt = messages or "Some estimates have no standard error."
     elif vague:
         doubt = f"The standard error is over {LARGEST_LOG_ERROR:.0%} for {', '.join(vague)}."
     is_determined = not (failure or vague or any(entry.kind is Kind.FIXED for entry in lacking))
     return Trial(fit.ofv, fit.llf, fit.n_parameters, failure, doubt, is_determined, fit)
+
+
+def _has_singular_block(fit: Fit) -> bool:
+    parameters = fit.problem.parameters
+    values = dict(zip(parameters.names, fit.estimate.values, strict=True))
+    correlations = [np.array([values[name] for name in block.names[block.size :]]) for block in parameters.blocks]
+    return any(
+        block.least_eigenvalue(own) < SINGULAR for block, own in zip(parameters.blocks, correlations, strict=True)
+    )
 
 
 def run_trials(runner: Runner, fitters: Mapping[str, Fitter]) -> list[Trial]:
