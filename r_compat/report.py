@@ -22,14 +22,22 @@ LINE_WIDTH = 100
 class Report:
     """A fit beside R's. Print it, or show it in a notebook.
 
-    status: ``"agrees"``, ``"differs"``, ``"inconclusive"`` (the numbers are near, but the fit has not converged or
+    Attributes
+    ----------
+    status
+        ``"agrees"``, ``"differs"``, ``"inconclusive"`` (the numbers are near, but the fit has not converged or
         is on a bound), ``"failed"`` (R did), ``"inexpressible"`` or ``"unavailable"`` (no R).
-    verdict: the same in a sentence, with any cause. ``notes`` say what else bears on it.
-    table: columns ``kind ours R difference tolerance agrees``, with ``agrees`` missing on a row that is not judged.
+    verdict
+        The same in a sentence, with any cause. ``notes`` say what else bears on it.
+    table
+        Columns ``kind ours R difference tolerance agrees``, with ``agrees`` missing on a row that is not judged.
         For each random effect and each kind of prediction, it has the value that is furthest out.
-    random_effects, predictions: every one of those values, in the same columns.
-    seconds: the time of each fit, under ``"ours"`` and ``"R"``.
-    r_fit: R's own results.
+    random_effects, predictions
+        Every one of those values, in the same columns.
+    seconds
+        The time of each fit, under ``"ours"`` and ``"R"``.
+    r_fit
+        R's own results.
     """
 
     status: str

@@ -44,14 +44,6 @@ def test_estimators_do_not_reach_behind_the_likelihood():
                 assert node.module.removeprefix("pynlmeode.likelihood.") not in behind, path
 
 
-def test_public_names_have_docstrings():
-    for name in set(pn.__all__) - {"__version__"}:
-        found = getattr(pn, name)
-        assert found.__doc__, name
-    for name, member in vars(pn.Fit).items():
-        assert name.startswith("_") or member.__doc__, name
-
-
 def test_heavy_libraries_are_imported_on_first_use():
     heavy = {
         "arviz_stats",

@@ -1,37 +1,54 @@
-"""Every Python example in the manual runs. A page's blocks share one namespace."""
+"""Every Python example in the manual runs, and prints what the manual shows. A page's blocks share one namespace."""
 
+import ast
 import re
-import warnings
-from pathlib import Path
 
-import matplotlib.pyplot
 import pytest
 
-import pynlmeode as pn
 from tests.conftest import has_r, require
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "vignettes").rglob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+from tests.manual.pages import PAGES, ROOT, examples, matches, run
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
-def test_examples_run(page, tmp_path, monkeypatch):
-    if "import r_compat" in "".join(examples(page)):
+def test_examples_print_what_is_shown(page, tmp_path, monkeypatch):
+    if any("import r_compat" in example.code for example in examples(page)):
         require(has_r(), "R and rpy2")
-    matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    with warnings.catch_warnings(action="ignore", category=pn.ConvergenceWarning):
-        for block in examples(page):
-            exec(compile(block, str(page), "exec"), namespace)
-    matplotlib.pyplot.close("all")
+    for example, printed in zip(examples(page), run(page), strict=True):
+        assert example.output is None or matches(example.output, printed), (
+            f"The page shows\n{example.output}but its example prints\n{printed}"
+            f"If that is right, run: python -m tests.manual.pages {page.relative_to(ROOT)}"
+        )
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "is_same"),
+    [
+        ("CL  2.752 (8.7%)", "CL 2.761 (8.8%)", True),
+        ("0.00 1,234", "-0.00 1,240", True),
+        ("first ... last", "first\nsecond\nlast", True),
+        ("converged (7 iterations, 15 evaluations, 0.21 s)", "converged (1 iteration, 9 evaluations, 1e+02 s)", True),
+        ("CL 2.752", "CL 2.852", False),
+        ("CL 2.752", "CL -2.752", False),
+        ("12 subjects", "13 subjects", False),
+        ("CL 2.752", "V 2.752", False),
+        ("CL 2.752", "CL 2.752\nV 31", False),
+        ("CL 2.752", "CL NaN", False),
+    ],
+)
+def test_outputs_match_only_within_rounding(shown, printed, is_same):
+    assert matches(shown, printed) == is_same
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_each_warning_that_the_manual_explains_is_one_that_is_given():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "pynlmeode").rglob("*.py")]
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    headings = re.findall(r"^### (.*)", (ROOT / "vignettes" / "warnings.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert headings
+    assert not [heading for heading in headings if not all(words in texts for words in heading.split(" … "))]

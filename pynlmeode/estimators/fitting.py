@@ -55,23 +55,54 @@ def fit(
 ) -> Fit:
     """Estimate the model's parameters from the data.
 
-    method: ``"focei"`` (the default), ``"foce"``, ``"fo"``, ``"laplace"`` (the default for censored data, and for
+    Parameters
+    ----------
+    model
+        A ``Model``.
+    data
+        A DataFrame of records.
+    method
+        ``"focei"`` (the default), ``"foce"``, ``"fo"``, ``"laplace"`` (the default for censored data, and for
         distributions other than the normal), ``"agq"`` (adaptive quadrature, with ``points`` nodes for each random
         effect), ``"lb"`` (Lindstrom-Bates, as R's nlme), or the exact ``"imp"`` (importance sampling) and ``"saem"``.
         If none is named and the approximation breaks down, the fit finishes by ``"imp"``, and says so.
-    max_iter: 0 gives the objective and the random effects at the starting values.
-    reml: restricted maximum likelihood, for ``"lb"``.
-    covariance: ``"conservative"`` (the default: the larger of the next two, with Student's t), ``"sandwich"``
-        (NONMEM's default), ``"hessian"``, ``"score"``, or None. ``"lb"`` has R's standard errors, or None.
-    rtol: the integrators' relative tolerance. ``solver="explicit"`` or ``"implicit"`` overrides the automatic choice.
-    ofv_error: for ``"imp"`` and ``"saem"``, the Monte Carlo error of the objective to aim for; by default about 0.02.
-    priors: by parameter, as ``pn.sample`` takes them or ``as_priors`` makes them. The fit then maximises the penalised
+    max_iter
+        0 gives the objective and the random effects at the starting values.
+    reml
+        Restricted maximum likelihood, for ``"lb"``.
+    covariance
+        ``"conservative"`` (the default: the larger of the next two, with Student's t), ``"sandwich"`` (NONMEM's
+        default), ``"hessian"``, ``"score"``, or None. ``"lb"`` has R's standard errors, or None.
+    rtol
+        The integrators' relative tolerance. ``solver="explicit"`` or ``"implicit"`` overrides the automatic choice.
+    solver
+        See ``rtol``.
+    points
+        See ``method``.
+    ofv_error
+        For ``"imp"`` and ``"saem"``, the Monte Carlo error of the objective to aim for; by default about 0.02.
+    priors
+        By parameter, as ``pn.sample`` takes them or ``as_priors`` makes them. The fit then maximises the penalised
         likelihood, and a prior's range acts as bounds.
-    multistart: 1 also tries the starts from which the model's structure says that a better optimum may be reached,
-        within a bound on the work. 0 tries none. More adds starts that are scattered by ``seed`` round the model's own.
-    seed: for those starts, and for the draws of ``"imp"`` and ``"saem"``.
-    threads: by default, as many as pay. The result does not depend on it.
-    progress: whether a long fit shows a progress bar in a terminal or notebook. It is logged in any case.
+    multistart
+        1 also tries the starts from which the model's structure says that a better optimum may be reached, within a
+        bound on the work. 0 tries none. More adds starts that are scattered by ``seed`` round the model's own.
+    seed
+        For those starts, and for the draws of ``"imp"`` and ``"saem"``.
+    threads
+        By default, as many as pay. The result does not depend on it.
+    progress
+        Whether a long fit shows a progress bar in a terminal or notebook. It is logged in any case.
+
+    Returns
+    -------
+    Fit
+        Print its ``summary()``.
+
+    Examples
+    --------
+    >>> print(pn.fit(model, data).estimates.loc["CL", "estimate"].round(2))
+    2.75
     """
     return _fit(
         model,

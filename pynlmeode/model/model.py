@@ -85,35 +85,66 @@ class Parameter:
 class Model:
     """A nonlinear mixed-effects model. It holds no data, and never changes: ``update`` returns a copy.
 
-    formula: ``"DV ~ cp"``, or a distribution as in ``"DV ~ Poisson(rate)"``; or a dict of them by the values of the
-        ``endpoint`` column.
-    equations: definitions and differential equations, one per line.
-    fixed: formulas for the parameters, such as ``["ka + V ~ 1", "CL ~ log(WT / 70)"]``; the default is ``~ 1``.
-    random: a ``Pd*`` or a formula (``PdSymm``), or a dict of them by grouping column, outermost first.
-    groups: the grouping column, by default ``ID``.
-    transform: ``"identity"``, ``"log"`` or ``"logit"``, or a dict by parameter with ``"*"`` for the rest.
-    error: ``"additive"``, ``"proportional"``, ``"combined"`` or a ``Var*``; or a dict by endpoint.
-    start, hold, bounds: starting values, fixed values and (low, high) limits by parameter name. A start of None
-        only says that the name is a parameter.
-    correlation: a ``Cor*`` for the residuals.
-    lloq: responses below this limit (a dict by endpoint if they differ) are censored.
-    columns: the column for each event role, such as ``{"TIME": "Time"}``.
-    same_row: ``"dose_first"``, ``"observe_first"`` or ``"dose_only"``, for rows with a dose and a response.
-    interpolation: ``"next"`` (default), ``"previous"`` or ``"linear"`` by column that varies in time.
-    initial_covariance: ``"first_interval"`` or ``"zero"``, for models with diffusion.
-    functions: Python callables to use in the text, by name.
-    contrasts: by factor, a name such as ``"contr.sum"`` or a matrix. ``"ordered(*)"`` stands for the other ordered
-        factors and ``"*"`` for all the rest. The default is ``"contr.treatment"``.
-    mixture: latent classes with their starting shares, as ``{"slow": 0.3, "fast": 0.7}``. The factor ``MIX`` is each
-        subject's class.
-    labels, units: what tables and figures show for a parameter or column, as ``{"CL": "Clearance"}`` and
-        ``{"CL": "L/h"}``. The response of one of several endpoints is ``"DV[1]"``. Nothing is converted.
-    fitted: set in ``fit.model``, to keep the fit's factor levels, centres and route of dosing.
-    preparation: set for R's calls, to keep what they do to the data, such as taking a subset.
-    old_rules: set when a file of an older format is loaded, to read its fit's own records as they were read then.
-
     ``formula``, ``equations`` and ``fixed`` may also be given already parsed (``Formula``, ``Equations``, and a dict of
     ``Terms``). The attributes of those names are always text.
+
+    Parameters
+    ----------
+    formula
+        ``"DV ~ cp"``, or a distribution as in ``"DV ~ Poisson(rate)"``; or a dict of them by the values of the
+        ``endpoint`` column.
+    equations
+        Definitions and differential equations, one per line.
+    fixed
+        Formulas for the parameters, such as ``["ka + V ~ 1", "CL ~ log(WT / 70)"]``; the default is ``~ 1``.
+    random
+        A ``Pd*`` or a formula (``PdSymm``), or a dict of them by grouping column, outermost first.
+    groups
+        The grouping column, by default ``ID``.
+    transform
+        ``"identity"``, ``"log"`` or ``"logit"``, or a dict by parameter with ``"*"`` for the rest.
+    error
+        ``"additive"``, ``"proportional"``, ``"combined"`` or a ``Var*``; or a dict by endpoint.
+    start, hold, bounds
+        Starting values, fixed values and (low, high) limits by parameter name. A start of None only says that the name
+        is a parameter.
+    correlation
+        A ``Cor*`` for the residuals.
+    endpoint
+        The column that tells several endpoints' rows apart.
+    lloq
+        Responses below this limit (a dict by endpoint if they differ) are censored.
+    columns
+        The column for each event role, such as ``{"TIME": "Time"}``.
+    same_row
+        ``"dose_first"``, ``"observe_first"`` or ``"dose_only"``, for rows with a dose and a response.
+    interpolation
+        ``"next"`` (default), ``"previous"`` or ``"linear"`` by column that varies in time.
+    initial_covariance
+        ``"first_interval"`` or ``"zero"``, for models with diffusion.
+    functions
+        Python callables to use in the text, by name.
+    contrasts
+        By factor, a name such as ``"contr.sum"`` or a matrix. ``"ordered(*)"`` stands for the other ordered factors and
+        ``"*"`` for all the rest. The default is ``"contr.treatment"``.
+    mixture
+        Latent classes with their starting shares, as ``{"slow": 0.3, "fast": 0.7}``. The factor ``MIX`` is each
+        subject's class.
+    labels, units
+        What tables and figures show for a parameter or column, as ``{"CL": "Clearance"}`` and ``{"CL": "L/h"}``. The
+        response of one of several endpoints is ``"DV[1]"``. Nothing is converted.
+    fitted
+        Set in ``fit.model``, to keep the fit's factor levels, centres and route of dosing.
+    preparation
+        Set for R's calls, to keep what they do to the data, such as taking a subset.
+    old_rules
+        Set when a file of an older format is loaded, to read its fit's own records as they were read then.
+
+    Examples
+    --------
+    >>> equations = "cp = central / V; d/dt(central) = -CL * cp"
+    >>> list(pn.Model("DV ~ cp", equations, fixed="V ~ log(WT / 70)", random="CL ~ 1", transform="log").parameters)
+    ['V', 'CL']
     """
 
     formula: Any
@@ -455,11 +486,42 @@ class Model:
         They are merged by name, and None for a name removes it: ``hold={"ka": None}`` frees ``ka``, and
         ``fixed="CL ~ 1"`` or ``fixed={"CL": None}`` takes away the covariates of ``CL``. None for a whole argument
         clears it. Values go with their parameter, covariate or random effect when that leaves the model.
+
+        Parameters
+        ----------
+        changes
+            Arguments of ``Model``. ``labels`` and ``units`` are merged by name too.
+
+        Returns
+        -------
+        Model
+            The copy.
+
+        Examples
+        --------
+        >>> dict(model.update(start={"ka": 1}).start)
+        {'CL': 2.7, 'V': 31.0, 'ka': 1.0}
         """
         return Model(**updated_arguments(self, changes))
 
     def replace(self, **changes: Any) -> Model:
-        """A copy with these arguments replaced whole, and nothing merged."""
+        """A copy with these arguments replaced whole, and nothing merged.
+
+        Parameters
+        ----------
+        changes
+            Arguments of ``Model``.
+
+        Returns
+        -------
+        Model
+            The copy.
+
+        Examples
+        --------
+        >>> dict(model.replace(start={"ka": 1}).start)
+        {'ka': 1.0}
+        """
         return Model(**(self.arguments() | changes))
 
     def individualize(self, data: Any) -> Any:

@@ -58,6 +58,27 @@ def vpc(
     A Hazard has a panel for each Kaplan-Meier curve.
     A line leaves out a percentile that lies among censored values, and a band stops where they begin.
     ``points=False`` hides the measurements. Prediction correction hides censored ones, having no value to scale.
+
+    Parameters
+    ----------
+    source, data, n, by, x, bins, prediction_corrected, quantiles, level, seed
+        As in ``pn.vpc``.
+    log
+        ``True`` or ``"y"``, ``"x"`` or ``"xy"``: the axes to make logarithmic.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+    points
+        Show the measurements.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``pn.vpc``'s. It also has the outer percentiles of bins that are too small to have them drawn.
+
+    Examples
+    --------
+    >>> pn.plot.vpc(fit, n=50).table["statistic"].unique().tolist()
+    ['5%', '50%', '95%']
     """
     check, survival = visual_checks(source, data, n, seed, by, x, bins, prediction_corrected, quantiles, level)
     curves = survival_panels(survival, endpoint)
@@ -229,7 +250,26 @@ def npde(
 ) -> Figure:
     """Each endpoint's ``pn.npde``: their normal quantiles and histogram, and against the time and the prediction.
 
-    ``log`` puts the predictions on a log axis.
+    Parameters
+    ----------
+    source, data, n, seed
+        As in ``pn.npde``.
+    x
+        A column in place of the time. ``"TAD"`` is the time after dose.
+    log
+        Put the predictions on a log axis.
+    endpoint
+        One endpoint's key, or a list of them. By default, all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has a row for each observation.
+
+    Examples
+    --------
+    >>> len(pn.plot.npde(fit, n=200).axes)
+    4
     """
     replication = Replication(source, data, n, seed)
     observed = replication.observed
@@ -257,7 +297,27 @@ def npde(
 
 
 def predictive_check(source: Source, *arguments: Any, log: bool = False, **options: Any) -> Figure:
-    """``pn.predictive_check``, with its arguments: each group's observed value on the range of its simulations."""
+    """``pn.predictive_check``, with its arguments: each group's observed value on the range of its simulations.
+
+    Parameters
+    ----------
+    source
+        A fit, or a model with a value for every parameter.
+    arguments, options
+        Those of ``pn.predictive_check``.
+    log
+        Put the exposures on log axes.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` is ``pn.predictive_check``'s.
+
+    Examples
+    --------
+    >>> len(pn.plot.predictive_check(fit, ["cmax", "auc"], n=50).axes)
+    2
+    """
     table = summaries.predictive_check(source, *arguments, **options)
     model = model_of(source)
     data = options.get("data")

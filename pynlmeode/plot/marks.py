@@ -30,7 +30,6 @@ MIN_TREND_POINTS = 8
 MIN_TREND_PLACES = 4
 FEW_TREND_POINTS = 40
 DEFAULT_SUBJECTS = 4
-EDGE = 0.06  # inches between a shared label and the edge of its figure
 HISTOGRAM_SDS = 3.5  # a histogram reaches at least this far each side of zero
 HISTOGRAM_BINS = (9, 30)  # the fewest and the most
 
@@ -70,11 +69,10 @@ def endpoint_caption(observed: Observed, k: int) -> str:
 def name_shared_axes(axes: Sequence[Axes], x: str, model: Model, endpoints: Sequence[int]) -> None:
     """One label under all the panels, and one beside them; or beside each, if their ``endpoints`` differ in it."""
     figure = axes[0].figure
-    width, height = figure.bbox.size / figure.dpi
-    figure.supxlabel(style.text(x), fontsize=10, y=EDGE / height)
+    figure.supxlabel(style.text(x), fontsize=10)
     captions = [describe_response(model, k).caption for k in endpoints]
     if len(set(captions)) == 1:
-        figure.supylabel(style.text(captions[0]), fontsize=10, x=EDGE / width)
+        figure.supylabel(style.text(captions[0]), fontsize=10)
         return
     for ax, words in zip(axes, captions, strict=True):
         style.label(ax, y=words)

@@ -97,4 +97,6 @@ class Trellis:
             wspace=across / panel_width,
             hspace=TITLE / panel_height,
         )
+        if words := figure.get_supylabel():  # by default it is a share of the width from the edge
+            figure.supylabel(words, fontsize=10, x=GAP / 2 / width)
         return figure

@@ -66,8 +66,9 @@ def parameter_table(fit: Fit, uncertainty: Any = None) -> pd.DataFrame:
 
     Examples
     --------
-    >>> pn.parameter_table(fit).loc["sd(CL)", ["label", "cv"]].tolist()
-    ['SD of log(CL) between ID', 26.8...]
+    >>> row = pn.parameter_table(fit).loc["sd(CL)"]
+    >>> print(row["label"], round(row["cv"]))
+    SD of log(CL) between ID 27
     """
     if not isinstance(fit, Fit):
         raise ModelError(f"parameter_table takes a fit, not {type(fit).__name__}.")

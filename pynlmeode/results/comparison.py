@@ -52,6 +52,34 @@ def anova(
     Fits by ``"imp"`` or ``"saem"`` add ``statistic_error``, its Monte Carlo error. A statistic within two such errors
     of zero counts as zero, and there is a warning if they could take ``p`` across 0.05 or 0.01.
     If the larger fits worse, there is a warning. Sequential results are compared by their PD stages.
+
+    Parameters
+    ----------
+    fits
+        One fit, or several nested ones.
+    type
+        For one fit, ``"sequential"`` or ``"marginal"``.
+    terms
+        For one fit, terms to test together.
+    L
+        For one fit, combinations of the coefficients to test.
+    test
+        For several fits, False gives the criteria alone.
+    adjust_sigma
+        As in R.
+    as_in_r
+        These arguments under R's spellings.
+
+    Returns
+    -------
+    DataFrame
+        A row for each term, or each fit.
+
+    Examples
+    --------
+    >>> by_weight = pn.refit(fit, fixed="V ~ log(Wt / 70)")
+    >>> print(pn.anova(fit, by_weight)["statistic"].iloc[1].round(1))
+    3.3
     """
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
         raise ModelError("anova takes one or more fits.")
@@ -263,6 +291,23 @@ def compare(fits: Mapping[str, Fit] | Sequence[Fit] | Fit, *more: Fit) -> pd.Dat
     OFV, AIC and BIC are lined up only for fits of the first one's response: the same rows, scale and censoring, and
     under REML the same fixed effects. For any other they read "not comparable", and a row says what differs. Such fits
     that are comparable among themselves get further rows.
+
+    Parameters
+    ----------
+    fits
+        A dict of fits by title, a list of them, or the first.
+    more
+        Further fits.
+
+    Returns
+    -------
+    DataFrame
+        A column for each fit.
+
+    Examples
+    --------
+    >>> pn.compare({"FOCEI": fit, "FO": pn.refit(fit, method="fo")}).loc["CL", "FOCEI"]
+    '2.752 (8.7%)'
     """
     listed = [fits, *more] if isinstance(fits, Fit) else fits
     named = listed if isinstance(listed, Mapping) else {str(k): fit for k, fit in enumerate(listed, 1)}

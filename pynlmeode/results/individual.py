@@ -120,12 +120,28 @@ class Individual:
     ) -> pd.DataFrame:
         """The patient's predictions, as a table with a row for each of ``times`` and a column for each quantity.
 
-        output: the quantities, as in ``pn.predict``. By default each endpoint's prediction, ``IPRED``.
-        interval: such as 0.9; adds ``<name>_lower`` and ``<name>_upper``, from the uncertainty in the patient's
-            random effects and without measurement error.
-        doses: further records, merged into the patient's by time. The covariates that they leave out keep the course
-            that the patient's records give them.
-        seed: for the draws behind the interval.
+        Parameters
+        ----------
+        times
+            When to predict.
+        output
+            Other quantities than the prediction, as in ``pn.predict``.
+        interval
+            The probability of a band round it, such as 0.9.
+        doses
+            Further doses, as records.
+        seed
+            For the draws behind the interval.
+
+        Returns
+        -------
+        DataFrame
+            A row for each time.
+
+        Examples
+        --------
+        >>> fit.individualize(data.query("ID == 1")).predict([36, 48]).shape
+        (2, 1)
         """
         predictor = self.predictor
         times = np.atleast_1d(np.asarray(times, dtype=float))

@@ -155,8 +155,30 @@ def predict(
 ) -> pd.Series | pd.DataFrame:
     """Typical predictions at the model's starting values: a Series on the data's index, NaN on doses.
 
-    ``output`` names other quantities instead (states, defined names, parameters or expressions); a list gives a
-    DataFrame. ``solver="explicit"`` or ``"implicit"`` forces an integrator, with relative tolerance ``rtol``.
+    Parameters
+    ----------
+    model
+        A ``Model``.
+    data
+        A DataFrame of records.
+    output
+        Other quantities instead: states, defined names, parameters or expressions. A list gives a DataFrame.
+    rtol
+        The integrators' relative tolerance.
+    solver
+        ``"explicit"`` or ``"implicit"`` overrides the automatic choice of integrator.
+    threads
+        By default, as many as pay. The result does not depend on it.
+
+    Returns
+    -------
+    Series or DataFrame
+        A row for each of the data's.
+
+    Examples
+    --------
+    >>> pn.predict(model, pn.regimen(320, [2, 24])).round(1).tolist()
+    [nan, 8.7, 1.4]
     """
     if not isinstance(model, Model):
         raise ModelError(

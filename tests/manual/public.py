@@ -26,26 +26,23 @@ class Public(NamedTuple):
     found: Any
 
     @property
-    def is_call(self):
-        """Whether users call it, as against a result's class, a property or an exception."""
-        return issubclass(self.found, BUILT) if inspect.isclass(self.found) else callable(self.found)
+    def is_class(self):
+        return inspect.isclass(self.found)
 
     @property
-    def source(self):
-        """The function or class that has the docstring."""
-        found = self.found
-        if isinstance(found, property | cached_property):
-            found = getattr(found, "fget", None) or found.func
-        return inspect.unwrap(found) if inspect.isroutine(found) or inspect.isclass(found) else type(found)
+    def is_call(self):
+        """Whether users call it, as against a result's class, a property or an exception."""
+        return issubclass(self.found, BUILT) if self.is_class else callable(self.found)
 
     @property
     def doc(self):
         return inspect.getdoc(self.found) or ""
 
     @property
-    def parameters(self):
-        names = list(inspect.signature(self.found).parameters)
-        return names[1:] if names[:1] == ["self"] else names
+    def arguments(self):
+        """Those of a call, without ``self`` or annotations."""
+        arguments = inspect.signature(self.found).parameters.values()
+        return [one.replace(annotation=one.empty) for one in arguments if one.name != "self"]
 
 
 def _members(kind):

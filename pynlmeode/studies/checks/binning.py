@@ -26,7 +26,7 @@ WIDE_SHARE = 0.05
 WIDE_GAPS = 10
 # Two bins are close within this share of the whole axis, and this share of their distance from its start.
 CLOSE_SHARE = 0.02
-CLOSE_SHARE_OF_ELAPSED = 0.15
+CLOSE_SHARE_OF_ELAPSED = 0.25
 MAX_CANDIDATE_CUTS = 400  # the search for the best cuts takes the square of their number
 
 

@@ -44,13 +44,40 @@ def vpc(
     ``"mean"``, and its share of zeros, ``"P(0)"``. A Hazard has its Kaplan-Meier curve, ``"survival"``, with the
     number at risk in ``count``; if it is the only kind of endpoint, ``bins`` gives the curve's times.
 
-    data: other data than the fit's, for external validation. by: columns to stratify by.
-    x: the column to bin, by default the time; ``"TAD"`` is the time after dose.
-    bins: how many, or their edges. By default they follow nominal times, or else are cut at gaps to have similar
-        counts; and none spans a wide gap.
-    prediction_corrected: scale each value by its bin's median PRED over its own (Bergstrand and others 2011);
-        ``"additive"`` shifts it instead, for a response that is a logarithm already or changes sign. Discrete
-        endpoints are left as they are.
+    Parameters
+    ----------
+    source
+        A fit, or a model with a value for every parameter.
+    data
+        Other data than the fit's, for external validation.
+    n
+        The number of simulations.
+    by
+        Columns to stratify by.
+    x
+        The column to bin, by default the time; ``"TAD"`` is the time after dose.
+    bins
+        How many, or their edges. By default they follow nominal times, or else are cut at gaps to have similar counts;
+        and none spans a wide gap.
+    prediction_corrected
+        Scale each value by its bin's median PRED over its own (Bergstrand and others 2011); ``"additive"`` shifts it
+        instead, for a response that is a logarithm already or changes sign. Discrete endpoints are left as they are.
+    quantiles
+        The percentiles, as fractions.
+    level
+        The share of the simulations between ``lower`` and ``upper``.
+    seed
+        For the random numbers.
+
+    Returns
+    -------
+    DataFrame
+        As above.
+
+    Examples
+    --------
+    >>> list(pn.vpc(fit, n=50).columns[-7:])
+    ['statistic', 'observed', 'lower', 'median', 'upper', 'p', 'outside']
     """
     checks = visual_checks(source, data, n, seed, by, x, bins, prediction_corrected, quantiles, level)
     return pd.concat([check.table for check in checks if check is not None], ignore_index=True)

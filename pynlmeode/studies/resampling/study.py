@@ -32,13 +32,19 @@ def _t_test(mean: pd.Series, error: pd.Series, n: int) -> NDArray:
 class Study:
     """What ``pn.bootstrap`` found. An arm is one model with one method.
 
-    replicates: a row for each replicate and arm: ``replicate model method converged llf cause``, then the estimates.
-    standard_errors: those estimates' standard errors, row for row.
-    runs: each fit's ``evaluations``, ``iterations``, ``seconds`` and ``messages``, row for row.
-    truth: the values simulated from or, in a case bootstrap, the original estimates.
-
     Summaries use the fits that converged, and count the others. An arm is named by its method or its model, or
     by the pair ``(model, method)`` if there are several of both.
+
+    Attributes
+    ----------
+    replicates
+        A row for each replicate and arm: ``replicate model method converged llf cause``, then the estimates.
+    standard_errors
+        Those estimates' standard errors, row for row.
+    runs
+        Each fit's ``evaluations``, ``iterations``, ``seconds`` and ``messages``, row for row.
+    truth
+        The values simulated from or, in a case bootstrap, the original estimates.
     """
 
     def __init__(
@@ -186,11 +192,11 @@ class Study:
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each parameter, under its model and method where there are several.
 
-        true, mean, bias: ``bias`` is their difference; ``rbias`` is in percent; ``p_bias`` is from its t test.
-        sd, rsd: the estimates' spread, and that in percent of the mean. rse: the mean asymptotic RSE, in percent.
-        coverage: the share of the fits' own 95% intervals that hold the truth, among the ``intervals`` fits with one.
-        lower, median, upper: percentiles of the estimates, with ``level`` between the outer two.
-        n, failed: the fits used, and those left out.
+        - true, mean, bias: ``bias`` is their difference; ``rbias`` is in percent; ``p_bias`` is from its t test.
+        - sd, rsd: the estimates' spread, and that in percent of the mean. rse: the mean asymptotic RSE, in percent.
+        - coverage: the share of the fits' own 95% intervals that hold the truth, among the ``intervals`` fits with one.
+        - lower, median, upper: percentiles of the estimates, with ``level`` between the outer two.
+        - n, failed: the fits used, and those left out.
 
         Parameters
         ----------
@@ -352,9 +358,9 @@ class Study:
     def power(self, null: str | None = None, alternative: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """How often the likelihood-ratio test rejects the null, by method: its type I error if the null is the truth.
 
-        rate, lower, upper: the share rejected, with Wilson's 95% interval. rate_chisq: without the boundary mixture.
-        critical: the statistic's upper ``alpha`` quantile; under the null, the threshold that has that error.
-        negative: replicates in which the larger model fitted worse by over 0.1, a sign of local optima.
+        - rate, lower, upper: the share rejected, with Wilson's 95% interval. rate_chisq: without the boundary mixture.
+        - critical: the statistic's upper ``alpha`` quantile; under the null, the threshold that has that error.
+        - negative: replicates in which the larger model fitted worse by over 0.1, a sign of local optima.
 
         Parameters
         ----------
