@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 
 import llvmlite.binding as llvm
 
@@ -25,7 +26,13 @@ Place = tuple[str, int]  # one of those four arrays, and a row
 # LLVM's types for vectors of numbers, integers and truth values.
 _V, _I, _B = f"<{LANES} x double>", f"<{LANES} x i64>", f"<{LANES} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_INTRINSICS = {"sqrt": 1, "floor": 1, "fabs": 1, "pow": 2}  # LLVM's own functions, and their argument counts
+_INTRINSICS = {
+    "sqrt": 1,
+    "floor": 1,
+    "fabs": 1,
+    "pow": 2,
+    "fmuladd": 3,
+}  # LLVM's own functions, and their argument counts
 _LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")  # called lane by lane
 
 
@@ -220,6 +227,23 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
         for row in stores.get(node, ()):
             address = f.address((OUT, row))
             f.lines.append(f"store {_V} {values[node]}, ptr {address}, align 8")
+    return _definition(name, f, calls)
+
+
+def _sums_of_products(start: Sequence[int], left: Sequence[int], right: Sequence[int], calls: set[str]) -> str:
+    """The text of ``Module.of_products``. Each sum is taken term by term, and fused where a kernel would fuse it."""
+    f = _Body()
+    load = cache(lambda place: f.emit(f"load {_V}, ptr {f.address(place)}, align 8"))
+    for row, (begin, end) in enumerate(pairwise(start)):
+        total = _number(0.0)
+        for k in range(begin, end):
+            total = f.call("fmuladd", load((X, left[k])), load((INPUTS, right[k])), total)
+        address = f.address((OUT, row))
+        f.lines.append(f"store {_V} {total}, ptr {address}, align 8")
+    return _definition("products", f, calls)
+
+
+def _definition(name: str, f: _Body, calls: set[str]) -> str:
     calls |= f.calls
     head = f"define void @{name}(ptr {X}, ptr {INPUTS}, ptr {CONSTANTS}, ptr {OUT}) nounwind {{"
     return "\n".join([head, *f.lines, "ret void", "}"])
@@ -232,6 +256,17 @@ class Module:
         """Each function is given by its output for each row, and the places from which it reads its inputs."""
         calls: set[str] = set()
         texts = [_function(name, outputs, places, calls) for name, (outputs, places) in functions.items()]
+        self._compile(texts, calls, functions)
+
+    @classmethod
+    def of_products(cls, start: Sequence[int], left: Sequence[int], right: Sequence[int]) -> Module:
+        """One function, ``products``: out[i] is the sum of x[left[k]] inputs[right[k]], from start[i] to the next."""
+        module = cls.__new__(cls)
+        calls: set[str] = set()
+        module._compile([_sums_of_products(start, left, right, calls)], calls, ["products"])
+        return module
+
+    def _compile(self, texts: list[str], calls: set[str], names: Iterable[str]) -> None:
         with machine.LOCK:
             machine.register_c_functions()
             target = machine.target_machine(optimisation=1)
@@ -239,7 +274,7 @@ class Module:
             module = llvm.parse_assembly("\n".join([*texts, *map(_support, sorted(calls))]), self._context)
             self._engine = llvm.create_mcjit_compiler(module, target)
             self._engine.finalize_object()
-            self.addresses = {name: self._engine.get_function_address(name) for name in functions}
+            self.addresses = {name: self._engine.get_function_address(name) for name in names}
 
     def __del__(self) -> None:
         vars(self).pop("_engine", None)  # before its context

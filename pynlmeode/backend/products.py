@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.codegen import INPUTS, Module, Place, X
+from pynlmeode.backend.codegen import Module
 from pynlmeode.backend.jets import Basis, Jet, Key, splits
 from pynlmeode.backend.kernels.engine import Products, Propagator
-from pynlmeode.model.language.expression import ZERO, Expr, symbol
+from pynlmeode.model.language.expression import Expr
 
 PRODUCTS_PER_COMPONENT = 3  # about: a first derivative takes 2 by Leibniz's rule, and a second one 4
 
-# Straight-line code is several times faster than a walk through a table, but each multiplication adds to the wait
-# for the compiler. So a table gets code only if its multiplications are enough to matter, and not too many.
-GENERATED_PRODUCTS = range(16, 400)
+# Straight-line code is over twice as fast as a walk through a table, but each multiplication adds to the wait for the
+# compiler. Whatever a table's size, that is repaid over about the same number of records or runs.
+GENERATED_PRODUCTS = range(16, 6000)
+USES_BEFORE_CODE = 5000
+
+FEWEST_FOR_LIVE_ROWS = 7  # directions; with fewer, looking for derivatives that are zero costs more than it saves
 
 RowJet = Mapping[Key, int]  # the row of each component
 Entry = tuple[int, int]  # of a matrix
@@ -103,11 +105,19 @@ def propagator(
     def round_trips(i: int) -> list[Term]:
         return [(p[i, k], p[k, i], ()) for k in in_p[i] if k != i and (k, i) in p]
 
+    a_derivatives = [(row, key) for jet in a.values() for key, row in jet.items() if key]
+    if basis.directions < FEWEST_FOR_LIVE_ROWS:
+        a_derivatives = []
+    x_keys = {row: key for jet in columns for key, row in jet.items()}
     return Propagator(
         a_times_x=times_x(a, in_a),
         p_times_x=times_x(p, in_p),
         a_times_p=times_p(a, in_a),
         p_times_p=times_p(p, in_p),
+        a_rows=[row for row, _ in a_derivatives],
+        a_directions=_directions(key for _, key in a_derivatives),
+        p_directions=_directions(key for _, key in p_rows.order),
+        x_directions=_directions(x_keys[row] for row in range(len(x_keys))),
         cross=products([round_trips(i) for i in range(n)]),
         count=p_rows.count[2],
         diagonal=[p[i, i][()] for i in range(n)],
@@ -115,25 +125,35 @@ def propagator(
     )
 
 
-def generate_code(propagator: Propagator) -> Module | None:
-    """Compile the propagator's small tables, and give each its ``code``. That is valid while the module lives."""
-    tables = {name: getattr(propagator, name) for name in ("a_times_x", "p_times_x", "a_times_p", "p_times_p")}
-    small = {name: table for name, table in tables.items() if len(table.left) in GENERATED_PRODUCTS}
-    if not small:
-        return None
-    module = Module({name: _as_expressions(table) for name, table in small.items()})
-    for name, table in small.items():
-        table.code = module.addresses[name]
-    return module
+def _directions(keys: Iterable[Key]) -> NDArray:
+    """Each key as a pair of directions that are counted from 1, with 0 for none."""
+    return np.array([(*key, -1, -1)[:2] for key in keys], np.int64).reshape(-1, 2) + 1
 
 
-def _as_expressions(table: Products) -> tuple[dict[int, Expr], dict[Expr, Place]]:
-    """Each of the table's results as an expression, and the places from which its factors are read."""
-    left = [(X, row) for row in table.left.tolist()]
-    right = [(INPUTS, row) for row in table.right.tolist()]
-    terms = [symbol(a) * symbol(b) for a, b in zip(left, right, strict=True)]
-    results = {i: sum(terms[begin:end], ZERO) for i, (begin, end) in enumerate(pairwise(table.start))}
-    return results, {symbol(place): place for place in (*left, *right)}
+class PropagatorCode:
+    """Gives a propagator's tables their ``code``, once they have been walked for about as long as compiling takes.
+
+    The code rounds exactly as the walk does, so no result depends on when that is.
+    """
+
+    def __init__(self, propagator: Propagator) -> None:
+        self._for_each_record = [propagator.a_times_x, propagator.p_times_x]
+        self._for_each_run = [propagator.a_times_p, propagator.p_times_p]
+        self._records = 0.0
+        self._runs = 0.0
+        self._modules: list[Module] = []
+
+    def count(self, runs: float, records: float) -> None:
+        """Be told of the work of one lane."""
+        self._runs += runs
+        self._records += records
+        for tables, uses in ((self._for_each_record, self._records), (self._for_each_run, self._runs)):
+            if tables and uses >= USES_BEFORE_CODE:
+                wanted = [table for table in tables if len(table.left) in GENERATED_PRODUCTS]
+                tables.clear()
+                for table in wanted:
+                    self._modules.append(module := Module.of_products(table.start, table.left, table.right))
+                    table.code = module.addresses["products"]
 
 
 def _dependence_of_exponential(jets: Mapping[Entry, Jet], columns: int) -> dict[Entry, set[int]]:

@@ -21,7 +21,7 @@ from pynlmeode.backend.kernels.engine import (
 )
 from pynlmeode.backend.kernels.explicit import dormand_prince
 from pynlmeode.backend.kernels.implicit import STAGES, radau
-from pynlmeode.backend.kernels.linear import LEVELS, propagate
+from pynlmeode.backend.kernels.linear import LEVELS, MAX_SHIFT, propagate
 from pynlmeode.backend.kernels.queue import STORED_RATE, TIMING, reread_rates
 from pynlmeode.backend.kernels.records import solve_runs
 from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES, skip_cycles
@@ -78,6 +78,7 @@ class Solver:
         self.system = system
         self.steps = 0.0
         self.runs_solved = 0
+        self._records_per_run = len(records.time) / max(len(records.first) - 1, 1)
         self.runs = np.empty(len(directions), np.int64)
         model = system.tables
         main = Engine(
@@ -130,6 +131,10 @@ class Solver:
                     each.queue = np.zeros((LANES, QUEUE_GROWTH * capacity, width))
             else:
                 break
+        code = self.system.propagator_code
+        if code and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
+            vectors = math.ceil(count / LANES)
+            code.count(vectors, vectors * self._records_per_run)
         self.runs_solved += count
         self.steps += float(self._engines[0].total_steps[0])  # of the last pass only
 
@@ -164,12 +169,18 @@ class Solver:
             main.control = Control(weights=weights)
             main.exponential = Exponential(
                 base=rows(1),
-                powers=rows(LEVELS, model.propagator.count + 1),
+                powers=rows(LEVELS + MAX_SHIFT, model.propagator.count + 1),
                 diagonal_less_one=rows(n),
                 column_sums=rows(n),
                 matrix_term=rows(model.propagator.count),
                 partial_sums=rows(2, system.size),
                 product=rows(system.size),
+                first_power=rows(1),
+                counts=[0, model.propagator.count, 0],
+                live_rows=np.arange(system.size),
+                live_power_rows=np.arange(model.propagator.count),
+                in_rates=np.ones(1 + model.directions, np.int64),
+                in_states=np.ones(1 + model.directions, np.int64),
             )
             return
         main.advance = (radau if implicit else dormand_prince).address

@@ -19,7 +19,7 @@ from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.backend.kalman import with_covariance
 from pynlmeode.backend.kernels.engine import DOSE_PROPERTIES, LAG, Elimination, Propagator, Tables
 from pynlmeode.backend.limits import with_limits
-from pynlmeode.backend.products import Entry, JetRows, RowJet, generate_code, products, propagator
+from pynlmeode.backend.products import Entry, JetRows, PropagatorCode, RowJet, products, propagator
 from pynlmeode.errors import ModelError
 from pynlmeode.model.language.equations import TIME
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, dependents, leaves, substitute, symbol, walk
@@ -86,7 +86,7 @@ class System:
         control = self._error_control(functions) if integrated else {}
         events = self._event_tables()
         self.module = self._compile(functions)
-        self._propagator_code = generate_code(exponential) if exponential else None
+        self.propagator_code = PropagatorCode(exponential) if exponential else None
 
         states = dynamics.states
         self.tables = Tables(

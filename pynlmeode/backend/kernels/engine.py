@@ -71,6 +71,11 @@ BASE_VALID = 0  # 1 if Exponential.base is
 POWERS_VALID = 1  # how many of Exponential.powers are
 MATRIX_VALID = 2  # 1 if SteadyState.matrix is, for the periods in SteadyState.factored
 
+# Entries of Exponential.counts.
+IS_SPARSE = 0  # 1 if some derivative of A is not live (kernels/live.py)
+LIVE_POWER_ROWS = 1  # how many are listed in Exponential.live_power_rows
+LEVELS_USED = 2  # how many of Exponential.powers have been written since that list was made
+
 
 class Products(Struct):
     """Sparse sums of products: result i is the sum of a[left[k]] * b[right[k]] for start[i] <= k < start[i + 1]."""
@@ -92,6 +97,11 @@ class Propagator(Struct):
     count: int  # rows of P; the row after the last holds 1
     diagonal: Ints  # (states,): the row of P[i, i]
     entries: Ints2  # (entries, 2): the row in the constants of each value in A, and its column
+    # The two directions along which each row is a derivative, counted from 1; 0 stands for none.
+    a_rows: Ints  # those in the constants of A's derivatives; empty if they are too few to be worth watching
+    a_directions: Ints2
+    p_directions: Ints2
+    x_directions: Ints2
 
 
 class Tables(Struct):
@@ -215,12 +225,18 @@ class Exponential(Struct):
     """For a linear system."""
 
     base: Rows  # (1,): the base step h
-    powers: Blocks  # (levels, rows of P + 1): exp(A h 2^level)
+    powers: Blocks  # (levels, rows of P + 1): exp(A h 2^level / first_power)
     diagonal_less_one: Rows  # (states,): of the highest power so far
     column_sums: Rows  # (states,): of |A|
     matrix_term: Rows  # (rows of P,): A times a partial sum of Taylor's series
     partial_sums: Blocks  # (2, like x): of Taylor's series for exp(A h) x
     product: Rows  # like x: a power times x
+    first_power: Rows  # (1,): 2^level, for the level at which each lane's powers begin
+    counts: Ints
+    live_rows: Ints  # of x
+    live_power_rows: Ints
+    in_rates: Ints  # (1 + directions,): whether each direction is live in A
+    in_states: Ints  # the same in A or x
 
 
 class EventShift(Struct):

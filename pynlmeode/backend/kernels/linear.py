@@ -12,19 +12,22 @@ import math
 from pynlmeode.backend.kernels.engine import (
     BASE_VALID,
     FAILURE,
+    IS_SPARSE,
+    LEVELS_USED,
+    LIVE_POWER_ROWS,
     NOT_FINITE,
     POWERS_VALID,
     STOP,
     TIME,
     Engine,
     Products,
-    copy,
     running,
     total,
 )
+from pynlmeode.backend.kernels.live import find_live_powers, find_live_states
 from pynlmeode.backend.native.jit import Kernel, helper, inline
-from pynlmeode.backend.native.lanes import LANES, Lanes, floor, larger, some, spread, where
-from pynlmeode.backend.native.structs import Rows, generated
+from pynlmeode.backend.native.lanes import LANES, Lanes, floor, larger, smaller, some, spread, where
+from pynlmeode.backend.native.structs import Ints, Rows, generated
 
 MAX_NORM = 1 / 8  # of A h
 TERMS = 10  # of Taylor's series, which is then exact to rounding
@@ -32,6 +35,9 @@ LEAST_NORM = 1e-200  # keeps the base step finite when A is 0
 # The binary digits that an interval may have. States in very different units make A large and the base step short,
 # which costs digits but no accuracy: there are 64 for the rates themselves, and 128 for a factor of 1e38.
 LEVELS = 192
+# A lane with a longer base step begins its powers so many levels later at most. Lanes that have the same interval then
+# need the same levels, and the others are passed over.
+MAX_SHIFT = 4
 
 
 @Kernel
@@ -41,6 +47,8 @@ def propagate(w: Engine, order: int) -> int:
     active = running(w)
     if not w.valid[BASE_VALID]:
         _choose_base(w)
+        if len(w.model.propagator.a_rows):
+            find_live_powers(w)
     h = w.exponential.base[0]
     span = where(active, lane[STOP] - lane[TIME], 0.0)
     steps = floor(span / h)
@@ -48,45 +56,48 @@ def propagate(w: Engine, order: int) -> int:
     lane[FAILURE] = where(active & ~usable, NOT_FINITE, lane[FAILURE])
     lane[TIME] = where(active & usable, lane[STOP], lane[TIME])
     rest = where(usable, span - steps * h, 0.0)
+    n = w.model.count[order]
+    if w.exponential.counts[IS_SPARSE]:
+        n = find_live_states(w, n)
     if some(rest > 0.0):
-        _apply_series(w, w.model.count[order], rest)
-    _apply_powers(w, w.model.count[order], where(usable, steps, 0.0))
+        _apply_series(w, n, rest)
+    _apply_powers(w, n, where(usable, steps * w.exponential.first_power[0], 0.0))
     return 0
 
 
 @inline
-def _multiply(products: Products, n: int, a: Rows, b: Rows, out: Rows) -> None:
-    """Set ``out`` to the first n results of the table of products."""
+def _multiply(products: Products, listed: Ints, n: int, a: Rows, b: Rows, out: Rows) -> None:
+    """Set the first n ``listed`` rows of ``out`` to those results of the table of products."""
     if products.code and n == len(products.start) - 1:
         generated(products.code, a, b, b, out)
     else:
-        for i in range(n):
-            out[i] = total(products, i, a, b)
+        for k in range(n):
+            out[listed[k]] = total(products, listed[k], a, b)
 
 
 @inline
 def _apply_series(w: Engine, n: int, span: Lanes) -> None:
-    """Multiply the first n rows of x by exp(A span), by Horner's rule. The span is less than the base step."""
+    """Multiply the first n live rows of x by exp(A span), by Horner's rule. The span is less than the base step."""
     x = w.x
-    old = w.exponential.partial_sums[0]
-    new = w.exponential.partial_sums[1]
-    copy(x, old)
-    for i in range(w.model.count[2], len(x)):
-        new[i] = x[i]
-    for k in range(TERMS, 0, -1):
-        length = span * (1.0 / k)
-        _multiply(w.model.propagator.a_times_x, n, w.constants, old, new)
-        for i in range(n):
-            new[i] = x[i] + length * new[i]
-        old, new = new, old
-    for i in range(n):
-        x[i] = where(span > 0.0, old[i], x[i])
+    live = w.exponential.live_rows
+    partial_sum = w.exponential.partial_sums[0]
+    product = w.exponential.partial_sums[1]
+    for i in range(len(x)):
+        partial_sum[i] = x[i]
+    for term in range(TERMS, 0, -1):
+        length = span * (1.0 / term)
+        _multiply(w.model.propagator.a_times_x, live, n, w.constants, partial_sum, product)
+        for k in range(n):
+            partial_sum[live[k]] = x[live[k]] + length * product[live[k]]
+    for k in range(n):
+        x[live[k]] = where(span > 0.0, partial_sum[live[k]], x[live[k]])
 
 
 @inline
 def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
-    """Multiply the first n rows of x by exp(A h steps), one binary digit of ``steps`` at a time."""
+    """Multiply the first n live rows of x by the power for each binary digit of ``steps`` that is 1."""
     x = w.x
+    live = w.exponential.live_rows
     product = w.exponential.product
     level = 0
     while some(steps > 0.0):
@@ -95,9 +106,9 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
         half = floor(0.5 * steps)
         odd = steps > 2.0 * half
         if some(odd):
-            _multiply(w.model.propagator.p_times_x, n, w.exponential.powers[level], x, product)
-            for i in range(n):
-                x[i] = where(odd, product[i], x[i])
+            _multiply(w.model.propagator.p_times_x, live, n, w.exponential.powers[level], x, product)
+            for k in range(n):
+                x[live[k]] = where(odd, product[live[k]], x[live[k]])
         steps = half
         level += 1
 
@@ -116,16 +127,20 @@ def _choose_base(w: Engine) -> None:
         norm = larger(norm, sums[j]) + 0.0 * norm  # the last term keeps a NaN
     base = w.exponential.base
     base[0] = MAX_NORM / norm
+    shortest = math.inf
     for lane in range(LANES):
         longest = base[0, lane]
         base[0, lane] = math.ldexp(0.5, math.frexp(longest)[1]) if longest > 0.0 else math.nan
+        if base[0, lane] < shortest:
+            shortest = base[0, lane]
+    w.exponential.first_power[0] = smaller(base[0] / shortest, 2.0**MAX_SHIFT)
     w.valid[BASE_VALID] = 1
     w.valid[POWERS_VALID] = 0
 
 
 @helper
 def _add_power(w: Engine, level: int) -> None:
-    """Compute exp(A h 2^level): the first by Taylor's series, and each other as the square of the last.
+    """Compute one of the powers: the first by Taylor's series, and each other as the square of the last.
 
     Next to a very fast rate, a slow one would be lost in the rounding of a diagonal near 1. So the diagonal less 1 is
     carried along too.
@@ -135,25 +150,32 @@ def _add_power(w: Engine, level: int) -> None:
     power = work.powers[level]
     less_one = work.diagonal_less_one
     diagonal = propagator.diagonal
-    n = propagator.count
-    power[n] = 1.0
+    live = work.live_power_rows
+    n = work.counts[LIVE_POWER_ROWS]
+    power[propagator.count] = 1.0
     if level == 0:
-        for i in range(n):
-            power[i] = 0.0
+        for k in range(n):
+            power[live[k]] = 0.0
         for j in range(len(diagonal)):
             power[diagonal[j]] = 1.0
-        for k in range(TERMS, 0, -1):
-            length = work.base[0] * (1.0 / k)
-            _multiply(propagator.a_times_p, n, w.constants, power, work.matrix_term)
-            for i in range(n):
-                power[i] = length * work.matrix_term[i]
+        for term in range(TERMS, 0, -1):
+            length = work.base[0] * (1.0 / term)
+            _multiply(propagator.a_times_p, live, n, w.constants, power, work.matrix_term)
+            for k in range(n):
+                power[live[k]] = length * work.matrix_term[live[k]]
             for j in range(len(diagonal)):
                 less_one[j] = power[diagonal[j]]
                 power[diagonal[j]] += 1.0
     else:
         last = work.powers[level - 1]
-        _multiply(propagator.p_times_p, n, last, last, power)
+        waiting = work.first_power[0] >= float(1 << min(level, MAX_SHIFT + 1))  # these lanes keep their first power
+        _multiply(propagator.p_times_p, live, n, last, last, power)
         for j in range(len(diagonal)):
-            less_one[j] = less_one[j] * (2.0 + less_one[j]) + total(propagator.cross, j, last, last)
-            power[diagonal[j]] = where(less_one[j] > -0.5, 1.0 + less_one[j], power[diagonal[j]])
+            squared = less_one[j] * (2.0 + less_one[j]) + total(propagator.cross, j, last, last)
+            less_one[j] = where(waiting, less_one[j], squared)
+            power[diagonal[j]] = where(squared > -0.5, 1.0 + squared, power[diagonal[j]])
+        if some(waiting):
+            for k in range(n):
+                power[live[k]] = where(waiting, last[live[k]], power[live[k]])
     w.valid[POWERS_VALID] = level + 1
+    work.counts[LEVELS_USED] = max(work.counts[LEVELS_USED], level + 1)
