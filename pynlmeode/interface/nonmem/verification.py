@@ -32,6 +32,7 @@ MONTE_CARLO_NOISE = 0.3  # of a sampled objective, for each square root of the n
 SAME_VALUE = 5e-4
 SAME_ESTIMATE = 0.25  # standard errors
 SAME_ESTIMATE_WITHOUT_ERROR = 0.05  # of its size
+SAME_ERROR = 0.1  # of a standard error; NONMEM's come from differences of a function that it computes to few digits
 _LISTINGS = (".lst", ".res", ".out")
 _SAMPLED = (Kind.IMPORTANCE, Kind.SAEM, Kind.BAYES)
 
@@ -89,6 +90,7 @@ def verify(path: Path, evaluate: bool = True, search: bool = True, **options: An
             *_, estimation = run.estimations(options)
             found.seconds = time.process_time() - began
             found.checks += _after_search(run, estimation, reported)
+            found.checks += _of_standard_errors(run, estimation, reported)
     return found
 
 
@@ -271,3 +273,28 @@ def _after_search(run: Run, estimation: Estimation, reported: Reported) -> list[
     if difference <= tolerance:
         return [*checks, Check("estimates", None, f"{finding}; ours fit the data at least as well")]
     return [*checks, Check("estimates", False, finding)]
+
+
+def _of_standard_errors(run: Run, estimation: Estimation, reported: Reported) -> list[Check]:
+    """Ours beside NONMEM's. They are judged only where a deterministic method ended at the same optimum."""
+    if reported.errors is None:
+        return []
+    subject = "standard errors"
+    ours = standard_errors(estimation.covariance(flattened), run.declarations)
+    by_name = dict(zip(element_names(reported.errors), flattened(reported.errors), strict=True))
+    names = np.array(element_names(estimation.values))
+    theirs = np.array([by_name.get(name, np.nan) for name in names])
+    compared = estimated(run.declarations) & (theirs > 0) & np.isfinite(ours)
+    if not compared.any():
+        return [Check(subject, None, "NONMEM has them, and we have none")] * bool(np.any(theirs > 0))
+    changes = ours[compared] / theirs[compared] - 1
+    worst = np.argmax(np.abs(changes))
+    finding = f"{compared.sum()} differ by a median of {np.median(np.abs(changes)):.1%}"
+    finding += f", and at most {changes[worst]:+.1%} ({names[compared][worst]})"
+    if abs(changes[worst]) <= SAME_ERROR:
+        return [Check(subject, True, finding, changes[worst])]
+    if run.last_step.kind in _SAMPLED:
+        return [Check(subject, None, f"{finding}; NONMEM's are subject to Monte Carlo error", changes[worst])]
+    if abs(estimation.objective - reported.ofv) > SAME_OPTIMUM:
+        return [Check(subject, None, f"{finding}; they are at different estimates", changes[worst])]
+    return [Check(subject, False, finding, changes[worst])]
