@@ -29,7 +29,7 @@ ROUGH_SEARCH = SearchSettings(gain_tolerance=0.03, max_iter=0)
 FINAL_SEARCH = SearchSettings(gain_tolerance=0.005, hessian_tolerance=0.05, max_hessians=3, max_iter=0)
 FAR = 2.0  # after a search that gains more than this, and than the next number for each subject, draws are made anew
 FAR_BY_SUBJECT = 0.02
-NOISE_COST = 0.003  # what the noise in the gradient may cost
+NOISE_COST = 0.0004  # what the noise in the gradient may cost, for each parameter
 NOISY = 0.5  # a fit says so if that cost stays above this
 
 MAX_ROUGH_SEARCHES = 20
@@ -98,7 +98,7 @@ def maximise(
             first = _evaluated(objective, optimum.theta)
             if not went_far:
                 break
-        noise = exact.refine_scores(np.linalg.pinv(objective.information(), hermitian=True), NOISE_COST)
+        noise = exact.refine_scores(np.linalg.pinv(objective.information(), hermitian=True), NOISE_COST * len(theta))
         first = _evaluated(objective, optimum.theta)
         optimum = search(FINAL_SEARCH, settings.max_iter)
         _evaluated(objective, optimum.theta)
@@ -133,7 +133,7 @@ def _evaluated(objective: _Objective, theta: NDArray) -> tuple[float, NDArray]:
 def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings: Settings) -> list[str]:
     """Say so if the draws that are allowed were too few."""
     problem = exact.problem
-    wanted = settings.ofv_error or usual_error(problem.n_subjects)
+    wanted = settings.ofv_error or usual_error(problem)
     if integral.error <= MISSED * wanted and noise <= NOISY:
         return []
     worst = problem.subject == np.argmin(integral.effective_draws)

@@ -21,10 +21,11 @@ from pynlmeode.problem.classes import each_class, is_latent
 from pynlmeode.problem.problem import Problem
 
 # The Monte Carlo error of the objective that is aimed for. Past so many subjects it grows as the root of their number,
-# so that the work stays in proportion to the study.
+# so that the work stays in proportion to the study; and likewise past so many random effects.
 USUAL_ERROR = 0.02
 USUAL_SUBJECTS = 200
-MOST_DRAWS = 12_000  # for each subject, on average, to reach the usual error
+USUAL_EFFECTS = 3
+MOST_DRAWS = 12_000  # for each subject, on average, to reach the usual error; fewer in proportion with more effects
 
 REPLICATES = 4
 FIRST_ROUNDS_IN_ALL = 700
@@ -45,9 +46,13 @@ class Integral(NamedTuple):
     covariances: NDArray  # (subjects, effects, effects)
 
 
-def usual_error(n_subjects: int) -> float:
+def usual_error(problem: Problem) -> float:
     """The Monte Carlo error to aim for, if the user names none."""
-    return USUAL_ERROR * math.sqrt(max(n_subjects / USUAL_SUBJECTS, 1))
+    return USUAL_ERROR * math.sqrt(max(problem.n_subjects / USUAL_SUBJECTS, 1) * _crowding(problem))
+
+
+def _crowding(problem: Problem) -> float:
+    return max(problem.n_effects / USUAL_EFFECTS, 1)
 
 
 class ExactLikelihood:
@@ -141,10 +146,9 @@ class ExactLikelihood:
 
         That sample is not used again: one that stops when it looks precise has missed its rare, large weights.
         """
-        n = self.problem.n_subjects
-        usual = usual_error(n)
+        usual = usual_error(self.problem)
         error = error or usual
-        most_draws = MOST_DRAWS / 2 * max(usual / error, 1) ** 2
+        most_draws = MOST_DRAWS / (2 * _crowding(self.problem)) * max(usual / error, 1) ** 2
         tolerance = TRIAL_VARIANCE * error**2 / len(self.classes)
         trials = self._samples([one.sampler.first_rounds(FIRST_ROUNDS_IN_ALL) for one in self.classes])
         _, probabilities = self._mixed(theta, trials)
