@@ -80,7 +80,31 @@ CASES = {
         "transform": {"*": "log", "eta_cl": "identity"},
     },
 }
+# Normal responses, on which the exact methods are raced.
+SAEM_CASES = {
+    "saem_theo": {"formula": "DV ~ cp", **THEOPHYLLINE},
+    "saem_emax_sparse": {
+        "formula": "DV ~ e0 + emax * DOSE^hill / (DOSE^hill + ed50^hill)",
+        "random": pn.PdDiag("e0 + emax + ed50 ~ 1"),
+        "transform": "log",
+    },
+    "saem_pk_sparse": {
+        "formula": "DV ~ cp",
+        "equations": ORAL,
+        "error": "proportional",
+        "random": pn.PdDiag("cl + v ~ 1"),
+        "transform": "log",
+    },
+    "saem_mm_ode": {
+        "formula": "DV ~ cp",
+        "equations": "cp = central / v; d/dt(central) = -vm * cp / (km + cp)",
+        "error": "proportional",
+        "random": pn.PdDiag("vm + km + v ~ 1"),
+        "transform": "log",
+    },
+}
 RENAMED = {
+    **{case: {"add": "sigma", "prop": "sigma"} for case in SAEM_CASES},
     "like_mixture": {"p1": "share(1)", "prop": "sigma", "omega2_cl": "var(eta_cl)"},
     "like_poisson_rapi": {"omega2_time": "var(b_time)", "cov_b0_time": "cov(b0, b_time)"},
     "like_joint_binary": {"prop": "sigma[1]"},
@@ -112,7 +136,8 @@ def our_name(case, name):
 def model(case, values=None):
     """The case's model, starting from these values under the reference's names; by default its own start."""
     values = values or expected(case)["start"]
-    return pn.Model(**CASES[case], start={our_name(case, name): value for name, value in values.items()})
+    start = {our_name(case, name): value for name, value in values.items()}
+    return pn.Model(**(CASES | SAEM_CASES)[case], start=start)
 
 
 def on_reference_scale(case, fit):

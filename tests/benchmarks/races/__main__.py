@@ -9,6 +9,7 @@ from tests.benchmarks.races import (
     against_nlmixr2,
     against_pynlme,
     against_rxode2,
+    against_saem,
 )
 
 GROUPS = [
@@ -20,6 +21,7 @@ GROUPS = [
     against_nlmixr2.STARTUP,
     against_nlmixr2.FOCEI,
     *against_glmm.GROUPS,
+    *against_saem.GROUPS,
 ]
 
 if __name__ == "__main__":
