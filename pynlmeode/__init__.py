@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pynlmeode import plot
 from pynlmeode.data import check, datasets, read
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
+from pynlmeode.estimators import importance as _importance
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.estimators.importance import importance_likelihood
 from pynlmeode.estimators.mcmc import Gamma, HalfNormal, InverseWishart, Normal, Posterior, Uniform, sample
@@ -153,6 +154,8 @@ __all__ = [
 ]
 
 Fit.report = _report
+Fit.check_approximation = _importance.check_approximation
+Fit._made_exact = _importance.made_exact
 accept_whole_doubles(globals(), passed_on_to=[fit, sample])
 
 

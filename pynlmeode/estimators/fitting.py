@@ -14,7 +14,7 @@ import pandas as pd
 
 from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
 from pynlmeode.estimators import small_sample
-from pynlmeode.estimators.em.search import first_stage, second_stage
+from pynlmeode.estimators.em.search import finished_if_needed, first_stage, second_stage
 from pynlmeode.estimators.methods import covariance_named, method_named, refuse_unserved
 from pynlmeode.estimators.mixture import MixtureSearch, refuse_unfit_for_mixture
 from pynlmeode.estimators.outcome import Outcome
@@ -109,6 +109,7 @@ def fit(
         data,
         method,
         on_branch=False,
+        by_default=method is None,
         earlier=None,
         max_iter=max_iter,
         reml=reml,
@@ -126,13 +127,20 @@ def fit(
 
 
 def fit_on_branch(
-    model: Model, data: pd.DataFrame, method: str | None = None, earlier: Fit | None = None, **options: Any
+    model: Model,
+    data: pd.DataFrame,
+    method: str | None = None,
+    earlier: Fit | None = None,
+    by_default: bool = False,
+    **options: Any,
 ) -> Fit:
     """``fit``, for a model that starts at an optimum of much the same data. It stays on that side of a flip-flop.
 
-    If that optimum is an ``earlier`` fit of this very data, its modes and curvature are carried over.
+    If that optimum is an ``earlier`` fit of this very data, its modes and curvature are carried over. It keeps to its
+    method even where that breaks down, unless the user left the choice to us: ``by_default``.
     """
-    return _fit(model, data, method, on_branch=True, earlier=earlier, **((fit.__kwdefaults__ or {}) | options))
+    options = (fit.__kwdefaults__ or {}) | options
+    return _fit(model, data, method, on_branch=True, by_default=by_default, earlier=earlier, **options)
 
 
 def _fit(
@@ -141,6 +149,7 @@ def _fit(
     method: str | None,
     *,
     on_branch: bool,
+    by_default: bool,
     earlier: Fit | None,
     max_iter: int,
     reml: bool,
@@ -201,18 +210,21 @@ def _fit(
         of_search = best.estimate
         if first is not settings:
             best = second_stage(searched, search.evaluator, best, settings, shown)
+        elif by_default:
+            best, settings = finished_if_needed(searched, search.evaluator, best, settings, shown)
         estimate = best.estimate
         if max_iter and settings.covariance == "conservative":
             estimate = _corrected_for_small_samples(search.evaluator, best)
         shown.note(f"{estimate.status}, objective {estimate.ofv:.3f}")
     messages = (*estimate.messages, *search.messages, *remarks)
     # Other optima are known only by the first stage's objective, so it is their distance from the best that is kept.
-    has_second_stage = best.estimate is not of_search
+    has_second_stage = settings is not first and best.estimate is not of_search
     shift = estimate.ofv - of_search.ofv if has_second_stage else 0.0
     evaluations = sum(outcome.estimate.evaluations for outcome in search.outcomes)
     estimate = replace(
         with_history_in(problem.parameters, estimate, searched.parameters),
         messages=messages,
+        by_default=by_default,
         evaluations=evaluations + has_second_stage * estimate.evaluations,
         attempts=tuple(outcome.estimate.ofv + shift for outcome in search.outcomes),
         other_optima=tuple(_as_numbers(searched, other, shift) for other in others),

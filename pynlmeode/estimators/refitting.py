@@ -24,6 +24,7 @@ def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit
     """
     known = [*vars(earlier.settings), *_NOT_SETTINGS]
     options = {name: changes.pop(name) for name in known if name in changes}
+    options["by_default"] = options["method"] is None if "method" in options else earlier.estimate.by_default
     return fit_like(earlier, earlier.model.update(**changes), earlier.data if data is None else data, **options)
 
 

@@ -10,6 +10,7 @@ from pynlmeode.plot.posterior import bands, densities, trace
 from pynlmeode.plot.raw import data
 from pynlmeode.plot.resampling import bootstrap, ratios
 from pynlmeode.plot.robustness import influence, sir
+from pynlmeode.plot.search_path import convergence
 from pynlmeode.plot.states import states
 from pynlmeode.plot.subjects import individuals
 
@@ -17,6 +18,7 @@ __all__ = [
     "acf",
     "bands",
     "bootstrap",
+    "convergence",
     "data",
     "densities",
     "eta_histograms",

@@ -51,6 +51,7 @@ def anova(
     Between different numbers of a mixture's classes no chi-square holds, and both are NaN.
     Fits by ``"imp"`` or ``"saem"`` add ``statistic_error``, its Monte Carlo error. A statistic within two such errors
     of zero counts as zero, and there is a warning if they could take ``p`` across 0.05 or 0.01.
+    If one default fit was finished by ``"imp"``, so are the others for the test, with a warning.
     If the larger fits worse, there is a warning. Sequential results are compared by their PD stages.
 
     Parameters
@@ -92,6 +93,7 @@ def anova(
         return wald_tests(fits[0], type, terms, L, adjust_sigma)
     if terms is not None or L is not None:
         raise ModelError("terms and L test the coefficients of one fit. Give only that fit.")
+    fits = _on_one_scale(fits)
     rows = [{"df": fit.n_parameters, "aic": fit.aic, "bic": fit.bic, "llf": fit.llf} for fit in fits]
     for row, (before, fit) in zip(rows[1:], pairwise(fits), strict=True):
         _refuse_incomparable(before, fit)
@@ -113,6 +115,25 @@ def anova(
         row |= _test_with_error(statistic, error, *nested) if error else likelihood_ratio(statistic, *nested)
         _warn_if_larger_is_worse(-statistic, error, small, large)
     return pd.DataFrame(rows, pd.RangeIndex(1, len(fits) + 1, name="model"))
+
+
+def _on_one_scale(fits: tuple[Fit, ...]) -> tuple[Fit, ...]:
+    """The fits; all by importance sampling, if it was the default's choice and not the user's that only some are."""
+    was_finished = any(fit.estimate.by_default and fit.settings.estimator.is_sampled for fit in fits)
+    lacking = [
+        k
+        for k, fit in enumerate(fits)
+        if fit.problem.n_effects and fit.converged and not (fit.settings.estimator.is_sampled or fit.settings.reml)
+    ]
+    if not (was_finished and lacking) or any(fit.first_stage for fit in fits):
+        return fits
+    numbers = " and ".join(str(k + 1) for k in lacking)
+    warn(
+        f'Another fit was finished by method="imp", so model {numbers} was fitted again by it for this comparison. '
+        'pn.refit(fit, method="imp") gives that fit.',
+        ConvergenceWarning,
+    )
+    return tuple(fit._made_exact(covariance=None) if k in lacking else fit for k, fit in enumerate(fits))
 
 
 def _test_with_error(statistic: float, error: float, small: Parameters, large: Parameters) -> dict[str, float]:

@@ -67,6 +67,7 @@ class Estimate:
     ofv_error: float = 0.0  # the Monte Carlo standard error of ``ofv``
     eta_means: tuple[float, ...] = ()  # (subjects, effects)
     phases: tuple[int, ...] = ()  # the iterations at which SAEM's smoothing, and then importance sampling, begin
+    by_default: bool = False  # the user named no method
     # The Hessian less the expected information, flattened from (theta, theta). It only speeds a refit.
     excess_curvature: tuple[float, ...] = ()
 

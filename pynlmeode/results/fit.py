@@ -21,7 +21,7 @@ from pynlmeode.model.preparation import RowChoice
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.rows import Source
-from pynlmeode.results import dependence, migrations, saving
+from pynlmeode.results import conditional, dependence, migrations, saving
 from pynlmeode.results.classes import MixtureIndividual, MixturePredictor, for_population
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.fitted_model import fitted_at, model_at
@@ -55,6 +55,8 @@ class Fit(ParameterEstimates):
     SAVED_AS = "fit"  # the kind of result, in its file
     _source: Source | None = None
     report: ClassVar[Callable[..., Path]]  # is ``pynlmeode.report.report``, since drawing lies above this layer
+    check_approximation: ClassVar[Callable[..., pd.DataFrame]]  # is from ``estimators/importance.py``, likewise
+    _made_exact: ClassVar[Callable[..., Fit]]  # and so is this
 
     @property
     def first_stage(self) -> tuple[Any, ...] | None:
@@ -156,6 +158,45 @@ class Fit(ParameterEstimates):
                 matrix = self.estimate.eta_covariances[subject, places, places]
                 found[name][group] = pd.DataFrame(matrix, table.columns, table.columns)
         return found
+
+    def conditional_means(self) -> dict[str, pd.DataFrame]:
+        """Each group's mean random effects given its data, by importance sampling. ``random_effects`` has the modes.
+
+        Returns
+        -------
+        dict of DataFrame
+            By the name of each level of grouping: a row for each group, a column an effect. Under a mixture they are
+            those in the subject's most probable class.
+
+        Examples
+        --------
+        >>> print(fit.conditional_means()["ID"].loc[1, "CL"].round(1))
+        -0.5
+        """
+        return conditional.conditional_means(self)
+
+    def conditional_draws(self, n: int = 100, seed: Any = 0) -> dict[str, pd.DataFrame]:
+        """Draws of each group's random effects given its data, at the estimates. Unlike modes, they do not shrink.
+
+        Parameters
+        ----------
+        n
+            How many for each subject.
+        seed
+            Of the random numbers.
+
+        Returns
+        -------
+        dict of DataFrame
+            By the name of each level of grouping: a row for each draw and group, a column an effect. Under a mixture,
+            ``MIX`` is the class that was drawn.
+
+        Examples
+        --------
+        >>> fit.conditional_draws(50)["ID"].shape
+        (600, 3)
+        """
+        return conditional.conditional_draws(self, n, seed)
 
     @property
     def shrinkage(self) -> pd.Series:

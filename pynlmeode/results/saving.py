@@ -176,6 +176,7 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "class_eta": tuple_of(float),
         "excess_curvature": tuple_of(float),
         "ofv_error": float,
+        "by_default": bool,
         "phases": tuple_of(int),
         "eta_means": tuple_of(float),
     }

@@ -84,7 +84,8 @@ def maximise(
 
     def search(how: SearchSettings, most: int) -> Optimum:
         """Go on from the optimum so far, which must be the point last evaluated."""
-        how = replace(how, max_iter=min(most, settings.max_iter - optimum.iterations))
+        taken = optimum.iterations - len(approach.history)
+        how = replace(how, max_iter=min(most, settings.max_iter - taken))
         found = minimize(objective, optimum.theta, coordinates, how, first=first, report=report)
         return found._replace(history=optimum.history + found.history[1:])
 

@@ -38,7 +38,8 @@ def second_stage(
     if settings.estimator.algorithm is Algorithm.SAEM:
         return saem_of(problem, evaluator, first.theta, first.coordinates, settings, progress.report)
     exact = ExactLikelihood(problem, first.theta, evaluator.numerics, np.random.default_rng(settings.seed))
-    approach = Approach(first.theta, [first.estimate.modes_by_class])
+    history = first.estimate.history[:-1]
+    approach = Approach(first.theta, [first.estimate.modes_by_class], history, phases=(len(history),))
     return maximise(exact, approach, first.coordinates, settings, progress.report)
 
 
@@ -46,7 +47,7 @@ def finished_if_needed(
     problem: Problem, evaluator: Evaluator, first: Outcome, settings: Settings, progress: FitProgress
 ) -> tuple[Outcome, Settings]:
     """A default fit and its settings: as they are, or by ``"imp"`` if the approximation breaks down."""
-    cause = breakdown(evaluator, first, settings.estimator)
+    cause = None if settings.estimator.is_sampled else breakdown(evaluator, first, settings.estimator)
     if cause is None:
         return first, settings
     fault = f'The approximation of method="{settings.method}" is poor here, as {cause}.'
