@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.carrying import carried_from
-from pynlmeode.estimators.conditional.estimator import conditional
+from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
 from pynlmeode.estimators.methods import ROUTINES
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
@@ -140,7 +140,7 @@ class Search:
         given = self._given
         starts: list[Callable[[], NDArray | None]] = [lambda: None]
         if is_poor:
-            starts = [partial(start.mended, given, has_one_optimum=self._is_generalised_linear), lambda: given]
+            starts = [self._mended_if_better, lambda: given]
         if self._p:
             starts.append(partial(start.mended, given, scatter=True))
         failures = []
@@ -158,6 +158,23 @@ class Search:
                     self._finish(self._first)
         if not self.outcomes:
             raise failures[0]
+
+    def _mended_if_better(self) -> NDArray:
+        """A pooled fit's fixed effects, unless the method's own objective is lower at the given ones.
+
+        Where subjects differ much, the typical curve is far from the data even at the optimum.
+        """
+        start = self._start
+        mended = start.mended(self._given, has_one_optimum=self._is_generalised_linear)
+        has_modes = self._routine is conditional and self._problem.n_effects
+        if start.was_guessed or self._is_generalised_linear or not has_modes:
+            return mended
+
+        def objective_at(beta: NDArray) -> float:
+            theta = self._proposals.from_beta(beta).theta
+            return conditional_objective(self.evaluator, self._settings).evaluate(theta)[0]
+
+        return min(mended, self._given, key=objective_at)
 
     def _finish(self, rival: Rival) -> None:
         """Search from here to the end."""
