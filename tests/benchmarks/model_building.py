@@ -29,7 +29,7 @@ COLUMNS = ["WT", "HT", "AGE", "CRCL", "ALB", "ALT", "SEX", "SMOKE"]
 
 def reference_case():
     """The model without covariates, at the case's starting values, and the data."""
-    start = {"ka": 1, "CL": 3, "V": 30, "sigma": 0.3, "var(CL)": 0.2, "var(V)": 0.2}
+    start = {"ka": 1, "CL": 3, "V": 30, "sigma": 0.3, "sd(CL)": 0.2**0.5, "sd(V)": 0.2**0.5}
     return BASE.update(start=start), pn.read(SHARED / "likelihoods/data/search_covariates.csv")
 
 
