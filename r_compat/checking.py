@@ -170,6 +170,7 @@ def crosscheck(fit: pn.Fit, *, start: str = "model", timeout: float = TIMEOUT) -
     """
     if not isinstance(fit, pn.Fit):
         raise pn.ModelError(f"crosscheck takes a Fit, not {type(fit).__name__}. Call pn.fit first.")
+    fit.refuse_two_stages("crosscheck")
     if start not in ("model", "estimates"):
         raise pn.ModelError(f'start must be "model" or "estimates", not {start!r}.')
     if not (isinstance(timeout, int | float) and timeout > 0):
