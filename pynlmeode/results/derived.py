@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.language.expression import ZERO, Expr, evaluate, leaves, names, substitute, symbol
-from pynlmeode.model.language.history import ETA, calls
+from pynlmeode.model.language.history import ETA, RECORDED, calls, name_in
 from pynlmeode.model.language.parser import parse, suggest
 from pynlmeode.model.names import spread_name
 from pynlmeode.problem.columns import Columns
@@ -117,11 +117,17 @@ def _subjects(given: Covariates, columns: Sequence[str], what: str) -> pd.DataFr
 
 def _drawn_values(parameters: Parameters, values: NDArray, draws: Any) -> NDArray:
     """Draws on the natural scale, or a result that has them, as values: (draws, parameters)."""
-    table = draws.draws if hasattr(draws, "draws") else draws
-    table = table() if callable(table) else table
-    if not isinstance(table, pd.DataFrame):
+    table = table_of(draws)
+    if table is None:
         raise ModelError("uncertainty takes the result of pn.bootstrap or pn.sir, or a DataFrame of draws.")
     return tabled_values(parameters, table, values)
+
+
+def table_of(draws: Any) -> pd.DataFrame | None:
+    """The draws themselves, or those of a bootstrap, SIR or posterior; None for anything else."""
+    table = draws if isinstance(draws, pd.DataFrame) else getattr(draws, "draws", None)
+    table = table() if callable(table) else table
+    return table if isinstance(table, pd.DataFrame) else None
 
 
 def tabled_values(parameters: Parameters, table: pd.DataFrame, own_values: NDArray) -> NDArray:
@@ -174,7 +180,8 @@ def _written_out(parameters: Parameters, text: str, given: set[str], columns: Se
     model = parameters.model
     functions = {"sd": partial(_spread, "sd"), "cor": partial(_spread, "cor"), **model.functions}
     expr = model.system.resolve(parse(text, "derived", functions))
-    (expr,) = substitute([expr], dict.fromkeys(calls([expr], ETA), ZERO))
+    as_columns = {call: symbol(name_in(call)) for call in calls([expr], RECORDED)}
+    (expr,) = substitute([expr], dict.fromkeys(calls([expr], ETA), ZERO) | as_columns)
     if calls([expr]) or not {"t", *model.states}.isdisjoint(names([expr])):
         raise ModelError(f"{text} changes with time, so it is no one number. Use fit.predict, or pn.exposure.")
 
@@ -185,9 +192,9 @@ def _written_out(parameters: Parameters, text: str, given: set[str], columns: Se
         elif name not in columns:
             meanings[symbol(name)] = _table_entry(parameters, name)
     (expr,) = substitute([expr], meanings)
-    for name in names([expr]):
-        if isinstance(name, str) and name not in given:
-            raise ModelError(f'{text} depends on the column {name}. Give it a value, as in at={{"{name}": ...}}.')
+    if lacking := [name for name in names([expr]) if isinstance(name, str) and name not in given]:
+        example = ", ".join(f'"{name}": ...' for name in lacking)
+        raise ModelError(f"{text} depends on the column {' and '.join(lacking)}. Give a value, as in at={{{example}}}.")
     return expr
 
 

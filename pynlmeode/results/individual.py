@@ -10,16 +10,18 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from pynlmeode.data.columns import find_column
-from pynlmeode.errors import DataError, ModelError
+from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.modes import Modes
+from pynlmeode.likelihood.modes import BETTER, MAX_AXES, Modes
+from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.model.fitted import Routes
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import in_classes
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.responses import is_normal
 from pynlmeode.problem.routes import with_routes
 from pynlmeode.results.dosing import finding
 from pynlmeode.results.dosing.plan import plan_for
@@ -39,6 +41,8 @@ from pynlmeode.results.signs import SignCheck
 
 DRAWS = 2000  # of the random effects, for an interval
 _MODE_TOLERANCE = 1e-10  # one patient is cheap, so their mode is found more finely than in a fit
+_FAR_STARTS = (4, -4, 8, -8)  # in SDs. A level far below its prediction pulls too weakly to be followed from nearby
+_IMPLAUSIBLE = 1e-6  # the share of the population whose measurements are so far from the model that a dose is in doubt
 _NEGLIGIBLE_WEIGHT = 1e-12  # relative to the largest; such draws are not solved, as they may be too extreme to solve
 
 
@@ -83,7 +87,39 @@ class Individual:
                 density.refuse_failure("for this patient")
             best, _ = modes.recheck(thorough=True)
             modes.find(best)
+            lowest = modes.state.value[0]
+            for start in [far * axis for far in _FAR_STARTS for axis in np.eye(density.n_effects)[:MAX_AXES]]:
+                if modes.find(start) and modes.state.value[0] < lowest - BETTER:
+                    best, lowest = modes.u, modes.state.value[0]
+            modes.find(best)
         return modes
+
+    def _warn_if_implausible(self) -> None:
+        """At the mode, the squares of the standardised effects and residuals add up to about a chi-square.
+
+        It has a degree of freedom for each measurement. Only plain, independent, normal ones have a residual here.
+        """
+        from scipy.special import chdtrc
+
+        if self._modes is None:
+            return
+        problem = self._problem
+        squares = np.sum(self._modes.u**2)
+        if problem.model.correlation is None:
+            jets = Evaluator(problem, 1, self.predictor.numerics).evaluate(self.predictor.theta, self._modes.eta)
+            is_plain = is_normal(problem.model, problem.observations.endpoint[problem.rows]) & (problem.censoring == 0)
+            squares += np.sum((problem.y - jets[:, MEAN, 0])[is_plain] ** 2 / jets[is_plain, VARIANCE, 0])
+        if chdtrc(len(problem.rows), squares) < _IMPLAUSIBLE:
+            warn(
+                "This patient's measurements are further from the model than those of one in a million, so the dose "
+                "is in doubt. Check their units and times, and the doses that were given.",
+                DataWarning,
+            )
+
+    def __repr__(self) -> str:
+        count = len(self._problem.rows) if self._modes else 0
+        heading = f"Patient, individualised by {count} measurement{'' if count == 1 else 's'}"
+        return f"{heading}\n{self.parameters.to_string(float_format='{:.4g}'.format)}"
 
     @property
     def parameters(self) -> pd.Series:
@@ -245,6 +281,7 @@ class Individual:
         target = finding.target_among(trough=trough, peak=peak, auc=auc)
         plan = plan_for(self.grid_with(None), every, at, count, duration, rate, into, dict(covariates or {}))
         forecast = finding.Forecast(self, plan, auc_over, output, endpoint_to_follow(model, output, endpoint), seed)
+        self._warn_if_implausible()
         return finding.dose_for(forecast, target, probability, step)
 
     def _limits(self, problem: Problem, wanted: NDArray, interval: float, rng: np.random.Generator) -> NDArray:
@@ -306,12 +343,25 @@ def one_patient(predictor: Predictor, data: pd.DataFrame, grouping: tuple[str, .
     return patient_records(predictor.parameters.model, data, grouping, predictor.parameters.routes)
 
 
+def _as_records(model: Model, data: pd.DataFrame) -> pd.DataFrame:
+    """One row of covariates alone is a patient who has had no dose and no measurement by time 0."""
+    responses = [endpoint.column for endpoint in model.endpoints]
+    has_events = any(find_column(data, role, model.columns) for role in ("AMT", "EVID", "TIME"))
+    if not model.states or len(data) > 1 or has_events or not data.columns.intersection(responses).empty:
+        return data
+    cells: dict[str, Any] = {model.columns.get(role) or role: 0.0 for role in ("TIME", "AMT")}
+    cells |= dict.fromkeys(responses, np.nan)
+    if model.endpoint is not None:
+        cells[model.endpoint] = model.endpoints[0].key
+    return (data if len(data) else data.reindex([0])).assign(**cells)
+
+
 def patient_records(model: Model, data: pd.DataFrame, grouping: tuple[str, ...], routes: Routes | None) -> Observations:
     """Read and check a patient's records, which need no column for the subject."""
     if not isinstance(data, pd.DataFrame):
         raise DataError(f"A patient's records must be a pandas DataFrame, not {type(data).__name__}.")
     absent = [name for name in grouping[:1] if not find_column(data, name, {}) and name not in data.columns]
-    data = with_routes(model, data.assign(**dict.fromkeys(absent, 1)), routes)
+    data = with_routes(model, _as_records(model, data).assign(**dict.fromkeys(absent, 1)), routes)
     observations = Observations(model, data, fitting=False)
     if observations.groups[0].max() > 0:
         raise DataError(f"individualize takes one patient, but the data has several values of {grouping[0]}.")

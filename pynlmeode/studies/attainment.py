@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import series
+from pynlmeode.data.columns import find_column, numeric, series
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.likelihood.evaluator import copies_at_once
+from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import is_latent
 from pynlmeode.results.dosing.window import Span, Window, dose_times, endpoint_to_follow, last_stretches
 from pynlmeode.results.fit import Fit
@@ -27,7 +28,7 @@ from pynlmeode.studies.observed import split
 from pynlmeode.studies.paths import Paths
 from pynlmeode.studies.regimens import ARM
 from pynlmeode.studies.simulator import MAX_VALUES, Simulator
-from pynlmeode.studies.sources import Source
+from pynlmeode.studies.sources import Source, model_of
 from pynlmeode.studies.targets import Target
 
 Regimens = pd.DataFrame | Mapping[Any, pd.DataFrame] | Sequence[pd.DataFrame]
@@ -42,7 +43,7 @@ def attainment(
     interval: tuple[float, float] | None = None,
     output: str | None = None,
     endpoint: Any = None,
-    uncertainty: bool | pd.DataFrame | None = None,
+    uncertainty: Any = None,
     n: int = 200,
     subjects: int = 1024,
     level: float = 0.95,
@@ -66,12 +67,13 @@ def attainment(
     by : str or list of str
         Covariates of the regimens' subjects, to give a row for each of their values.
     interval : (start, end)
-        Where exposure is measured; by default from a subject's first sample to the last. With repeated doses, the
+        Where exposure is measured. By default it is the whole of the dosing intervals that have samples: from the
+        dose before the first sample, to the last sample or the dose that is due after it. With repeated doses, the
         trough is just before the first dose that is due from ``end`` on, or else the last that was due. After a
         single dose it is the value at ``end``.
     output, endpoint
         What is measured: a quantity such as ``"cp"``, or else an endpoint's prediction on the response's own scale.
-    uncertainty : bool or DataFrame
+    uncertainty : bool, DataFrame, or the result of ``pn.sir`` or ``pn.bootstrap``
         As in ``pn.simulate``. By default it is that of a fit's standard errors, or a posterior's draws.
     n : int
         Draws of the population's parameters.
@@ -100,6 +102,8 @@ def attainment(
     high    0.70
     Name: probability, dtype: float64
     """
+    if not isinstance(source, Source):
+        raise ModelError(f"attainment takes a Fit, a Posterior or a Model, not {type(source).__name__}.")
     targets = [Target(text) for text in column_names(target)]
     if not targets:
         raise ModelError('attainment needs a target, such as "trough > 10".')
@@ -115,7 +119,7 @@ def attainment(
     rows = []
     with Progress("attainment", " regimens", len(named), progress) as bar:
         for name, records in named.items():
-            simulator = simulator_for(source, records)
+            simulator = _simulator(source, _with_endpoint(model_of(source), records))
             estimates = simulator.theta(error=False)
             thetas = np.atleast_2d(simulator.thetas(estimates, n, np.random.default_rng(for_thetas), uncertainty))
             population = _Population(simulator, targets, by, interval, output, endpoint, subjects, for_subjects)
@@ -142,6 +146,30 @@ def _by_name(regimens: Regimens) -> dict[Any, pd.DataFrame]:
         if ARM in records.columns and records[ARM].nunique() > 1:
             raise DataError(f"The regimen {name!r} has several arms, which would be pooled. Give that table by itself.")
     return dict(regimens)
+
+
+def _with_endpoint(model: Model, records: pd.DataFrame) -> pd.DataFrame:
+    """A regimen's samples only mark the times, so it need not say whose they are."""
+    if model.endpoint is None or model.endpoint in records.columns:
+        return records
+    amount = find_column(records, "AMT", model.columns)
+    is_dose = numeric(records, amount) > 0 if amount else np.zeros(len(records), bool)
+    return records.assign(**{model.endpoint: np.where(is_dose, None, model.endpoints[0].key)})  # it may be CMT
+
+
+def _simulator(source: Source, records: pd.DataFrame) -> Simulator:
+    """``simulator_for``, which says how to give a regimen the covariates of a fit's data that it lacks."""
+    try:
+        return simulator_for(source, records)
+    except (ModelError, DataError) as error:
+        fitted = () if isinstance(source, Model) else source.data.columns
+        lacking = [name for name in model_of(source).data_names() if name in fitted and name not in records.columns]
+        if not any(repr(name) in str(error) for name in lacking):
+            raise
+        raise DataError(
+            f"The model uses {', '.join(lacking)}, which the regimen lacks. Give pn.regimen a value for each, as in "
+            f"{lacking[0]}=..., or a table of people with those columns as subjects=."
+        ) from None
 
 
 class _Population:
@@ -252,36 +280,59 @@ class _Population:
 
 
 def _span(grid: Grid, stretch: int, interval: tuple[float, float] | None, measures: Sequence[str]) -> Span:
-    """One subject's window, and the time of the trough."""
+    """One subject's window, and the time of the trough. By default it is the dosing intervals that have samples."""
     events = grid.observations.events
     records = grid.records(stretch)
     samples = events.time[records[events.predicted[records]]]
     start, end = interval or (samples.min(), samples.max())
+    given = dose_times(events, records)
+    due = _times_due(grid, records)
+    later = due[~_is_before(due, end)]
+    trough = later[0] if len(later) else due[-1]
+    trough = trough if trough < np.inf else end
+    if interval is None:
+        end = max(end, trough)
+        start = given[~_is_before(start, given) & _is_before(given, end)].max(
+            initial=min(start, given.min(initial=start))
+        )
+
     if start == end and list(measures) != ["trough"]:
         raise DataError(
             f"The regimen's only sample is at {end:g}, which leaves no interval for the target. Give it samples at "
             "both ends, such as times=[0, 24], or give interval=."
         )
-    due = _times_due(grid, records)
-    later = due[(due >= end) | np.isclose(due, end, rtol=1e-12, atol=0)]
-    trough = later[0] if len(later) else due[-1]
-    return Span(start, end, trough if trough < np.inf else end)
+    is_steady = len(given) and events.ss[records[events.dose[records]]].any()
+    if is_steady and _is_before(due[-1], end) and not {"auc", "cmin"}.isdisjoint(measures):
+        raise DataError(
+            f"The regimen is at steady state, but gives no dose when one is due at {due[-1]:g}, within the interval "
+            f"from {start:g} to {end:g}. Give it the doses of the whole interval with count=, or end at {due[-1]:g}."
+        )
+    return Span(start, end, trough)
+
+
+def _is_before(time: Any, other: Any) -> Any:
+    """By more than rounding."""
+    return (time < other) & ~np.isclose(time, other, rtol=1e-12, atol=0)
 
 
 def _times_due(grid: Grid, records: NDArray) -> NDArray:
     """When each dose after the first is due, and then when the next would be: infinity, unless they repeat.
 
-    The records show that they repeat by the last dose's II, or by equal gaps between the last three doses.
+    The records show that they repeat by the last dose's II, by equal gaps between the last three doses, or by there
+    being just two doses, of one amount.
     """
     events = grid.observations.events
     given = dose_times(events, records)
     if not len(given):
         return np.array([np.inf])
-    last = records[events.dose[records]][-1]
+    doses = records[events.dose[records]]
+    last = doses[-1]
     gaps = np.diff(given[-3:])
     if events.ii[last] > 0:
         return np.r_[given[1:], given[-1] + events.ii[last]]
-    if len(gaps) == 2 and np.isclose(*gaps):
+    is_even = len(gaps) == 2 and np.isclose(*gaps)
+    is_pair = len(gaps) == 1 and np.ptp(events.amt[doses]) == 0
+    if is_even or is_pair:
         return np.r_[given[1:], given[-1] + gaps[-1]]
     return np.r_[given[1:], np.inf]
 

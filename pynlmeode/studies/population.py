@@ -26,7 +26,10 @@ def asymptotic_thetas(fit: Fit, n: int, rng: np.random.Generator) -> NDArray:
     values = fit.estimate.values
     varied = np.flatnonzero(np.diag(fit.estimate.covariance) > 0)
     if not len(varied):
-        raise ModelError("uncertainty=True needs a fit with standard errors. Or give bootstrap or posterior draws.")
+        raise ModelError(
+            "uncertainty=True needs a fit with standard errors. Give the result of pn.sir or pn.bootstrap instead, or "
+            "leave the parameters' uncertainty out with uncertainty=False."
+        )
 
     # The fixed effects' values are on their intervals' scale already. ``scales`` is by position in ``varied``.
     scales = {j: parameters.scales[k] for j, k in enumerate(varied) if k >= len(parameters.fixed)}

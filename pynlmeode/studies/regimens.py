@@ -150,7 +150,10 @@ def _one_arm(
         raise DataError("Give an infusion's duration or its rate, not both.")
     cycle, sample_times = _read_cycle({"TIME": at, "AMT": amount, "RATE": rate, "TINF": duration, "CMT": into}, times)
     if steady_state and (len(cycle) > 1 or (sample_times < cycle["TIME"].iloc[0]).any()):
-        raise DataError("steady_state=True takes one repeated dose, and no sample before it.")
+        raise DataError(
+            "steady_state=True takes one repeated dose, and no sample before it. To compare doses, give each an arm, "
+            'as in regimen({"low": 100, "high": 200}, ...).'
+        )
 
     n_subjects = len(subjects) if isinstance(subjects, pd.DataFrame) else whole_number(subjects, "subjects")
     n_endpoints = 1 if endpoints is None else len(endpoints)

@@ -31,7 +31,7 @@ def simulate(
     *,
     error: bool = True,
     random: bool = True,
-    uncertainty: bool | pd.DataFrame = False,
+    uncertainty: Any = False,
     censor: bool | None = None,
     output: Output = None,
     renumber: bool = False,
@@ -59,7 +59,7 @@ def simulate(
         Whether to draw random effects and any system noise.
     uncertainty
         Draw the population's parameters anew for each replicate: ``True`` from the fit's standard errors, or from the
-        rows of a table by parameter name, such as ``study.draws()`` or a posterior's ``draws``.
+        draws of a bootstrap, of ``pn.sir`` or of a posterior; or from the rows of a table by parameter name.
     censor
         Whether to apply the limits of quantification, and mark them in ``CENS``; by default, if there is error.
     output

@@ -21,6 +21,7 @@ from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.previous import looks_back_at_response
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
+from pynlmeode.results.derived import table_of
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import model_theta, refuse_unfixed_centres
 from pynlmeode.results.signs import SignCheck
@@ -141,10 +142,12 @@ class Simulator:
 
     def thetas(self, theta: NDArray, n: int, rng: np.random.Generator, uncertainty: Any = False) -> NDArray:
         """``theta`` for all of ``n`` replicates; or a row for each, from a posterior or as in ``pn.simulate``."""
-        if not isinstance(uncertainty, bool | np.bool_ | pd.DataFrame):
-            kind = type(uncertainty).__name__
-            raise ModelError(f"uncertainty must be True, False or a DataFrame of draws, not {kind}.")
-        table = uncertainty if isinstance(uncertainty, pd.DataFrame) else self.posterior_draws
+        table = self.posterior_draws if isinstance(uncertainty, bool | np.bool_) else table_of(uncertainty)
+        if table is None and not isinstance(uncertainty, bool | np.bool_):
+            raise ModelError(
+                "uncertainty must be True, False or a DataFrame of draws, or the result of pn.bootstrap or pn.sir; "
+                f"not {type(uncertainty).__name__}."
+            )
         if table is not None:
             return tabled_thetas(self.problem.parameters, theta, table, n, rng)
         if not uncertainty:

@@ -140,10 +140,10 @@ def simulated(key, seed, subjects=40):
 
 
 def _searched(data, options):
-    began = time.perf_counter()
+    clock, unit = (time.process_time, "CPU s") if options.jobs == 1 else (time.perf_counter, "s")
+    began = clock()
     found = pn.search.structure(data, n_jobs=options.jobs)
-    seconds = time.perf_counter() - began
-    return found, f"{len(found.ranking) + len(found.set_aside)} fits in {seconds:.1f} s"
+    return found, f"{len(found.ranking) + len(found.set_aside)} fits in {clock() - began:.1f} {unit}"
 
 
 def structure(options):
@@ -190,7 +190,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.model_building", description=__doc__)
     parser.add_argument("names", nargs="+", choices=studies, metavar="STUDY")
     parser.add_argument("--studies", type=int, default=500, help="simulated under the null model")
-    parser.add_argument("--jobs", type=int, default=2, help="workers of a structure search")
+    parser.add_argument("--jobs", type=int, default=2, help="workers of a structure search; 1 counts CPU time")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -181,6 +181,43 @@ def test_the_probability_spans_a_mixtures_classes():
     assert model.individualize(RECORDS).classes["fast"] > 0.99
 
 
+def test_a_first_dose_needs_only_covariates():
+    model = PUBLISHED.update(fixed="CL ~ log(CRCL / 100)", start={"CL.log(CRCL / 100)": 1})
+    patient = model.individualize(pd.DataFrame({"CRCL": [50]}))
+    assert patient.dose_for(auc=400, every=12).amount == pytest.approx(400 * CL / 2, rel=1e-6)
+    loading = patient.dose_for(peak=30, every=12, count=1)
+    assert (loading.start, loading.amount) == (0, pytest.approx(30 * V, rel=1e-6))
+    with pytest.raises(pn.DataError, match="Did you mean 'CRCL'"):
+        patient.dose_for(auc=400, every=12, covariates={"CrCl": 25})
+
+
+@pytest.mark.parametrize("level", [0.007, 7000])
+def test_a_level_in_other_units_has_its_true_mode_and_a_warning(level):
+    model = PUBLISHED.update(
+        formula="DV ~ cp", error="proportional", random=pn.PdDiag("CL + V ~ 1"), start={"sd(V)": 0.2}
+    )
+    patient = model.individualize(pd.DataFrame({"TIME": [0, 8], "AMT": [1000, 0], "DV": [None, level]}))
+
+    def deviance(eta_cl, eta_v):
+        log_predicted = np.log(1000 / V) - eta_v - CL / V * np.exp(eta_cl - eta_v) * 8
+        residual = (level * np.exp(np.minimum(-log_predicted, 100)) - 1) / SIGMA
+        return residual**2 + 2 * log_predicted + (eta_cl / OMEGA) ** 2 + (eta_v / 0.2) ** 2
+
+    grid = np.linspace(-8, 8, 801)
+    assert deviance(*patient.random_effects["ID"].iloc[0]) <= deviance(*np.meshgrid(grid, grid)).min() + 1e-6
+    with pytest.warns(pn.DataWarning, match="further from the model"):
+        patient.dose_for(auc=400, every=12)
+
+
+@pytest.mark.parametrize("mean", ["log(cp)", "ifelse(cp > 0, log(cp), -5)", "max(log10(cp), -5)"])
+def test_logarithms_in_the_data_leave_the_targets_scale_open(mean):
+    model = PUBLISHED.update(formula=f"DV ~ {mean}")
+    with pytest.raises(pn.ModelError, match=r"predicts a logarithm.*output='cp'"):
+        model.individualize(UNMEASURED).dose_for(trough=2, every=12)
+    dose = model.individualize(UNMEASURED).dose_for(trough=2, every=12, output="cp")
+    assert dose.amount == pytest.approx(2 / unit_trough(0), rel=1e-6)
+
+
 def test_an_effect_that_a_dose_lowers_has_a_floor():
     formulas = {1: "DV ~ cp", 2: "DV ~ 100 - 40 * cp / (5 + cp)"}
     patient = PUBLISHED.update(formula=formulas, endpoint="DVID").individualize(UNMEASURED.assign(DVID=1))

@@ -56,6 +56,7 @@ def test_closed_forms_from_sparse_samples():
         (pn.regimen(1000, [0, 24], **STEADY), 12),
         (pn.regimen(1000, [75], every=12, count=7), 84),
         (pn.regimen(1000, [24], every=12, count=7), 24),
+        (pn.regimen(1000, [13], every=12, count=2), 24),
         (pn.regimen(1000, [5, 30]), 30),
         (pn.regimen([1000, 500], [24], at=[0, 8]), 24),
     ],
@@ -67,6 +68,32 @@ def test_a_trough_is_taken_when_a_dose_is_due(regimen, time):
     )
     assert row["trough time"] == time
     assert row["median trough"] == pytest.approx(pn.predict(PUBLISHED, just_before, output="cp").iloc[-1], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("regimen", "start", "end", "doses"),
+    [
+        (pn.regimen(1000, [1, 2, 8], **STEADY), 0, 12, 1),
+        (pn.regimen(1000, [12], **STEADY), 0, 12, 1),
+        (pn.regimen(1000, [1, 13], count=2, **STEADY), 0, 24, 2),
+        (pn.regimen(1000, [24], count=5, **STEADY), 12, 24, 1),
+        (pn.regimen(1000, [24, 30], count=5, **STEADY), 24, 36, 1),
+        (pn.regimen(1000, [2, 500]), 0, 500, 1),
+    ],
+)
+def test_sparse_samples_cut_short_neither_the_auc_nor_the_peak(regimen, start, end, doses):
+    row = pn.attainment(PUBLISHED, regimen, ["auc > 300", "peak > 1"]).iloc[0]
+    assert (row["start"], row["end"]) == (start, end)
+    assert row["probability"] == pytest.approx(below(doses * 1000 / 300), abs=ERROR)
+    accumulation = 1 / -np.expm1(-CL / V * 12) if "SS" in regimen else 1
+    assert row["median cmax"] == pytest.approx(accumulation * 1000 / V, rel=2e-3)
+
+
+def test_the_time_above_a_level_is_the_auc_of_a_test():
+    design = pn.regimen(1000, [0, 24], MIC=8)
+    row = pn.attainment(PUBLISHED, design, "auc > 12", output="cp > MIC").iloc[0]
+    assert row["median auc"] == pytest.approx(np.log(1000 / V / 8) * V / CL, abs=0.1)
+    assert row["probability"] == pytest.approx(below(np.log(1000 / V / 8) * V / 12), abs=0.015)
 
 
 def test_strata_and_covariates_in_the_target():
@@ -126,7 +153,8 @@ def test_occasions_mixtures_and_system_noise_all_count():
         ("trough", [12], "is no test"),
         ("through > 10", [12], "uses none of"),
         ("trough > MIC", [12], "nor a column"),
-        ("auc > 400", [12], "leaves no interval"),
+        ("auc > 400", [0, 24], "gives no dose when one is due at 12"),
+        ("cmin > 5", [24], "gives no dose when one is due at 12"),
     ],
 )
 def test_refusals(target, times, message):

@@ -12,6 +12,7 @@ import pandas as pd
 from pynlmeode.data.doses import compartment_numbers
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.language.expression import label, names
+from pynlmeode.model.language.parser import suggest
 from pynlmeode.problem.observations import Observations
 from pynlmeode.results.dosing.window import dose_times
 from pynlmeode.results.grid import Grid
@@ -84,6 +85,10 @@ def plan_for(
     given = np.flatnonzero(events.dose & (events.amt > 0))
     last = given[-1] if len(given) else None
 
+    for name in covariates:
+        if name not in observations.data.columns or name in events.roles.values():
+            hint = suggest(str(name), observations.data.columns.difference(list(events.roles.values())))
+            raise DataError(f"covariates names {name!r}, which is not a covariate in the patient's records.{hint}")
     cells = _new_occasion(observations) | covariates
     state = None if last is None else events.cmt[last]
     if into is not None:
