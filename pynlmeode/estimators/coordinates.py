@@ -29,11 +29,11 @@ class Coordinates:
         return bool(np.isfinite(self.limits).any())
 
     def x(self, theta: NDArray) -> NDArray:
-        return np.where(self.folded, np.arcsinh(theta / self.scale), theta / self.scale)
+        x = theta / self.scale
+        return np.arcsinh(x, out=x, where=self.folded)
 
     def theta(self, x: NDArray) -> NDArray:
-        # The product keeps sinh from overflowing in the entries where it is not used.
-        return self.scale * np.where(self.folded, np.sinh(x * self.folded), x)
+        return self.scale * np.sinh(x, out=x.astype(float), where=self.folded)
 
     def slope(self, theta: NDArray) -> NDArray:
         """d theta / dx."""
@@ -42,4 +42,4 @@ class Coordinates:
     def hessian(self, theta: NDArray, gradient: NDArray, hessian: NDArray) -> NDArray:
         """A function's Hessian in x, from its gradient and Hessian in theta. Where folded, d2 theta / dx2 = theta."""
         slope = self.slope(theta)
-        return hessian * np.outer(slope, slope) + np.diag(gradient * theta * self.folded)
+        return hessian * (slope * slope[:, None]) + np.diag(gradient * theta * self.folded)

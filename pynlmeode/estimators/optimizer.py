@@ -93,7 +93,7 @@ def minimize(
     curvature: the Hessian less the information, if that is known from a nearby optimum.
     """
     value, gradient = first or objective.evaluate(theta)
-    if not (math.isfinite(value) and np.isfinite(gradient).all()):
+    if not math.isfinite(value + sum(gradient.tolist())):
         return Optimum(theta, np.inf, gradient, None, Status.NOT_FINITE, (Iteration(np.inf, theta, np.nan, 0.0),))
     if not len(theta):
         objective.accept()
@@ -115,7 +115,7 @@ def minimize(
     def ended(status: Status) -> Optimum:
         return Optimum(region.theta, region.value, region.gradient, hessian, status, tuple(history))
 
-    while np.isfinite(region.matrix).all():
+    while region.is_finite:
         proposal = region.propose(region.radius)
         decision = _decide(region, proposal, settings, len(history) - 1, hessians, hessian is not None)
         if isinstance(decision, Status):
@@ -132,7 +132,7 @@ def minimize(
 
         taken = region.attempt(proposal)
         if taken:
-            history.append(_iteration(region, math.sqrt(proposal.step @ proposal.step)))
+            history.append(_iteration(region, proposal.length))
             if report:
                 report(region.value)
         if decision is _Next.LAST_STEP:
@@ -144,7 +144,7 @@ def minimize(
 
 
 def _iteration(region: TrustRegion, step_norm: float) -> Iteration:
-    return Iteration(region.value, region.theta, math.sqrt(region.x_gradient @ region.x_gradient), step_norm)
+    return Iteration(region.value, region.theta, math.sqrt(region.x_gradient.dot(region.x_gradient)), step_norm)
 
 
 def _decide(

@@ -1,44 +1,84 @@
-"""Second derivatives of -2 log-likelihood: the expected ones in Omega, and differences that pass over kinks."""
+"""Second derivatives of -2 log-likelihood: the expected ones, and differences that pass over kinks.
+
+The expected ones are those of the model linearised at the modes, in the notation of ``linearised``.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-OMEGA_SUBJECTS = 200  # the information on Omega only guides the search, so it is scaled up from at most so many
-NEGATIVE_CURVATURE_KEPT = 0.1  # the share of a negative eigenvalue that is kept, with its sign changed
+from pynlmeode.backend.algebra import clear, dot, sandwich, transform
+from pynlmeode.backend.native.jit import Kernel, helper
+from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
+from pynlmeode.likelihood.linearised import Conditioning, condition
+
 JUMP_RATIO = 2.0  # a one-sided difference so many times the other has crossed a kink
 
 
-def covariance_information(
-    precisions: NDArray, in_omega: NDArray, root: NDArray, slopes: NDArray, signed: bool = False
-) -> NDArray:
-    """The Hessian of -2 log-likelihood in the parameters of L, with the data's part replaced by its expectation.
+class MarginalInformation(Struct):
+    """Memory for ``marginal_information``. p counts the coefficients and residual parameters."""
 
-    With S = Z' inv(V) Z for each subject, G the derivative in Omega = L L', and L_k the derivatives of L, it is
+    conditioning: Conditioning
+    subjects: Ints
+    weights: Floats  # how much each of those counts
+    run_information: Floats3  # (runs, directions, directions)
 
-        sum over subjects of tr(S dOmega_k S dOmega_l)  +  2 tr(L_k' G L_l).
+    # Results. The last two are for ``omega_information``.
+    information: Floats2  # in its first p rows and columns
+    precisions: Floats3  # (subjects, q, q): S = Z' inv(V) Z = M - M W M, times the root of the weight
+    in_omega: Floats2  # (q, q): the sum of S - D_eta D_eta' / 4, which is the objective's derivative in Omega
 
-    ``precisions`` (subjects, q, q) holds S, ``in_omega`` is G, and ``slopes`` (parameters, q, q) holds L_k. The second
-    term is all that is left at a variance of zero. Unless ``signed``, it is made positive.
-    """
-    n = len(slopes)
-    if not n:
-        return np.zeros((0, 0))
-    sample = precisions[:: -(-len(precisions) // OMEGA_SUBJECTS)]
-    half_change = slopes @ root.T
-    products = sample @ (half_change + half_change.mT)[:, None]  # S dOmega_k, by parameter and subject
-    expected = products.reshape(n, -1) @ products.mT.reshape(n, -1).T
-    expected *= len(precisions) / len(sample)
-    curvature = 2 * slopes.reshape(n, -1) @ (in_omega @ slopes).reshape(n, -1).T
-    if signed:
-        return expected + curvature
-    # Where a variance wants to grow, the second term is negative, and a step almost without it is the safer one.
-    scale = np.sqrt(np.abs(curvature.diagonal()) + expected.diagonal() + 1e-300)
-    eigenvalues, eigenvectors = np.linalg.eigh(curvature / scale / scale[:, None])
-    eigenvectors *= scale[:, None]
-    positive = np.maximum(eigenvalues, -NEGATIVE_CURVATURE_KEPT * eigenvalues)
-    return expected + (eigenvectors * positive) @ eigenvectors.T
+    cross: Floats2  # (p, q): the information between the coefficients and eta
+    weighted_cross: Floats  # (q): W times a row of that
+    explained: Floats2  # (q, q): M W M
+
+
+@Kernel
+def marginal_information(w: MarginalInformation, unused: int) -> int:
+    """The expected Hessian with eta integrated out: the sum of 2 (M_theta,theta - M_theta,eta W M_eta,theta)."""
+    own = w.conditioning.own
+    covariance = w.conditioning.covariance
+    p = len(w.cross)
+    q = len(covariance)
+    clear(w.information)
+    clear(w.in_omega)
+    for i in range(len(w.subjects)):
+        weight = w.weights[i]
+        condition(w.conditioning, w.subjects[i])
+        _add_runs(w, w.subjects[i], 2.0 * weight)
+        for c in range(p):
+            transform(covariance, w.cross[c], q, w.weighted_cross)
+            for e in range(c + 1):
+                w.information[c, e] -= 2.0 * weight * dot(w.weighted_cross, w.cross[e], q)
+        sandwich(own.information, covariance, q, 0.0, own.product, w.explained)
+        for r in range(q):
+            for s in range(q):
+                precision = own.information[r, s] - w.explained[r, s]
+                w.precisions[i, r, s] = math.sqrt(weight) * precision
+                w.in_omega[r, s] += weight * (precision - 0.25 * own.gradient[r] * own.gradient[s])
+    for c in range(p):
+        for e in range(c):
+            w.information[e, c] = w.information[c, e]
+    return 0
+
+
+@helper
+def _add_runs(w: MarginalInformation, subject: int, multiple: float) -> None:
+    """Add a multiple of the subject's M_theta,theta to the lower triangle of ``information``, and fill ``cross``."""
+    design = w.conditioning.design
+    clear(w.cross)
+    for run in range(design.first_run[subject], design.first_run[subject + 1]):
+        x = design.x[run]
+        z = design.z[run]
+        for c in range(len(x)):
+            along = w.run_information[run, design.theta_direction[c]]
+            for e in range(c + 1):
+                w.information[c, e] += multiple * x[c] * x[e] * along[design.theta_direction[e]]
+            for r in range(len(z)):
+                w.cross[c, r] += x[c] * z[r] * along[design.eta_direction[r]]
 
 
 def joined(first: NDArray, second: NDArray) -> NDArray:

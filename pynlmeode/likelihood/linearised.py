@@ -40,7 +40,7 @@ def conditioning(design: Design, omega: OmegaRoot, sums: RunSums) -> Conditionin
 
 
 @helper
-def _condition(w: Conditioning, subject: int) -> float:
+def condition(w: Conditioning, subject: int) -> float:
     """Fill ``own``, ``inverse_h`` and ``covariance`` for this subject, and give log|H|."""
     own = w.own
     q = len(w.omega.root)
@@ -72,7 +72,7 @@ def log_determinants(w: Determinants, count: int) -> int:
     n_runs = 0
     for i in range(count):
         subject = w.subjects[i]
-        w.log_determinant[subject] = _condition(w.conditioning, subject)
+        w.log_determinant[subject] = condition(w.conditioning, subject)
         for r in range(q):
             for s in range(q):
                 w.inverse_h[subject, r, s] = w.conditioning.inverse_h[r, s]
@@ -87,57 +87,3 @@ def log_determinants(w: Determinants, count: int) -> int:
             w.runs[n_runs] = run
             n_runs += 1
     return n_runs
-
-
-class MarginalInformation(Struct):
-    """Memory for ``marginal_information``. Results are by position in ``subjects``; p counts the coefficients."""
-
-    conditioning: Conditioning
-    subjects: Ints
-    run_information: Floats3  # (runs, directions, directions)
-    coefficients: Floats3  # (subjects, p, p): the expected Hessian in coefficients and residual parameters
-    precisions: Floats3  # (subjects, q, q): Z' inv(V) Z = M - M W M, where V is the data's marginal covariance
-    eta_gradients: Floats2  # (subjects, q): D_eta
-    cross: Floats2  # (p, q): the information between the coefficients and eta
-    weighted_cross: Floats  # (q): W times a row of that
-    explained: Floats2  # (q, q): M W M
-
-
-@Kernel
-def marginal_information(w: MarginalInformation, count: int) -> int:
-    """Each listed subject's expected Hessian with eta integrated out: 2 (M_theta,theta - M_theta,eta W M_eta,theta)."""
-    own = w.conditioning.own
-    covariance = w.conditioning.covariance
-    p = len(w.cross)
-    q = len(covariance)
-    for i in range(count):
-        _condition(w.conditioning, w.subjects[i])
-        information = w.coefficients[i]
-        _sum_runs(w, w.subjects[i], information)
-        for c in range(p):
-            transform(covariance, w.cross[c], q, w.weighted_cross)
-            for e in range(p):
-                information[c, e] = 2.0 * (information[c, e] - dot(w.weighted_cross, w.cross[e], q))
-        sandwich(own.information, covariance, q, 0.0, own.product, w.explained)
-        for r in range(q):
-            w.eta_gradients[i, r] = own.gradient[r]
-            for s in range(q):
-                w.precisions[i, r, s] = own.information[r, s] - w.explained[r, s]
-    return 0
-
-
-@helper
-def _sum_runs(w: MarginalInformation, subject: int, information: Floats2) -> None:
-    """Carry the subject's information from the directions to ``information`` = M_theta,theta and to ``cross``."""
-    design = w.conditioning.design
-    clear(information)
-    clear(w.cross)
-    for run in range(design.first_run[subject], design.first_run[subject + 1]):
-        x = design.x[run]
-        z = design.z[run]
-        for c in range(len(x)):
-            along = w.run_information[run, design.theta_direction[c]]
-            for e in range(len(x)):
-                information[c, e] += x[c] * x[e] * along[design.theta_direction[e]]
-            for r in range(len(z)):
-                w.cross[c, r] += x[c] * z[r] * along[design.eta_direction[r]]

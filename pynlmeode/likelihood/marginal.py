@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
-from pynlmeode.likelihood.information import covariance_information, joined, without_jumps
+from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.linearised import MarginalInformation, conditioning, marginal_information
+from pynlmeode.likelihood.linearised import conditioning
+from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
@@ -109,16 +110,12 @@ class MarginalLikelihood:
 
         ``weights`` says how much each subject counts.
         """
-        loop, runs, memory = self._information_memory
+        loop, runs, memory, of_omega = self._information_memory
+        memory.weights[:] = 1.0 if weights is None else weights[memory.subjects]
         loop.run(0, runs)
-        marginal_information(memory, len(memory.subjects))
-        omega = self._density.omega
-        weight = np.ones((len(memory.subjects), 1, 1)) if weights is None else weights[memory.subjects, None, None]
-        gradients = memory.eta_gradients
-        in_omega = np.sum(weight * memory.precisions, axis=0) - 0.25 * gradients.T @ (weight[:, 0] * gradients)
-        of_omega = covariance_information(np.sqrt(weight) * memory.precisions, in_omega, omega.root, omega.slopes)
-        of_coefficients = np.sum(weight * memory.coefficients, axis=0)
-        return joined(of_coefficients, of_omega) * (self.n_subjects / len(memory.subjects))
+        marginal_information(memory)
+        omega_information(of_omega)
+        return memory.information * (self.n_subjects / len(memory.subjects))
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
@@ -224,8 +221,8 @@ class MarginalLikelihood:
         subject_scores(own, len(subjects))
 
     @cached_property
-    def _information_memory(self) -> tuple[ObservationLoop, NDArray, MarginalInformation]:
-        """The loop for each run's information, the runs of the subjects sampled, and the kernel's memory."""
+    def _information_memory(self) -> tuple[ObservationLoop, NDArray, MarginalInformation, OmegaInformation]:
+        """The loop for each run's information, the runs of the subjects sampled, and the kernels' memory."""
         density = self._density
         stride = -(-self.n_subjects // INFORMATION_SUBJECTS)
         subjects = np.arange(0, self.n_subjects, stride)
@@ -237,12 +234,13 @@ class MarginalLikelihood:
         memory = MarginalInformation(
             conditioning=conditioning(density.design, density.omega, density.sums),
             subjects=subjects,
+            weights=np.ones(n),
             run_information=loop.results["information"],
-            coefficients=np.zeros((n, p, p)),
+            information=np.zeros((len(density.theta), len(density.theta))),
             precisions=np.zeros((n, q, q)),
-            eta_gradients=np.zeros((n, q)),
+            in_omega=np.zeros((q, q)),
             cross=np.zeros((p, q)),
             weighted_cross=np.zeros(q),
             explained=np.zeros((q, q)),
         )
-        return loop, runs, memory
+        return loop, runs, memory, omega_memory(density.omega, memory.precisions, memory.in_omega, memory.information)

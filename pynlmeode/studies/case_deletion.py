@@ -17,7 +17,7 @@ from pynlmeode.errors import ConvergenceWarning, ModelError, warn
 from pynlmeode.estimators.at_optimum import AtOptimum, refuse_without_objective
 from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
-from pynlmeode.estimators.trust_region import bounded_step
+from pynlmeode.estimators.quadratic_model import bounded_step
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.results.fit import Fit

@@ -7,7 +7,7 @@ from scipy import optimize
 import pynlmeode as pn
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
-from pynlmeode.estimators.trust_region import trust_step
+from pynlmeode.estimators.quadratic_model import quadratic_model, trust_step
 from pynlmeode.results.convergence import Status
 from tests.estimators.conftest import EVERY_METHOD
 from tests.models import THEOPH, theoph
@@ -86,7 +86,21 @@ def test_a_step_keeps_within_its_radius_however_negative_the_curvature():
         matrix = np.diag([-(10 ** rng.uniform(0, 18)), 1, 100])
         gradient = rng.normal(size=3) * 10 ** rng.uniform(-8, 2)
         radius = 10 ** rng.uniform(-5, 0)
-        assert np.linalg.norm(trust_step(matrix, gradient, radius)) == pytest.approx(radius, rel=0.1)
+        step = trust_step(quadratic_model(matrix, gradient), radius)
+        assert np.linalg.norm(step) == pytest.approx(radius, rel=0.1)
+
+
+def test_a_step_is_the_minimum_within_its_own_length():
+    """That is so if (B + shift I) s = -g for a shift that is not negative and makes the matrix positive."""
+    rng = np.random.default_rng(0)
+    for n in rng.integers(1, 12, 100):
+        root = rng.normal(size=(n, n))
+        matrix = root @ root.T - rng.integers(2) * np.eye(n)
+        gradient = rng.normal(size=n)
+        step = trust_step(quadratic_model(matrix, gradient), 10 ** rng.uniform(-2, 2))
+        shift = -step @ (gradient + matrix @ step) / (step @ step)
+        np.testing.assert_allclose(matrix @ step + shift * step, -gradient, atol=1e-7)
+        assert shift > max(-np.linalg.eigvalsh(matrix)[0], 0) - 1e-7
 
 
 @EVERY_METHOD

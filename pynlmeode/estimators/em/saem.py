@@ -24,7 +24,7 @@ from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.em.importance import Approach, maximise
 from pynlmeode.estimators.em.simulation import SimulatedEffects
 from pynlmeode.estimators.outcome import Outcome, Report
-from pynlmeode.estimators.trust_region import bounded_step
+from pynlmeode.estimators.quadratic_model import bounded_step
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.likelihood.joint_density import JointDensity

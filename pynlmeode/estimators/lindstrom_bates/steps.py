@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.lindstrom_bates.lme import LinearMixed
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
-from pynlmeode.estimators.trust_region import FIRST_RADIUS, trust_step
+from pynlmeode.estimators.quadratic_model import quadratic_model, trust_step
+from pynlmeode.estimators.trust_region import FIRST_RADIUS
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.moments import VARIANCE
@@ -133,7 +134,7 @@ class Steps:
             step = np.zeros(len(scale))  # in x
             if len(scale) and not hold_beta:
                 information = least_squares.information * np.outer(scale, scale)
-                step = trust_step(information, -least_squares.score * scale, self._radius)
+                step = trust_step(quadratic_model(information, -least_squares.score * scale), self._radius)
             promised = value - least_squares.substitute(step * scale)
             if not promised > tolerance:
                 break

@@ -65,11 +65,11 @@ def _conditional(
         return
     search = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH
     region = TrustRegion(objective, coordinates, theta, first, scoring_gain=search.scoring_gain, noise=search.noise)
-    while np.isfinite(region.matrix).all():
+    while region.is_finite:
         wide = region.propose(max(region.radius, WIDE_RADIUS))
         next_theta = np.clip(coordinates.theta(coordinates.x(region.theta) + wide.step), *coordinates.limits)
         yield Position(region.theta, region.value, wide.gain, next_theta)
-        proposal = wide if wide.step @ wide.step <= region.radius**2 else region.propose(region.radius)
+        proposal = wide if wide.length <= region.radius else region.propose(region.radius)
         if not proposal.gain > search.gain_tolerance:
             return
         region.attempt(proposal)
