@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pynlmeode.backend.algebra import cholesky, clear, dot, invert, sandwich, transform
+from pynlmeode.backend.algebra import cholesky, clear, invert, sandwich
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct

@@ -19,9 +19,9 @@ from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forwar
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.linearised import conditioning
-from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.observation_loop import ObservationLoop
+from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
 

@@ -101,7 +101,7 @@ def _trace(a: Floats2, b: Floats2) -> float:
 
 @helper
 def _sum_halves(w: OmegaInformation) -> float:
-    """Fill ``halves`` from an even sample of the subjects. Give the number of subjects that each of those stands for."""
+    """Fill ``halves`` from an even sample of the subjects. Give how many subjects each of those stands for."""
     slopes = w.omega.slopes
     q = len(w.omega.root)
     stride = len(w.precisions) // OMEGA_SUBJECTS + 1
@@ -179,4 +179,7 @@ def _rotate_away(a: Floats2, vectors: Floats2, i: int, j: int) -> None:
         a[k, i], a[k, j] = cos * a[k, i] - sin * a[k, j], sin * a[k, i] + cos * a[k, j]
     for k in range(len(a)):
         a[i, k], a[j, k] = cos * a[i, k] - sin * a[j, k], sin * a[i, k] + cos * a[j, k]
-        vectors[i, k], vectors[j, k] = cos * vectors[i, k] - sin * vectors[j, k], sin * vectors[i, k] + cos * vectors[j, k]
+        vectors[i, k], vectors[j, k] = (
+            cos * vectors[i, k] - sin * vectors[j, k],
+            sin * vectors[i, k] + cos * vectors[j, k],
+        )

@@ -151,4 +151,11 @@ ORDINARY = {
     **{f"linear, {n} subjects": simulated(ORAL, "ka + V + CL", n) for n in (120, 1200)},
     **{f"saturable, {n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (12, 120, 1200)},
 }
+
+
+def by_lindstrom_bates(make):
+    return lambda: (*make()[:2], {"method": "lb"})
+
+
+ORDINARY |= {f"{name}, Lindstrom-Bates": by_lindstrom_bates(make) for name, make in ORDINARY.items()}
 GROWTH = {f"{n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (60, 600, 6000, 60000)}

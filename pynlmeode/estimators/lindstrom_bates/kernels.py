@@ -73,6 +73,7 @@ class LinearBlocks(Struct):
     eta_scores: Floats2  # (subjects, q): Z'e
     # From ``differentiate``
     leverage: Floats  # (n,): the diagonal of I - P
+    explained: Floats  # (n,): that plus e^2; for independent rows, 1 less the derivative in the log variance
     precisions: Floats3  # (subjects, q, q): Z' inv(V) Z
     adjoint: Floats2  # (n, q + p + 1): half the derivative of -2 log-likelihood in [Z X w]; empty if not wanted
 
@@ -301,6 +302,7 @@ def _differentiate_rows(chunk: Chunk, subject: int, restricted: int) -> None:
             _times_covariance(blocks, x_row, restricted, x_row_solved)
             leverage += dot(x_row, x_row_solved, restricted)
         blocks.leverage[j] = leverage * blocks.weights[j] * blocks.weights[j]
+        blocks.explained[j] = blocks.leverage[j] + blocks.residuals[j] * blocks.residuals[j]
 
         if len(blocks.adjoint):  # only for rows that come whitened, and so have weights of 1
             adjoint = blocks.adjoint[j]

@@ -15,7 +15,7 @@ from pynlmeode.estimators.lindstrom_bates.kernels import Chunk, LinearBlocks, No
 
 
 class PenalisedLeastSquares:
-    """Set ``matrix``, ``weights`` and the root in ``blocks``; the methods leave each subject's results there too.
+    """Set ``matrix``, ``weights``, L and L' in ``blocks``; the methods leave each subject's results there too.
 
     ``matrix`` is [Z X w], with q columns in Z, and ``first_row`` says where each subject's rows begin in it.
     """
@@ -50,6 +50,7 @@ class PenalisedLeastSquares:
             residuals=np.ones(n),
             eta_scores=np.zeros((subjects, q)),
             leverage=np.ones(n),
+            explained=np.ones(n),
             precisions=np.zeros((subjects, q, q)),
             adjoint=np.zeros((n if adjoint else 0, columns)),
         )
@@ -61,11 +62,6 @@ class PenalisedLeastSquares:
         self._pool = SubjectPool(np.diff(first_row), threads)
         self._everyone = np.arange(subjects)
         self._chunks: dict[int, Chunk] = {}  # by worker
-
-    def set_root(self, root: NDArray) -> None:
-        """Take L, the square root of the random effects' covariance."""
-        self.blocks.root[:] = root
-        self.blocks.root_transposed[:] = root.T
 
     def eliminate(self) -> float:
         """Eliminate the random effects, which gives ``information`` and ``score``. Returns log|V|."""
@@ -97,10 +93,10 @@ class PenalisedLeastSquares:
                 self.blocks.step[:] = best
             if self.blocks.reml:
                 log_determinant += self._equations.log_determinant[0]
-            self.omega_gradient, self.squares = self._pool.sum(self._differentiate)
+            self.omega_gradient[:], self.squares = self._pool.sum(self._differentiate)
         else:  # no subject needs a sum over the others, so one pass does it all
             sums = self._pool.sum(self._eliminate_and_differentiate)
-            self.reduced[:], log_determinant, self.omega_gradient, self.squares = sums
+            self.reduced[:], log_determinant, self.omega_gradient[:], self.squares = sums
         return log_determinant + self.squares
 
     def _eliminate(self, worker: int, subjects: NDArray) -> tuple[NDArray, float]:

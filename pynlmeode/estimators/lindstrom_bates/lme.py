@@ -9,10 +9,17 @@ from numpy.typing import NDArray
 
 from pynlmeode.estimators.lindstrom_bates import kernels
 from pynlmeode.estimators.lindstrom_bates.least_squares import PenalisedLeastSquares
+from pynlmeode.estimators.lindstrom_bates.variances import (
+    Variances,
+    differentiate_variances,
+    residual_information,
+    weigh,
+)
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.hessian import differenced
-from pynlmeode.likelihood.information import covariance_information, joined
-from pynlmeode.likelihood.moments import MEAN, VARIANCE
+from pynlmeode.likelihood.moments import MEAN
+from pynlmeode.likelihood.omega_information import omega_information, omega_memory
+from pynlmeode.likelihood.subject import OmegaRoot
 from pynlmeode.likelihood.whitening import Whitening
 from pynlmeode.model.transforms import Kind
 
@@ -47,7 +54,7 @@ class LinearMixed:
         self._sigma_places = [k for k, kind in enumerate(residual_kinds) if kind is Kind.SIGMA]
         # Whether V can be multiplied by any number, by a change in the sigmas and in L alone.
         self.has_free_scale = self._root_is_linear and len(self._sigma_places) == len(problem.model.endpoints)
-        self._residual_components = 1 + evaluator.design.theta_direction[p:]  # of the evaluator's jets
+        self._n_residual = len(residual_kinds)
 
         q = evaluator.eta.shape[1]
         self.matrix = np.zeros((len(self._y), q + p + 1))  # [Z X w], not weighted
@@ -64,7 +71,28 @@ class LinearMixed:
             adjoint=correlated,
             threads=evaluator.numerics.threads,
         )
-        self.blocks = self.least_squares.blocks
+        self.blocks = blocks = self.least_squares.blocks
+        self._weights = np.ones(len(self._y)) if correlated else blocks.weights
+        size = parameters.size - p
+        root_slopes = np.zeros((size - self._n_residual, q, q))
+        self._omega = OmegaRoot(root=blocks.root, transposed=blocks.root_transposed, slopes=root_slopes)
+        self._variances = Variances(
+            jets=evaluator.jets,
+            components=1 + evaluator.design.theta_direction[p:],
+            omega=self._omega,
+            weights=self._weights,
+            log_slopes=np.zeros((self._n_residual, len(self._y))),
+            log_determinant=np.zeros(1),
+            leverage=blocks.leverage,
+            explained=blocks.explained,
+            omega_gradient=self.least_squares.omega_gradient,
+            in_root=np.zeros((q, q)),
+            gradient=np.zeros(size),
+            information=np.zeros((size, size)),
+        )
+        self._of_omega = omega_memory(
+            self._omega, blocks.precisions, self.least_squares.omega_gradient, self._variances.information
+        )
 
     # The model and its weights
 
@@ -78,19 +106,14 @@ class LinearMixed:
         theta = evaluator.theta
         theta[self.n_fixed :] = variances
         evaluator.revise(theta)
-        root, self._root_slopes = self._root_at(theta)
-        self.least_squares.set_root(root)
-        self._row_variances = evaluator.jets[:, VARIANCE, 0].copy()
-        self._set_weights(1 / np.sqrt(self._row_variances))
-        log_determinant = np.log(self._row_variances).sum()
+        omega = self._omega
+        omega.root[:], omega.slopes[:] = self._root_at(theta)
+        omega.transposed[:] = omega.root.T
+        weigh(self._variances)
+        log_determinant = float(self._variances.log_determinant[0])
         if self._whitening:
             log_determinant += self._whitening.set(self._correlation_at(theta))
         return log_determinant
-
-    def _set_weights(self, weights: NDArray) -> None:
-        self._weights = weights
-        if not self._whitening:
-            self.blocks.weights[:] = weights
 
     def _weighted_residuals(self) -> NDArray:
         return (self._y - self._evaluator.jets[:, MEAN, 0]) * self._weights
@@ -104,7 +127,7 @@ class LinearMixed:
         upper_quartile = len(sizes) * 3 // 4
         limit = OUTLYING * np.partition(sizes, upper_quartile)[upper_quartile]
         if limit > 0:
-            self._set_weights(self._weights * (limit / np.maximum(sizes, limit)))
+            self._weights *= limit / np.maximum(sizes, limit)
         return bool(np.sum(sizes**2) > 2 * np.sum(np.minimum(sizes, limit) ** 2))
 
     def squares(self) -> float:
@@ -133,10 +156,10 @@ class LinearMixed:
             value += self.least_squares.deviance(self.profiled)
         if not math.isfinite(value):
             return np.inf, np.full(len(variances), np.nan)
-        # With G the gradient in Omega = L L', the gradient in L is 2 G L.
-        in_root = 2 * self.least_squares.omega_gradient @ self.blocks.root
-        in_root_parameters = self._root_slopes.reshape(len(self._root_slopes), in_root.size) @ in_root.ravel()
-        return value, np.concatenate([self._residual_gradient(), in_root_parameters])
+        if self._whitening:
+            return value, self._gradient_with_correlation(self._whitening)
+        differentiate_variances(self._variances)
+        return value, self._variances.gradient.copy()
 
     def at_best_scale(self, variances: NDArray) -> NDArray:
         """If ``has_free_scale``: these parameters, with all the SDs multiplied by the factor that is most likely.
@@ -151,7 +174,7 @@ class LinearMixed:
         factor = math.sqrt(squares / df)
         scaled = variances.copy()
         scaled[self._sigma_places] += math.log(factor)
-        scaled[len(self._residual_components) :] *= factor
+        scaled[self._n_residual :] *= factor
         return scaled
 
     def ensure_evaluated(self, variances: NDArray) -> None:
@@ -159,17 +182,14 @@ class LinearMixed:
         if not np.array_equal(self._evaluator.theta[self.n_fixed :], variances):
             self.evaluate(variances)
 
-    def _residual_gradient(self) -> NDArray:
-        """The derivative in a row's log variance is 1 - leverage - residual^2, if the rows are independent."""
+    def _gradient_with_correlation(self, whitening: Whitening) -> NDArray:
         blocks = self.blocks
-        variance_slopes = self._evaluator.jets[:, VARIANCE, self._residual_components]
-        self._log_variance_slopes = variance_slopes / self._row_variances[:, None]  # (n, residual parameters)
-        if not self._whitening:
-            return np.einsum("j,jk->k", 1 - blocks.leverage - blocks.residuals**2, self._log_variance_slopes)
-        self._in_correlation = found = self._whitening.differentiate(
-            self._weighted_matrix, blocks.matrix, blocks.adjoint, self._correlation_slopes(self._whitening)
+        self._in_correlation = found = whitening.differentiate(
+            self._weighted_matrix, blocks.matrix, blocks.adjoint, self._correlation_slopes(whitening)
         )
-        gradient = np.einsum("j,jk->k", 1 - found.by_row, self._log_variance_slopes)
+        blocks.explained[:] = found.by_row
+        differentiate_variances(self._variances)
+        gradient = self._variances.gradient.copy()
         gradient[self._correlation_places] = found.gradient
         return gradient
 
@@ -191,21 +211,20 @@ class LinearMixed:
     def information(self, signed: bool = False) -> NDArray:
         """The expected Hessian at the last point evaluated, without its terms between the residuals' and L's parts.
 
-        For ``signed``, see ``covariance_information``.
+        For ``signed``, see ``omega_information``.
         """
-        blocks = self.blocks
-        slopes = self._log_variance_slopes
-        of_residuals = np.einsum("j,jk,jl->kl", 1 - blocks.leverage, slopes, slopes)
+        residual_information(self._variances)
+        omega_information(self._of_omega, signed)
+        information = self._variances.information.copy()
         if self._whitening:
             places = self._correlation_places
+            of_residuals = information[: self._n_residual, : self._n_residual]
             # With C the correlation, a factor on all the variances has the term tr(inv(C) dC) = d log|C|.
-            mean_slopes = (1 - blocks.leverage) @ slopes / len(slopes)
+            mean_slopes = self._variances.log_slopes @ (1 - self.blocks.leverage) / len(self._y)
             of_residuals[places] = np.outer(self._in_correlation.of_determinant, mean_slopes)
             of_residuals[:, places] = of_residuals[places].T
             of_residuals[np.ix_(places, places)] = self._in_correlation.information
-        omega_gradient = self.least_squares.omega_gradient
-        of_root = covariance_information(blocks.precisions, omega_gradient, blocks.root, self._root_slopes, signed)
-        return joined(of_residuals, of_root)
+        return information
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         """Enough of the Hessian in the variance parameters to show whether a variance at zero would grow."""
