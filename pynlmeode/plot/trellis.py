@@ -36,6 +36,8 @@ class Trellis:
     def __init__(self, count: int, columns: int, scales: int = 1) -> None:
         import matplotlib.pyplot as plt
 
+        from pynlmeode.plot.quick_axes import QuickAxes
+
         style.refuse_too_many(count)
         self._columns = columns = min(columns, count)
         self._rows = math.ceil(count / columns)
@@ -49,14 +51,12 @@ class Trellis:
         self.axes: list[Axes] = []
         for k in range(count):
             shared = {"sharex": self.axes[0] if k else None, "sharey": self.axes[k % scales] if k >= scales else None}
-            ax = self.figure.add_subplot(self._grid[k], **shared)
-            ax.spines[["top", "right"]].set_visible(False)
-            ax.xaxis.set_visible(k + columns >= count)
-            ax.yaxis.set_visible(scales > 1 or k % columns == 0)
-            for axis in (ax.xaxis, ax.yaxis):
-                if axis.get_visible():
-                    axis.set_tick_params(which="both", labelsize=8)
-                    axis.label.set_fontsize(9)
+            ax = self.figure.add_subplot(self._grid[k], axes_class=QuickAxes, **shared)
+            style.tidy(ax)
+            is_lowest = k + columns >= count
+            has_own_scale = scales > 1 or k % columns == 0
+            ax.xaxis.set_tick_params(which="both", bottom=is_lowest, labelbottom=is_lowest)
+            ax.yaxis.set_tick_params(which="both", left=has_own_scale, labelleft=has_own_scale)
             self.axes.append(ax)
 
     def name(self, ax: Axes, title: str) -> None:
