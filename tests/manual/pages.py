@@ -1,7 +1,7 @@
 """The manual's pages, their examples, and what those print.
 
-``python -m tests.manual.pages PAGE...`` runs each page, and rewrites the outputs that no longer match. With
-``--figures``, it also replaces the page's figures in ``vignettes/figures``.
+``python -m tests.manual.pages`` runs every page, or those that are named, and rewrites the outputs that no longer match.
+With ``--figures``, it also replaces the pages' figures in ``vignettes/figures``.
 """
 
 import argparse
@@ -9,7 +9,9 @@ import contextlib
 import io
 import re
 import shutil
+import sys
 import tempfile
+import traceback
 import warnings
 from decimal import Decimal
 from pathlib import Path
@@ -82,23 +84,39 @@ def matches(shown, printed):
 
 
 def rewrite(page, with_figures):
-    text = page.read_text(encoding="utf-8")
+    """Renew a page's outputs, and give the number that have changed."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         printed = run(page)
+        text = page.read_text(encoding="utf-8")
         for figure in Path().glob("*.png") if with_figures else ():
             if f"figures/{figure.name})" in text:
                 shutil.copy(figure, ROOT / "vignettes" / "figures")
+    changed = 0
     for example, output in reversed(list(zip(examples(page), printed, strict=True))):
         if example.output is not None and not matches(example.output, output):
             start, end = example.span
             text = text[:start] + "".join(f"{line.rstrip()}\n" for line in output.splitlines()) + text[end:]
+            changed += 1
     page.write_text(text, encoding="utf-8")
+    return changed
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.manual.pages", description=__doc__)
+    parser.add_argument("pages", nargs="*", type=Path, default=PAGES)
+    parser.add_argument("--figures", action="store_true")
+    options = parser.parse_args()
+    has_failed = False
+    for page in options.pages:
+        try:
+            changed = rewrite(page.resolve(), options.figures)
+        except Exception:
+            print(f"{page}: an example fails.\n{traceback.format_exc()}", flush=True)
+            has_failed = True
+        else:
+            print(f"{page}: {f'{changed} renewed; check the sentences about them' if changed else 'same'}.", flush=True)
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m tests.manual.pages", description=__doc__)
-    parser.add_argument("pages", nargs="+", type=Path)
-    parser.add_argument("--figures", action="store_true")
-    options = parser.parse_args()
-    for page in options.pages:
-        rewrite(page.resolve(), options.figures)
+    sys.exit(main())
