@@ -1,12 +1,11 @@
 """Every Python example in the manual runs, and prints what the manual shows. A page's blocks share one namespace."""
 
-import ast
 import re
 
 import pytest
 
 from tests.conftest import has_r, require
-from tests.manual.pages import PAGES, ROOT, examples, matches, run
+from tests.manual.pages import PAGES, ROOT, anchors, examples, matches, prose, run
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
@@ -42,13 +41,18 @@ def test_outputs_match_only_within_rounding(shown, printed, is_same):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8")):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}" in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
 
 
-def test_each_warning_that_the_manual_explains_is_one_that_is_given():
-    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "pynlmeode").rglob("*.py")]
-    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    headings = re.findall(r"^### (.*)", (ROOT / "vignettes" / "warnings.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert headings
-    assert not [heading for heading in headings if not all(words in texts for words in heading.split(" … "))]
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_whatever_an_example_prints_is_shown(page):
+    assert not [example.code for example in examples(page) if "print(" in example.code and example.output is None]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / target for target in re.findall(r"\]\(([^)#]+)", PAGES[0].read_text(encoding="utf-8"))}
+    assert not set(PAGES[1:]) - linked

@@ -11,7 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
+from pynlmeode.model.distributions import LogLikelihood
 from pynlmeode.model.language.expression import label, names
+from pynlmeode.model.model import Model
 from pynlmeode.plot import marks, style
 from pynlmeode.plot.trellis import Trellis
 from pynlmeode.results.fit import Fit
@@ -75,7 +77,12 @@ def individuals(
     ['ID', 'TIME', 'PRED', 'IPRED']
     """
     observed = marks.observed_in(fit)
-    chosen = observed.endpoint_positions(endpoint)
+    chosen = [k for k in observed.endpoint_positions(endpoint) if has_curve(fit.model, k)]
+    if not chosen:
+        raise ModelError(
+            "A LogLikelihood response predicts its likelihood, and has no curve to draw through the measurements. "
+            "State a distribution in its place, or plot a quantity from fit.table(output=...)."
+        )
     x = x or observed.primary
     along = observed.along(x)
     outermost = observed.observations.grouping[:1]
@@ -120,6 +127,11 @@ def individuals(
     marks.name_shared_axes(trellis.axes, marks.axis_name(observed, x) + page_note, fit.model, chosen * len(shown))
     style.finish(trellis.figure, pd.concat(tables, ignore_index=True), trellis.axes)
     return trellis.packed()
+
+
+def has_curve(model: Model, endpoint: int) -> bool:
+    """Whether the endpoint's prediction is one of its response."""
+    return not isinstance(model.endpoints[endpoint].distribution, LogLikelihood)
 
 
 class _Periods:

@@ -13,7 +13,7 @@ import numpy as np
 from pynlmeode import plot
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.labels import describe_response
-from pynlmeode.plot.subjects import PANELS_PER_PAGE
+from pynlmeode.plot.subjects import PANELS_PER_PAGE, has_curve
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.checks.replication import simulation_count
@@ -112,6 +112,9 @@ class Plan:
         if self._fit.model.system.lines["diffusion"]:
             reading = "The first subjects' states, given all of their measurements, with 95% bands."
             yield Planned("Individual fits", "Smoothed states", reading, partial(plot.states, self._fit))
+        if self._fit.settings.estimator.is_sampled:
+            reading = "Each parameter should have levelled off, well within its band."
+            yield Planned("Convergence", "The search", reading, partial(plot.convergence, self._fit))
 
     def _of_endpoint(self, k: int, figures: Iterator[Planned]) -> Iterator[Planned]:
         """The figures, kept to endpoint ``k`` and named after it."""
@@ -210,7 +213,7 @@ class Plan:
             yield planned("Against covariates", reading, partial(plot.random_effects, self._fit, names, level=level))
 
     def _individuals(self, k: int) -> Iterator[Planned]:
-        if k in self._fit.model.hazards:
+        if k in self._fit.model.hazards or not has_curve(self._fit.model, k):
             return
         subjects = len(np.unique(self._observed.subject))
         draw = partial(plot.individuals, self._fit, x=self._x, log=self._is_logarithmic(k))

@@ -69,7 +69,9 @@ def write(
     own_pictures = _own_pictures(figures)
     sections: dict[str, list[Picture]] = {}
     for picture in (*map(drawn, plan.figures()), *own_pictures):
-        sections.setdefault(picture.section, []).append(picture)
+        pictures = sections.setdefault(picture.section, [])
+        if not (picture.refusal and any(picture.refusal == earlier.refusal for earlier in pictures)):
+            pictures.append(picture)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pynlmeode.report", "."),

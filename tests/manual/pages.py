@@ -1,6 +1,6 @@
 """The manual's pages, their examples, and what those print.
 
-``python -m tests.manual.pages`` runs every page, or those that are named, and rewrites the outputs that no longer match.
+``python -m tests.manual.pages`` runs every page, or those named, and rewrites the outputs that no longer match.
 With ``--figures``, it also replaces the pages' figures in ``vignettes/figures``.
 """
 
@@ -43,6 +43,17 @@ class Example(NamedTuple):
 
 def examples(page):
     return [Example(found[1], found[2], found.span(2)) for found in _EXAMPLE.finditer(page.read_text(encoding="utf-8"))]
+
+
+def prose(page):
+    """A page without its blocks of code."""
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The names by which links reach its headings, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def run(page, namespace=None):

@@ -266,3 +266,17 @@ def test_a_model_that_does_not_use_the_time_has_its_fitted_values_joined():
     exact = fit.params["A"] * np.exp(-fit.params["k"] * data.TAD[6:])
     assert is_drawn(pn.plot.individuals(fit, [2]).axes[0], data.TIME[6:], exact)
     assert len(pn.plot.individuals(fit, [2], x="TAD").table) > 300
+
+
+def test_an_inner_panel_of_individuals_can_be_adjusted_like_any_other(fit):
+    figure = pn.plot.individuals(fit)
+    inner = figure.axes[1]
+
+    def pixels():
+        figure.canvas.draw()
+        return np.array(figure.canvas.buffer_rgba())
+
+    for adjust in (inner.grid, lambda: inner.tick_params(labelleft=True), lambda: inner.set_xlabel("Hours")):
+        before = pixels()
+        adjust()
+        assert (pixels() != before).any()

@@ -121,6 +121,8 @@ KINDS = {
     "lme": (nested, "Measurements and fitted curves"),
     "gls": (lambda: pn.gls("uptake ~ Type + Treatment", pn.datasets.load("co2")), "Predictions and residuals"),
     "sequential": (sequential, "Pulse: visual predictive check"),
+    "saem": (lambda: pn.refit(on_bolus(start={"sigma": 0.2}), method="saem", seed=1), "The search"),
+    "control stream": (lambda: pn.nonmem.read(pn.nonmem.example()).fit(), "Measurements and fitted curves"),
 }
 WITHOUT_SOME = {"own likelihood": "simulated", "gls": "no TIME"}
 
@@ -137,6 +139,11 @@ def test_every_kind_of_fit_has_its_estimates_and_its_figures(kind, tmp_path):
     assert WITHOUT_SOME[kind] in page.text if kind in WITHOUT_SOME else "not shown" not in page.text
     assert "nan" not in page.text.lower().split()
     assert not plt.get_fignums()
+
+
+def test_a_likelihood_is_not_drawn_as_a_curve_through_the_response():
+    with pytest.raises(pn.ModelError, match="no curve"):
+        pn.plot.individuals(own_likelihood(), x="x")
 
 
 def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
