@@ -12,18 +12,8 @@ from tests.manual.pages import ROOT
 PACKAGE = ROOT / "pynlmeode"
 # Messages are given to ``warn``, or first gathered in lists. These are the names of such lists, and of the functions
 # that make or take them.
-CARRIER_NAMES = (
-    "warn",
-    "warnings",
-    "messages",
-    "remarks",
-    "cautions",
-    "doubts",
-    "saying",
-    "flip_flop",
-    "program.notes",
-)
-CARRIER = re.compile(rf"(^|[._'])({'|'.join(CARRIER_NAMES)})('\])?$")
+CARRIERS = "warn|warnings|messages|remarks|cautions|doubts|saying|flip_flop"
+CARRIERS_BY_FOLDER = {"code": f"{CARRIERS}|notes"}  # the notes on a control stream's code are warned of too
 LEAST_WORDS = 4  # a text with fewer only passes another message on
 UNKNOWN = "{}"
 
@@ -50,21 +40,22 @@ def spellings(node, assigned):
     return list({text for choice in choices for text in spellings(choice, assigned)}) or [UNKNOWN]
 
 
-def carried(function):
+def carried(function, carriers):
     """The expressions in a function that are, or hold, a warning's message."""
+    is_carrier = re.compile(rf"(^|[._'])({carriers})('\])?$").search
     for node in ast.walk(function):
         match node:
-            case ast.Call(func=called) if CARRIER.search(ast.unparse(called).removesuffix(".append")):
+            case ast.Call(func=called) if is_carrier(ast.unparse(called).removesuffix(".append")):
                 yield from node.args
-            case ast.keyword(arg=str() as name) if CARRIER.search(name):
+            case ast.keyword(arg=str() as name) if is_carrier(name):
                 yield node.value
-            case ast.Assign(targets=[name]) | ast.AugAssign(target=name) if CARRIER.search(ast.unparse(name)):
+            case ast.Assign(targets=[name]) | ast.AugAssign(target=name) if is_carrier(ast.unparse(name)):
                 yield node.value
-            case ast.Return() if CARRIER.search(function.name):
+            case ast.Return() if is_carrier(function.name):
                 yield node.value
 
 
-def messages_in(source):
+def messages_in(source, carriers=CARRIERS):
     for function in ast.walk(ast.parse(source)):
         if not isinstance(function, ast.FunctionDef):
             continue
@@ -72,7 +63,7 @@ def messages_in(source):
         for node in ast.walk(function):
             if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 assigned.setdefault(node.targets[0].id, []).append(node.value)
-        for node in carried(function):
+        for node in carried(function, carriers):
             yield from (text for text in spellings(node, assigned) if len(re.findall(r"\w+", text)) >= LEAST_WORDS)
 
 
@@ -87,9 +78,15 @@ def check(data, messages):
     assert set(messages_in(source)) == {"The dose is too high.", "The dose is too low.", "Subject {} has no dose."}
 
 
+def messages_by_file():
+    for path in PACKAGE.rglob("*.py"):
+        if path.parent.name != "report":  # which only repeats a fit's
+            carriers = CARRIERS_BY_FOLDER.get(path.parent.name, CARRIERS)
+            yield from ((text, path.name) for text in messages_in(path.read_text(encoding="utf-8"), carriers))
+
+
 def test_each_warning_has_an_entry_and_each_entry_a_warning():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "report"]  # which only repeats a fit's
-    messages = {text: path.name for path in paths for text in messages_in(path.read_text(encoding="utf-8"))}
+    messages = dict(messages_by_file())
     headings = re.findall(r"^### (.*)", (ROOT / "vignettes" / "warnings.md").read_text(encoding="utf-8"), re.MULTILINE)
     patterns = {heading: re.compile(".*".join(map(re.escape, heading.split(" … ")))) for heading in headings}
     unexplained = {text: name for text, name in messages.items() if not any(p.search(text) for p in patterns.values())}
