@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import ConvergenceWarning, ModelError, warn
 from pynlmeode.estimators.carrying import modes_at
 from pynlmeode.estimators.conditional.estimator import conditional_objective, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
+from pynlmeode.estimators.diagnosis import diagnose
+from pynlmeode.estimators.penalties import scores_for_covariance
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.mixture import MixtureLikelihood, possible_classes
@@ -20,6 +24,8 @@ from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import Algorithm, default_method
 
 LEAST_CURVATURE = 1e-300  # keeps a divisor above zero
+DIFFERENCE = 0.03  # of a standard error, for the Hessian
+MAX_DIFFERENCE = 0.01  # of a value's size, or of 1
 
 
 def has_objective(settings: Settings) -> bool:
@@ -93,3 +99,26 @@ class AtOptimum:
             is_sd[part] = sizes > 0
         errors = np.sqrt(2 / np.maximum(np.diag(self.information), LEAST_CURVATURE))
         self.coordinates = Coordinates(errors, is_sd, parameters.limits())
+
+
+def with_standard_errors(fit: Fit) -> Fit:
+    """A fit that only evaluated its objective, with the standard errors that it has if its values are the optimum."""
+    if not fit.problem.parameters.size:
+        return fit
+    at = AtOptimum(fit)
+    kind = fit.settings.covariance
+    sizes = np.where(at.coordinates.folded, np.abs(at.theta), np.maximum(np.abs(at.theta), 1.0))
+    steps = np.minimum(DIFFERENCE * at.coordinates.scale, MAX_DIFFERENCE * sizes)
+    coordinates = Coordinates(np.minimum(at.coordinates.scale, sizes), at.coordinates.folded, at.coordinates.limits)
+    with np.errstate(all="ignore"):
+        evaluation = at.objective.last_evaluation()
+        if at.objective.nonsmooth:
+            hessian = at.objective.hessian_between_kinks(at.theta, evaluation)
+        else:
+            hessian = at.objective.hessian(at.theta, steps)
+        scores = scores_for_covariance(kind, evaluation)
+        found = diagnose(at.parameters, at.theta, coordinates, hessian, at.information, scores, kind)
+    for message in found.messages:
+        warn(message, ConvergenceWarning)
+    estimate = replace(fit.estimate, covariance=found.covariance, messages=(*fit.estimate.messages, *found.messages))
+    return Fit(fit.problem, fit.settings, estimate)

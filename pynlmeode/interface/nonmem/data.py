@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -70,6 +70,7 @@ class DataSet:
     synonyms: the reserved name of each item that has another label too, by that label.
     individuals: for each record, its individual, counted from 0.
     lines: for each record, its line in the file at ``path``.
+    last_line: with the option RECORDS, the last line that was read; otherwise 0.
     """
 
     frame: pd.DataFrame
@@ -77,12 +78,17 @@ class DataSet:
     individuals: NDArray
     lines: NDArray
     path: Path
+    last_line: int = 0
 
     @property
     def ids(self) -> NDArray:
         """Each individual's ID."""
         is_first = np.diff(self.individuals, prepend=-1) != 0
         return np.asarray(self.frame.get("ID", self.individuals + 1.0))[is_first]
+
+    def with_dv(self, dv: NDArray) -> DataSet:
+        """The same records with other observed values."""
+        return replace(self, frame=self.frame.assign(DV=dv))
 
     @property
     def level_two_groups(self) -> NDArray:
@@ -100,6 +106,7 @@ class _Request:
     filters: list[Option] = field(default_factory=list)  # the lists of IGNORE, or those of ACCEPT
     null: str = "0"
     records: Option | None = None
+    rewinds: bool = False
     last_year_of_2000s: int = times.LAST_YEAR_OF_2000S
     translations: dict[str, tuple[float, int]] = field(default_factory=dict)  # by item, its divisor and its decimals
     missing: list[float] = field(default_factory=list)
@@ -121,7 +128,7 @@ class _Cells:
         self.path = path
         self._items = items
         self._null = request.null
-        marks = tuple(request.comment_marks or ["#"])
+        marks = (*request.comment_marks, "#")
         rows = []
         lines = []
         with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -193,10 +200,13 @@ def _remedy(text: str, is_first_record: bool) -> str:
 
 
 def _is_comment(line: str, marks: tuple[str, ...]) -> bool:
-    """``@`` stands for any line whose first character that is not blank is a letter, ``@`` or ``#``."""
+    """``@`` stands for any line whose first character that is not blank is a letter, ``@`` or ``#``.
+
+    R puts a header's names in quotes, which are passed over.
+    """
     if line.startswith(marks):
         return True
-    first = line.lstrip()[0]
+    first = line.lstrip().removeprefix('"')[:1] or '"'
     return "@" in marks and (first.isalpha() or first in "@#")
 
 
@@ -259,6 +269,8 @@ def _request(records: list[Record]) -> _Request:
             request.null = "0" if option.text == "." else option.text
         elif option.name in _COUNTS_OF_RECORDS:
             request.records = option
+        elif option.name in ("REWIND", "NOREWIND"):
+            request.rewinds = option.name == "REWIND"
         elif option.name == "LAST20":
             request.last_year_of_2000s = option.whole_number(-1)
         elif option.name == "MISDAT":
@@ -287,17 +299,23 @@ def _translations(option: Option) -> dict[str, tuple[float, int]]:
     return found
 
 
-def _located(file: Option, folder: Path) -> Path:
-    """The data file. A stream from Windows may write its name with backslashes, and in any letter case."""
-    path = folder / unquoted(file.name).replace("\\", "/")
+def located(name: str, folder: Path) -> Path | None:
+    """The file that a control stream names. One from Windows may write it with backslashes, and in any letter case."""
+    path = folder
     try:
-        if not path.is_file():
-            (path,) = (other for other in path.parent.iterdir() if other.name.lower() == path.name.lower())
-        is_readable = path.is_file()
+        for part in Path(unquoted(name).replace("\\", "/")).parts:
+            if not (path / part).exists():
+                (part,) = (other.name for other in path.iterdir() if other.name.lower() == part.lower())
+            path /= part
+        return path if path.is_file() else None
     except (OSError, ValueError):
-        is_readable = False
-    if not is_readable:
-        raise StreamError(f"There is no data file {str(path)[:300]}.", file.line)
+        return None
+
+
+def _data_file(file: Option, folder: Path, tables: Mapping[str, Path]) -> Path:
+    path = tables.get(unquoted(file.name)) or located(file.name, folder)
+    if path is None:
+        raise StreamError(f"There is no data file {unquoted(file.name)[:300]}, from the folder {folder}.", file.line)
     if path.stat().st_size > LARGEST_FILE:
         raise DataError(f"{path.name} is larger than the limit of {LARGEST_FILE:,} bytes.")
     return path
@@ -379,13 +397,25 @@ def _add_event_items(columns: dict[str, NDArray]) -> None:
         columns["MDV"] = (columns["EVID"] != 0).astype(float)
 
 
-def read_data(stream: Stream, folder: Path) -> DataSet:
-    """The problem's data set. ``folder`` is that of the control stream."""
+def read_data(
+    stream: Stream, folder: Path, before: DataSet | None = None, tables: Mapping[str, Path] | None = None
+) -> DataSet:
+    """The problem's data set. ``folder`` is that of the control stream.
+
+    before: the data set that was last read. Unless the file is rewound, this one begins where that ended.
+    tables: where the tables are that earlier problems have written, by the names of their files.
+    """
     items = read_items(stream)
     request = _request(stream.required("DATA"))
-    cells = _Cells(_located(request.file, folder), items, request)
+    cells = _Cells(_data_file(request.file, folder, tables or {}), items, request)
+    if before is not None and before.path == cells.path and not request.rewinds:
+        cells.keep(cells.lines > before.last_line)
+        if not len(cells.lines):
+            raise StreamError("Earlier problems have read all of this file. Add REWIND.", request.file.line)
+    last_line = 0
     if request.records:
         _keep_first_records(cells, request.records)
+        last_line = int(cells.lines.max(initial=0))
     if request.filters:
         _filter(cells, request.filters)
     _leave_out_empty_records(cells)
@@ -411,4 +441,4 @@ def read_data(stream: Stream, folder: Path) -> DataSet:
             columns[name] = (columns[name] / divisor).round(decimals)
 
     synonyms = {item.label: item.name for item in items if item.label != item.name}
-    return DataSet(pd.DataFrame(columns), synonyms, np.cumsum(is_first) - 1, cells.lines, cells.path)
+    return DataSet(pd.DataFrame(columns), synonyms, np.cumsum(is_first) - 1, cells.lines, cells.path, last_line)

@@ -137,6 +137,12 @@ class Declarations:
     def values(self) -> Values:
         return Values(np.array([theta.value for theta in self.thetas]), self.omega.values, self.sigma.values)
 
+    @property
+    def estimated(self) -> Values:
+        """Whether each parameter is free."""
+        thetas = np.array([not theta.fixed for theta in self.thetas], bool)
+        return Values(thetas, self.omega.estimated, self.sigma.estimated)
+
     def at(self, values: Values) -> Declarations:
         """The same parameters with these initial values. A fixed one keeps digits that the values have lost."""
         sizes = tuple(map(len, self.values))

@@ -11,12 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pynlmeode.errors import DataWarning, warn
+from pynlmeode.estimators.at_optimum import with_standard_errors
 from pynlmeode.estimators.fitting import fit
 from pynlmeode.estimators.mcmc.sampling import sample
 from pynlmeode.estimators.penalties import CarriedPriors
 from pynlmeode.interface.nonmem.code.translation import Translation
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations, Values
+from pynlmeode.interface.nonmem.outputs import flattened
 from pynlmeode.interface.nonmem.priors import BlockPrior, Prior
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.interface.nonmem.steps import Kind, Step
@@ -75,7 +78,12 @@ class Estimation:
         return column[np.diff(self.dataset.individuals, prepend=-1) != 0]
 
     def history(self) -> list[tuple[Values, float]]:
-        """The values and the objective at each iteration, from the start to the estimates."""
+        """The values and the objective at each iteration, from the start to the estimates.
+
+        After BAYES, they are the draws of one chain after another, each with its deviance.
+        """
+        if self.posterior is not None:
+            return list(zip(self._draws, self.posterior.deviance_draws.sum(axis=1), strict=True))
         constant = self.objective - self.fit.ofv
         rows = self.fit.history.to_dict("records")[:-1]
         earlier = [(self.translation.nonmem_values(row), row["ofv"] + constant) for row in rows]
@@ -232,20 +240,27 @@ def estimate(
         own["max_iter"] = 0
     if "method" not in options:
         own["method"] = method_of(step, translation)
-    return Estimation(
-        step, dataset, translation, declarations, fit(translation.model, translation.data, **(own | options))
-    )
+    if step.covariance == "score" and len(dataset.ids) <= np.count_nonzero(flattened(declarations.estimated)):
+        warn(f"Line {step.line}: the individuals are too few for the S matrix, so MATRIX=R is used.", DataWarning)
+        own["covariance"] = "hessian"
+    found = fit(translation.model, translation.data, **(own | options))
+    if found.settings.covariance and not step.searches and "max_iter" not in options:
+        found = with_standard_errors(found)
+    return Estimation(step, dataset, translation, declarations, found)
 
 
 def with_search_of(earlier: Estimation, evaluation: Estimation) -> Estimation:
-    """A step that only evaluated the objective, with the standard errors and the outcome of the search before it."""
+    """A step that only evaluated the objective, with the outcome of the search before it.
+
+    If it has no standard errors of its own, it has that search's.
+    """
     found = earlier.fit.estimate
     fit = evaluation.fit
     if earlier.posterior is not None or not earlier.fit.settings.max_iter or fit.settings.max_iter:
         return evaluation
     estimate = replace(
         fit.estimate,
-        covariance=found.covariance,
+        covariance=(fit.estimate if fit.settings.covariance else found).covariance,
         converged=found.converged,
         status=found.status,
         messages=tuple(dict.fromkeys((*found.messages, *fit.estimate.messages))),
@@ -253,5 +268,6 @@ def with_search_of(earlier: Estimation, evaluation: Estimation) -> Estimation:
         df=found.df,
         variance_factors=found.variance_factors,
     )
-    settings = replace(fit.settings, max_iter=earlier.fit.settings.max_iter, covariance=earlier.fit.settings.covariance)
+    kind = fit.settings.covariance or earlier.fit.settings.covariance
+    settings = replace(fit.settings, max_iter=earlier.fit.settings.max_iter, covariance=kind)
     return replace(evaluation, fit=Fit(Problem(fit.initial_model, fit.data), settings, estimate))

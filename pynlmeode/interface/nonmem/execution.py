@@ -19,7 +19,8 @@ from pynlmeode.interface.nonmem.folder import OutputFolder, file_name
 from pynlmeode.interface.nonmem.items import TableItems
 from pynlmeode.interface.nonmem.options import written_options
 from pynlmeode.interface.nonmem.records import Stream, StreamError
-from pynlmeode.interface.nonmem.run import Run, read_problem, source_of_estimates
+from pynlmeode.interface.nonmem.run import Run, SoFar, read_problem
+from pynlmeode.interface.nonmem.starting_values import source_of_estimates
 from pynlmeode.interface.nonmem.steps import read_steps
 from pynlmeode.interface.nonmem.table_records import table_files
 from pynlmeode.interface.nonmem.writing import ResultTables
@@ -29,12 +30,17 @@ SUFFIXES = (".lst", ".ext", ".phi", ".cov", ".cor", ".fit")
 
 @dataclass
 class Outcome:
-    """What became of a control stream. ``error`` is why a problem after the first could not be run."""
+    """What became of a control stream. ``error`` is why it stopped, after it had some results."""
 
     objective: float | None = None  # of the last step
     converged: bool = True
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
+
+
+def needs_another_run(path: Path) -> bool:
+    """Whether the control stream begins from the estimates of another, by ``$MSFI``."""
+    return bool(records.split(records.read_text(path))[0].all("MSFI"))
 
 
 def output_names(path: Path) -> list[str]:
@@ -66,7 +72,7 @@ def collected_warnings(messages: list[str]) -> Iterator[None]:
 def execute(path: Path, out: Path, **options: Any) -> Outcome:
     """Run each problem of the control stream, and write the results in the folder ``out``.
 
-    ``options`` are keywords of ``fit`` and ``sample``. If the first problem fails, nothing is written.
+    ``options`` are keywords of ``fit`` and ``sample``. If it fails before it has any result, nothing is written.
     """
     began = time.process_time()
     text = records.read_text(path)
@@ -74,20 +80,23 @@ def execute(path: Path, out: Path, **options: Any) -> Outcome:
     folder = OutputFolder(out, path.stem)
     folder.refuse_overwriting(output_names(path))
     outcome = Outcome()
+    so_far = SoFar(results=out)
     with collected_warnings(outcome.warnings):
-        first = read_problem(path, problems, 1, None)
+        first = read_problem(path, problems, 1, None, so_far)
     with folder:
-        writer = _Writer(folder, path.stem, outcome, options)
+        writer = _Writer(folder, path.stem, outcome, so_far, options)
         writer.list(listing.opening(text))
         estimates: dict[int, Values] = {}  # by the problem that declares the parameters
         with collected_warnings(outcome.warnings):
-            estimates[1] = writer.run(first, 1)
-            for number in range(2, len(problems) + 1):
+            for number in range(1, len(problems) + 1):
                 try:
                     source = source_of_estimates(problems, number)
-                    estimates[source] = writer.run(read_problem(path, problems, number, estimates.get(source)), number)
+                    run = first if number == 1 else read_problem(path, problems, number, estimates.get(source), so_far)
+                    estimates[source] = writer.run(run, number)
                 except (ModelError, DataError) as error:
-                    outcome.error = f"Problem {number} was not run. {error}"
+                    if number == 1 and not writer.steps_done:
+                        raise
+                    outcome.error = f"Problem {number} was not completed. {error}"
                     break
         writer.list(f" WARNING: {message}" for message in outcome.warnings)
         writer.list([f" ERROR: {outcome.error}"] if outcome.error else [])
@@ -115,13 +124,15 @@ def _with_data_path(text: str, problem: Stream, data: Path, out: Path) -> str:
 class _Writer:
     """Carries out problems, and appends their results to the files."""
 
-    def __init__(self, folder: OutputFolder, stem: str, outcome: Outcome, options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: OutputFolder, stem: str, outcome: Outcome, so_far: SoFar, options: dict[str, Any]
+    ) -> None:
         self._folder = folder
         self._stem = stem
         self._outcome = outcome
         self._options = options
-        self._steps_done = 0
-        self._table_files: set[str] = set()
+        self.steps_done = 0
+        self._so_far = so_far
 
     def list(self, lines: Any) -> None:
         self._folder.append(f"{self._stem}.lst", lines)
@@ -129,17 +140,19 @@ class _Writer:
     def run(self, run: Run, number: int) -> Values:
         """Carry out one problem, and give the values that it ends with."""
         self.list(listing.problem(run, number))
-        self._outcome.warnings += run.notes
+        self._outcome.warnings += [note for note in run.notes if note not in self._outcome.warnings]
+        self._so_far.dataset = run.dataset
         for request in run.table_requests:
-            if request.file in self._table_files and "FORWARD" not in request.switches:
+            if request.file in self._so_far.tables and "FORWARD" not in request.switches:
                 raise StreamError(f"This would overwrite {request.file}. Rename it, or add FORWARD.", request.line)
         values = run.declarations.values
         if run.simulation is None:
             return self._estimate(run, number, 0)
         for subproblem, (simulated, draws) in enumerate(run.subproblems(), 1):
+            self._so_far.dataset = simulated.dataset
             if run.steps:
                 values = self._estimate(simulated, number, subproblem)
-            else:
+            elif run.table_requests:
                 self._write_tables(run, run.simulated_items(simulated, draws))
         return values
 
@@ -150,7 +163,8 @@ class _Writer:
         if run.steps:
             self._outcome.objective = estimation.objective
             self._outcome.converged &= estimation.converged or not any(step.searches for step in run.steps)
-            self._save(run, estimation)
+            if run.simulation is None or subproblem == run.simulation.subproblems:
+                self._save(run, estimation)
         if run.table_requests:
             self._write_tables(run, run.items(estimation), estimation.converged or not estimation.step.searches)
         return estimation.values
@@ -162,15 +176,15 @@ class _Writer:
         (estimation.posterior or estimation.fit).save(self._folder.new(name))
 
     def _write_step(self, estimation: Estimation, problem: int, subproblem: int) -> None:
-        self._steps_done += 1
-        tables = ResultTables(estimation, self._steps_done, problem, subproblem)
+        self.steps_done += 1
+        tables = ResultTables(estimation, self.steps_done, problem, subproblem)
         ext_file = estimation.step.ext_file
         self._folder.append(file_name(ext_file) if ext_file else f"{self._stem}.ext", tables.ext())
         self._folder.append(f"{self._stem}.phi", tables.phi())
         if tables.has_covariance:
             self._folder.append(f"{self._stem}.cov", tables.cov())
             self._folder.append(f"{self._stem}.cor", tables.cor())
-        self.list(listing.step(estimation, self._steps_done, tables.has_covariance))
+        self.list(listing.step(estimation, self.steps_done, tables.has_covariance))
 
     def _write_tables(self, run: Run, items: TableItems, converged: bool = True) -> None:
         for number, request in enumerate(run.table_requests, 1):
@@ -179,7 +193,7 @@ class _Writer:
                 continue
             table = items.table(request)
             name = request.file or f"{self._stem}.lst"
-            self._folder.append(name, request.header(number, name not in self._table_files))
+            self._folder.append(name, request.header(number, name not in self._so_far.tables))
             whole = [k for k, column in enumerate(request.columns) if column.item == "ID" and request.whole_ids]
             self._folder.append(name, request.format.rows(table.to_numpy(float), whole))
-            self._table_files.add(name)
+            self._so_far.tables[name] = self._folder.new(name)

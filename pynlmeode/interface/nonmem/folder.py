@@ -49,9 +49,8 @@ class OutputFolder:
             listed = dict(json.loads(self._manifest.read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError):
             return set()
-        return {
-            name for name, digest in listed.items() if Path(name).name == name and _digest(self.path / name) == digest
-        }
+        names = [name for name in map(str, listed) if _FILE_NAME.fullmatch(name) and listed.get(name)]
+        return {name for name in names if _digest(self.path / name) == listed[name]}
 
     def refuse_overwriting(self, names: Iterable[str]) -> None:
         """Raise ``FileExistsError`` if any of these names is taken by a file that is not this run's own."""

@@ -51,6 +51,8 @@ def step(estimation: Estimation, number: int, has_covariance: bool) -> Iterator[
     by = "its sampler" if estimation.posterior else fit.settings.estimator.title
     yield f"\n #TBLN:{number:7d}\n #METH: {estimation.step.title}"
     yield f" Carried out by pynlmeode, with {by}."
+    if estimation.posterior:
+        yield " The .ext file has each draw with its deviance. The objective is the conditional one, at their means."
     yield "\n #TERM:"
     if not estimation.step.searches and not fit.settings.max_iter:
         yield " The objective was evaluated, and nothing was estimated."

@@ -7,15 +7,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.translation import Translation
-from pynlmeode.interface.nonmem.declarations import Declarations, Values
+from pynlmeode.interface.nonmem.declarations import Declarations
 from pynlmeode.interface.nonmem.estimation import Estimation
 from pynlmeode.interface.nonmem.outputs import element_names, flattened
 
 
 def estimated(declarations: Declarations) -> NDArray:
     """Whether each parameter is free, in the order of an .ext file."""
-    thetas = np.array([not theta.fixed for theta in declarations.thetas], bool)
-    return flattened(Values(thetas, declarations.omega.estimated, declarations.sigma.estimated))
+    return flattened(declarations.estimated)
 
 
 def standard_errors(covariance: NDArray | None, declarations: Declarations) -> NDArray:

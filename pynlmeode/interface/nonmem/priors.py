@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.interface.nonmem.declarations import Block, Declarations, Matrix, Theta, Values, read_blocks, read_thetas
+from pynlmeode.interface.nonmem.declarations import (
+    NO_BOUND,
+    Block,
+    Declarations,
+    Matrix,
+    Theta,
+    Values,
+    read_blocks,
+    read_thetas,
+)
 from pynlmeode.interface.nonmem.options import known_options, written_options
 from pynlmeode.interface.nonmem.records import PRIORS, Record, Stream, StreamError
 
@@ -61,6 +70,8 @@ def read_parameters(stream: Stream) -> tuple[Declarations, Prior | None]:
     thetas = read_thetas(stream.all("THETA"))
     omegas = read_blocks(stream.all("OMEGA"))
     sigmas = read_blocks(stream.all("SIGMA"))
+    if omegas and all(block.fixed and np.all(np.diag(block.values) == NO_BOUND) for block in omegas):
+        raise StreamError("Unconstrained ETAs, which OMEGAs of 1E6 FIXED ask for, are not supported.", omegas[0].line)
     record = stream.one("PRIOR")
     if record is None:
         for stray in stream.all(*PRIORS):

@@ -11,22 +11,22 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.language.parser import suggest
 
 LONGEST_STREAM = 1_000_000  # bytes
+MOST_PROBLEMS = 1_000
 SHORTEST_ABBREVIATION = 3  # letters
 
 CODE = ("SUBROUTINES", "MODEL", "ABBREVIATED", "PK", "DES", "ERROR", "PRED", "MIX", "CONTR", "LEVEL", "TOL", "INFN")
 PARAMETERS = ("THETA", "OMEGA", "SIGMA")
 PRIORS = ("PRIOR", "THETAP", "THETAPV", "OMEGAP", "OMEGAPD", "SIGMAP", "SIGMAPD")
-_TASKS = ("PROBLEM", "INPUT", "DATA", "MSFI", "ESTIMATION", "COVARIANCE", "SIMULATION", "TABLE", "SCATTERPLOT")
-# These set the sizes of NONMEM's arrays, its messages, or where its search starts. No result depends on them.
-_WITHOUT_EFFECT = ("SIZES", "WARNINGS", "ANNEAL", "ETAS", "PHIS")
+_INPUTS = ("PROBLEM", "INPUT", "DATA", "MSFI", "CHAIN")
+_TASKS = ("ESTIMATION", "COVARIANCE", "SIMULATION", "TABLE", "SCATTERPLOT")
+# These set the sizes of NONMEM's arrays, its messages and labels, or where its search starts.
+# No result depends on them.
+_WITHOUT_EFFECT = ("SIZES", "WARNINGS", "DEFAULT", "FORMAT", "ANNEAL", "ETAS", "PHIS")
 _REFUSED = {
     "AES": "algebraic equations",
     "AESINITIAL": "algebraic equations",
     "BIND": "other records' values at additional and lagged doses",
-    "CHAIN": "initial values drawn at random or read from a file",
-    "DEFAULT": "other defaults",
     "DESIGN": "optimal design",
-    "FORMAT": "other formats",
     "INCLUDE": "text from another file",
     "INDEX": "data items for a user's subroutine",
     "NONPARAMETRIC": "nonparametric estimation",
@@ -42,7 +42,7 @@ _REFUSED = {
     "THETAR": "transformed reported values",
     "TTDF": "Student's t priors",
 }
-_NAMES = (*_TASKS, *PARAMETERS, *CODE, *PRIORS, *_WITHOUT_EFFECT, *_REFUSED)
+_NAMES = (*_INPUTS, *_TASKS, *PARAMETERS, *CODE, *PRIORS, *_WITHOUT_EFFECT, *_REFUSED)
 _ALIASES = {
     "AES0": "AESINITIAL",
     "COVR": "COVARIANCE",
@@ -50,6 +50,7 @@ _ALIASES = {
     "ESTM": "ESTIMATION",
     "INDXS": "INDEX",
     "INFILE": "DATA",
+    "INPT": "INPUT",
     "OMEGAS": "OMEGA",
     "SCATTERGRAMS": "SCATTERPLOT",
     "SCATTERPLOTS": "SCATTERPLOT",
@@ -64,7 +65,7 @@ _ALIASES = {
     "THR": "THETAR",
     "THTA": "THETA",
 }
-_RECORD_START = re.compile(r"^ *\$([A-Za-z]*0?)", re.MULTILINE)
+_RECORD_START = re.compile(r"^ *(?:\$|(?=INCLUDE +[^\s=;]+ +[0-9]+ *$))(AES0|[A-Z]*)", re.MULTILINE | re.IGNORECASE)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\xa0]")  # NM-TRAN reads these as spaces
 _QUOTED_OR_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|;[^\n]*|&(?= *(?:;|$))""", re.MULTILINE)
 
@@ -158,6 +159,8 @@ def split(text: str) -> list[Stream]:
     starts = [k for k, record in enumerate(records) if record.name == "PROBLEM"]
     if not starts:
         raise StreamError("There is no $PROBLEM record. Is this a control stream, saved as plain text?", 1)
+    if len(starts) > MOST_PROBLEMS:
+        raise StreamError(f"There are more than {MOST_PROBLEMS:,} problems.", records[starts[MOST_PROBLEMS]].line)
     bounds = zip([0, *starts[1:]], [*starts[1:], len(records)], strict=True)
     first, *later = [Stream(tuple(records[start:stop])) for start, stop in bounds]
     for problem in later:

@@ -20,19 +20,24 @@ from pynlmeode.interface.nonmem.data import DataSet, read_data
 from pynlmeode.interface.nonmem.declarations import Declarations, Values
 from pynlmeode.interface.nonmem.estimation import Estimation, conditional_method, estimate, method_of, with_search_of
 from pynlmeode.interface.nonmem.items import Draws, TableItems, item_named, simulate
-from pynlmeode.interface.nonmem.options import known_options, unquoted, written_options
+from pynlmeode.interface.nonmem.options import written_options
 from pynlmeode.interface.nonmem.outputs import read_results
 from pynlmeode.interface.nonmem.parameter_table import parameter_table
 from pynlmeode.interface.nonmem.priors import Prior, read_parameters
-from pynlmeode.interface.nonmem.records import PARAMETERS, PRIORS, Stream, StreamError
-from pynlmeode.interface.nonmem.steps import Simulation, Step, read_simulation, read_steps
+from pynlmeode.interface.nonmem.records import Stream, StreamError
+from pynlmeode.interface.nonmem.starting_values import (
+    chained_values,
+    final_estimates,
+    other_run,
+    source_of_estimates,
+    specification_file,
+)
+from pynlmeode.interface.nonmem.steps import Kind, Simulation, Step, read_simulation, read_steps
 from pynlmeode.interface.nonmem.table_records import TableRequest, read_tables
 from pynlmeode.model.model import Model
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.posterior import Posterior
-
-_MSFI_SWITCHES = ("RESCALE", "NORESCALE", "ONLYREAD", "MSFTEST", "NOMSFTEST", "NEW")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +78,10 @@ class Run:
     @property
     def last_step(self) -> Step:
         """Without ``$ESTIMATION``, NONMEM evaluates the first-order objective."""
-        return self.steps[-1] if self.steps else Step(self.stream.line)
+        if self.steps:
+            return self.steps[-1]
+        is_likelihood = self.simulation and not self.simulation.is_prediction and not self.declarations.sigma.size
+        return Step(self.stream.line, likelihood="LIKELIHOOD" if is_likelihood else None)
 
     @cached_property
     def table_requests(self) -> list[TableRequest]:
@@ -140,9 +148,12 @@ class Run:
         declarations = self.declarations
         earlier = None
         for k, step in enumerate(steps):
-            is_followed = any(later.searches for later in steps[k + 1 :])
-            if not step.searches or not is_followed:
-                step = replace(step, covariance=step.covariance or steps[-1].covariance)
+            # The search before an evaluation by importance sampling gives that step's standard errors too.
+            following = steps[k + 1] if k + 1 < len(steps) else None
+            if following and _goes_on_from(following, step):
+                step = replace(step, covariance=following.covariance or step.covariance)
+            if earlier and _goes_on_from(step, earlier.step):
+                step = replace(step, covariance=None)
             found = estimate(
                 step,
                 self.dataset,
@@ -151,7 +162,7 @@ class Run:
                 self.prior,
                 options,
             )
-            earlier = with_search_of(earlier, found) if earlier else found
+            earlier = with_search_of(earlier, found) if earlier and not step.searches else found
             yield earlier
             declarations = declarations.at(earlier.values)
 
@@ -162,7 +173,7 @@ class Run:
         rng = np.random.default_rng(self.simulation.seed)
         for replicate in range(1, self.simulation.subproblems + 1):
             dv, draws = simulate(self.dataset, self.translation, self.true_values, rng, replicate)
-            yield replace(self, dataset=replace(self.dataset, frame=self.dataset.frame.assign(DV=dv))), draws
+            yield replace(self, dataset=self.dataset.with_dv(dv)), draws
 
     def items(self, estimation: Estimation) -> TableItems:
         """What tables can show after this step; for the package's own use."""
@@ -253,14 +264,32 @@ class Run:
 
     def simulated_items(self, subproblem: Run, draws: Draws) -> TableItems:
         """What tables can show after a simulation alone; for the package's own use."""
+        if self.simulation and not self.simulation.only:  # without ONLYSIMULATION, NONMEM shows the typical values
+            return subproblem.items(next(subproblem.estimations({"max_iter": 0, "progress": False})))
         return TableItems(subproblem.dataset, self.translation, self.true_values, draws=draws)
 
 
-def read_problem(path: Path, problems: list[Stream], number: int, estimates: Values | None) -> Run:
+def _goes_on_from(step: Step, before: Step) -> bool:
+    """Whether the step only evaluates the exact likelihood that the one before has maximised."""
+    is_exact = step.kind is Kind.IMPORTANCE and before.kind in (Kind.IMPORTANCE, Kind.SAEM)
+    return is_exact and before.searches and not step.searches and step.uses_prior == before.uses_prior
+
+
+@dataclass
+class SoFar:
+    """What the problems that have been carried out leave for the next."""
+
+    results: Path | None = None  # the output folder
+    tables: dict[str, Path] = field(default_factory=dict)  # where each is written, by the name of its file
+    dataset: DataSet | None = None  # the last problem's, with any simulated values
+
+
+def read_problem(
+    path: Path, problems: list[Stream], number: int, estimates: Values | None, so_far: SoFar | None = None
+) -> Run:
     """The problem with this number, from 1. ``estimates`` take the place of its initial values."""
+    so_far = so_far or SoFar()
     stream = problems[number - 1]
-    declaring = problems[source_of_estimates(problems, number) - 1]
-    declarations, prior = read_parameters(declaring)
     notes: list[str] = []
     steps = read_steps(stream, notes)
     simulation = read_simulation(stream)
@@ -268,70 +297,81 @@ def read_problem(path: Path, problems: list[Stream], number: int, estimates: Val
         raise StreamError("$ESTIMATION cannot be used with ONLYSIMULATION.", steps[0].line)
     if simulation and stream.all("LEVEL"):
         raise StreamError("$SIMULATION with $LEVEL is not supported. Use pn.simulate.", simulation.line)
+
+    declaring = problems[source_of_estimates(problems, number) - 1]
+    prior = None
+    if file := specification_file(declaring):
+        other = other_run(file, path, so_far.results)
+        declarations = other.declarations
+        if estimates is None and declaring is stream:
+            estimates = final_estimates(other, file)
+            notes.append(f"Line {file.line}: the estimates in {other.ext_file} stand for {file}, which is not read.")
+    else:
+        declarations, prior = read_parameters(declaring)
     if declaring is not stream and estimates is None:
         raise StreamError(
             "$MSFI takes an earlier problem's estimates. Give them as estimates=.", stream.all("MSFI")[0].line
         )
-    initial = declarations.values
+
+    true_values = declarations.values
+    will_search = any(step.searches for step in steps)
     if estimates is not None:
         declarations = declarations.at(estimates)
-    from_initial = declaring is not stream and simulation is not None and not simulation.from_final
-    true_values = initial if from_initial else declarations.values
+    elif chained := chained_values(stream, path.parent, "CHAIN", will_search and not simulation, notes):
+        declarations = declarations.at(chained)
+    if not (stream.all("MSFI") and simulation and not simulation.from_final):
+        true_values = declarations.values
+    if estimates is None and (chained := chained_values(stream, path.parent, "ESTIMATION", will_search, notes)):
+        declarations = declarations.at(chained)
 
-    with_data = next((problem for problem in reversed(problems[:number]) if names_a_file(problem)), stream)
-    dataset = read_data(Stream((*with_data.all("DATA"), *_all_but_data(stream, problems[:number]))), path.parent)
-    run = Run(
-        path,
-        stream,
-        declarations,
-        prior if stream is declaring else None,
-        dataset,
-        steps,
-        simulation,
-        true_values,
-        notes,
-    )
-
-    # Whatever cannot be done is refused now, before any work.
-    for step in steps:
-        method_of(step, run.translated(declarations, step))
-    if simulation and "DV" not in run.translation.variables and not all(e.is_normal for e in run.model.endpoints):
-        raise StreamError("To simulate from a likelihood, the code must set DV where ICALL is 4.", simulation.line)
-    if run.last_step.covariance and not any(step.searches for step in steps):
-        notes.append("Nothing is estimated, so $COVARIANCE gives no standard errors.")
-    run.table_requests  # noqa: B018
+    dataset = _dataset(path, problems[:number], so_far)
+    prior = prior if stream is declaring else None
+    run = Run(path, stream, declarations, prior, dataset, steps, simulation, true_values, notes)
+    _refuse_early(run)
     return run
 
 
-def names_a_file(problem: Stream) -> bool:
-    """A later problem without ``$DATA``, or with ``$DATA *``, has the data of the one before."""
-    return any(option.name != "*" for option in written_options(*problem.all("DATA"))[:1])
+def _refuse_early(run: Run) -> None:
+    """Whatever cannot be done is refused before any work."""
+    for step in run.steps:
+        method_of(step, run.translated(run.declarations, step))
+    simulation = run.simulation
+    if simulation and "DV" not in run.translation.variables and not all(e.is_normal for e in run.model.endpoints):
+        raise StreamError("To simulate from a likelihood, the code must set DV where ICALL is 4.", simulation.line)
+    run.table_requests  # noqa: B018
 
 
-def _all_but_data(stream: Stream, so_far: list[Stream]) -> list[records.Record]:
-    inputs = next((problem.all("INPUT") for problem in reversed(so_far) if problem.all("INPUT")), [])
-    return [*inputs, *(record for record in stream.records if record.name not in ("DATA", "INPUT"))]
+def _dataset(path: Path, problems: list[Stream], so_far: SoFar) -> DataSet:
+    """That of the last of these problems. Without ``$DATA``, or with ``$DATA *``, it has that of the one before."""
+    *earlier, stream = problems
+    before = so_far.dataset
+    has_file = [any(one.name != "*" for one in written_options(*p.all("DATA"))[:1]) for p in problems]
+    has_file[0] = True
+    source = max(k for k, has in enumerate(has_file) if has)
+
+    def read_for(k: int, with_items_of: int, before: DataSet | None) -> DataSet:
+        items = next((one.all("INPUT") for one in problems[with_items_of::-1] if one.all("INPUT")), [])
+        own = [record for record in problems[k].records if record.name != "INPUT"]
+        return read_data(Stream((*items, *own)), path.parent, before, so_far.tables)
+
+    if before is None or not has_file[-1]:  # find where the file was left, unless that is known
+        before = None
+        for k in range(source):
+            if has_file[k] and _files_are_one(problems[k], problems[source]):
+                before = read_for(k, k, before)
+            elif has_file[k]:
+                before = None
+    dataset = read_for(source, len(earlier), before)
+    if not any(read_simulation(problem) for problem in earlier[source:]):
+        return dataset
+    if so_far.dataset is None:
+        raise StreamError("This problem has the data that an earlier one simulates. Use pynlmeode run.", stream.line)
+    return dataset.with_dv(so_far.dataset.frame["DV"].to_numpy())
 
 
-def source_of_estimates(problems: list[Stream], number: int) -> int:
-    """The number of the problem that declares this one's parameters: itself, unless it has ``$MSFI``."""
-    stream = problems[number - 1]
-    record = stream.one("MSFI")
-    if record is None:
-        return number
-    file, *options = written_options(record) or [None]
-    list(known_options(options, _MSFI_SWITCHES, ["NPOPETAS", "VERSION"], "$MSFI"))
-    for other in stream.all(*PARAMETERS, *PRIORS):
-        raise StreamError(f"${other.name} with $MSFI is not supported.", other.line)
-    for earlier in range(number - 1, 0, -1):
-        steps = read_steps(problems[earlier - 1], [])
-        if file and steps and steps[-1].specification_file == unquoted(file.name):
-            return earlier if not problems[earlier - 1].all("MSFI") else source_of_estimates(problems, earlier)
-    raise StreamError(
-        "$MSFI is supported only for the MSFO of an earlier problem, as NONMEM's own file cannot be read. Write "
-        "$THETA, $OMEGA and $SIGMA in its place; pn.nonmem.read takes their values from estimates='run.ext'.",
-        record.line,
-    )
+def _files_are_one(first: Stream, second: Stream) -> bool:
+    names = [[option.name for option in written_options(*problem.all("DATA"))[:1]] for problem in (first, second)]
+    return names[0] == names[1]
 
 
 def read(path: str | PathLike[str], estimates: str | PathLike[str] | None = None, *, problem: int | None = None) -> Run:
@@ -371,6 +411,6 @@ def read(path: str | PathLike[str], estimates: str | PathLike[str] | None = None
         raise ModelError(f"problem must be from 1 to {len(problems)}, not {problem!r}.")
     values = None if estimates is None else read_results(estimates, source_of_estimates(problems, number)).values
     run = read_problem(path, problems, number, values)
-    for note in run.translation.notes:
+    for note in run.notes:
         warn(note, DataWarning)
     return run

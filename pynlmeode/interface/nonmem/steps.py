@@ -6,12 +6,12 @@ Each option is honoured, or only tunes NONMEM's own computation and is accepted,
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from pynlmeode.interface.nonmem.formats import RESULT_FORMAT, Format
 from pynlmeode.interface.nonmem.options import Option, known_options, written_options
-from pynlmeode.interface.nonmem.records import Record, Stream, StreamError
+from pynlmeode.interface.nonmem.records import Record, Stream, StreamError, expanded
 
 MOST_STEPS = 100
 MOST_SUBPROBLEMS = 100_000
@@ -39,7 +39,8 @@ _METHODS = _CLASSICAL | {
     "BAYES": Kind.BAYES,
     "NUTS": Kind.BAYES,
 }
-_REFUSED_METHODS = ("HYBRID", "CHAIN")
+# After these, NONMEM's standard errors are from the scores, whatever MATRIX says.
+_WITH_SCORE_MATRIX = ("ITS", "SAEM")
 
 # Each of these switches sets one thing, and the last that is given holds.
 _SETTINGS = {
@@ -48,10 +49,11 @@ _SETTINGS = {
     "POSTHOC": ("POSTHOC", "NOPOSTHOC"),
     "LIKELIHOOD": ("LIKELIHOOD", "-2LOGLIKELIHOOD", "-2LLIKELIHOOD", "PREDICTION"),
     "LNTWOPI": ("LNTWOPI",),
+    "PRIORC": ("PRIORC",),
     "OMITTED": ("OMITTED",),
 }
 _SETTING_OF = {switch: setting for setting, switches in _SETTINGS.items() for switch in switches}
-_REFUSED_SWITCHES = ("CENTERING", "FO", "STIELTJES", "PRIORC")
+_REFUSED_SWITCHES = ("CENTERING", "FO", "STIELTJES")
 _TUNING_SWITCHES = """
     NOABORT NOHABORT ABORT NUMERICAL NONUMERICAL SLOW NOSLOW FAST SORT NOSORT REPEAT NOREPEAT REPEAT1 NOREPEAT1 REPEAT2
     NOREPEAT2 NOCENTERING NOFO ETABARCHECK NOETABARCHECK OLNTWOPI THETABOUNDTEST NOTHETABOUNDTEST OMEGABOUNDTEST
@@ -73,7 +75,7 @@ _TUNING = """
 """.split()  # noqa: SIM905
 _REFUSED_VALUES = {"ETADER": 3, "FNLETA": 2, "BOOTDATA": 1}  # their other values only tune
 _REFUSED_WITH_BAYES = ("OLKJDF", "SLKJDF", "TTDF", "TPU", "BIONLY")  # unless 0; other methods do not use them
-_SYNONYMS = {"NSAMPLE": "NITER", "DELIM": "FORMAT"}
+_SYNONYMS = {"DELIM": "FORMAT"}
 
 _COVARIANCE_SWITCHES = "UNCONDITIONAL CONDITIONAL OMITTED NOFCOV COMPRESS SPECIAL SLOW NOSLOW FAST RESUME".split()  # noqa: SIM905
 _COVARIANCE_TUNING = """
@@ -98,6 +100,7 @@ class Step:
 
     line: int
     kind: Kind = Kind.FIRST_ORDER
+    is_em: bool = False  # whether it is ITS or a Monte Carlo method, and not a classical one
     interaction: bool = False
     searches: bool = False  # otherwise it only evaluates the objective
     posthoc: bool = False  # whether tables have the individuals' ETAs
@@ -131,6 +134,7 @@ class Simulation:
     subproblems: int
     only: bool
     from_final: bool  # whether the true values are an earlier problem's estimates, and not its initial values
+    is_prediction: bool = True  # whether Y is the simulated value; otherwise the code sets DV
 
 
 def read_steps(stream: Stream, notes: list[str]) -> list[Step]:
@@ -140,21 +144,33 @@ def read_steps(stream: Stream, notes: list[str]) -> list[Step]:
     steps = []
     for record in stream.all("ESTIMATION"):
         given.pop("OMITTED", None)
-        given |= _estimation_options(record)
+        own = estimation_options(record)
+        if is_chain(own):  # it only chooses initial values
+            continue
+        given |= {"NITER" if name == "NSAMPLE" else name: option for name, option in own.items()}
         if "OMITTED" not in given:
             steps.append(_step(given, covariance, record.line))
         if len(steps) > MOST_STEPS:
             raise StreamError(f"There are more than {MOST_STEPS} estimation steps.", record.line)
     if "ORDER" in given and given["ORDER"].text.upper() != "TSOL":
         notes.append(f"Line {given['ORDER'].line}: the result files keep NONMEM's default ORDER=TSOL.")
-    return steps
+    if "PRIORC" in given and stream.all("PRIOR"):
+        notes.append(f"Line {given['PRIORC'].line}: the objective lacks the constants that PRIORC would add.")
+    # A classical method has standard errors only as the last step.
+    return [*(step if step.is_em else replace(step, covariance=None) for step in steps[:-1]), *steps[-1:]]
 
 
-def _estimation_options(record: Record) -> dict[str, Option]:
+def is_chain(options: dict[str, Option]) -> bool:
+    """Whether an ``$ESTIMATION`` record with these options has METHOD=CHAIN."""
+    return "METHOD" in options and expanded(options["METHOD"].text, ["CHAIN"]) is not None
+
+
+def estimation_options(record: Record) -> dict[str, Option]:
+    """The record's own options, by what each one sets."""
     switches = [*_SETTING_OF, *_TUNING_SWITCHES, *_REFUSED_SWITCHES]
     with_values = [*_HONOURED, *_TUNING, *_REFUSED_VALUES, *_REFUSED_WITH_BAYES]
     given = {}
-    for option in known_options(written_options(record), switches, with_values, "$ESTIMATION"):
+    for option in known_options(written_options(record), switches, with_values, f"${record.name}"):
         if option.name in _REFUSED_SWITCHES:
             raise option.refused()
         if option.name in _REFUSED_VALUES and option.whole_number() == _REFUSED_VALUES[option.name]:
@@ -170,8 +186,8 @@ def _step(given: dict[str, Option], covariance: dict[str, Option] | None, line: 
     def number(name: str, default: int = 0) -> int:
         return given[name].whole_number(least=-1) if name in given else default
 
-    method = given["METHOD"].choice([*_METHODS, *_REFUSED_METHODS]) if "METHOD" in given else "0"
-    if method in _REFUSED_METHODS:
+    method = given["METHOD"].choice([*_METHODS, "HYBRID"]) if "METHOD" in given else "0"
+    if method == "HYBRID":
         raise given["METHOD"].refused()
     kind = _METHODS[method]
     is_classical = method in _CLASSICAL
@@ -192,13 +208,14 @@ def _step(given: dict[str, Option], covariance: dict[str, Option] | None, line: 
 
     matrix = None
     if covariance is not None and not number("NOCOV") and not (is_classical and "NOFCOV" in covariance):
-        default = "R" if kind in (Kind.IMPORTANCE, Kind.SAEM) else "RSR"
-        matrix = _MATRICES[covariance["MATRIX"].choice(_MATRICES) if "MATRIX" in covariance else default]
+        chosen = covariance["MATRIX"].choice(_MATRICES) if "MATRIX" in covariance else "RSR"
+        matrix = _MATRICES["S" if method in _WITH_SCORE_MATRIX else chosen]
 
     of_y = given["LIKELIHOOD"].name if "LIKELIHOOD" in given else "PREDICTION"
     return Step(
         line=line,
         kind=kind,
+        is_em=not is_classical,
         interaction=is_on("INTERACTION", default=not is_classical),
         searches=searches,
         posthoc=kind is not Kind.FIRST_ORDER or is_on("POSTHOC"),
@@ -257,4 +274,5 @@ def read_simulation(stream: Stream) -> Simulation | None:
         return None
     # The seed -1 continues an earlier problem's random numbers. Any others are as good.
     start = records[0].line if seed[1] == "-1" else int(seed[1])
-    return Simulation(records[0].line, start, subproblems, "ONLYSIMULATION" in given, true == "FINAL")
+    only = "ONLYSIMULATION" in given
+    return Simulation(records[0].line, start, subproblems, only, true == "FINAL", "NOPREDICTION" not in given)

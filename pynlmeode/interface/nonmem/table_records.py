@@ -56,6 +56,7 @@ class TableRequest:
     whole_ids: bool
     samples: int
     seed: int
+    by_cholesky: bool = False  # WRESCHOL: whether residuals are weighted by that root of their covariance
 
     @property
     def first_only(self) -> bool:
@@ -161,9 +162,11 @@ def _eta_numbers(option: Option, n_eta: int) -> list[int]:
 
 def _with_options(request: TableRequest, written: list[Option], notes: list[str]) -> TableRequest:
     for option in known_options(written, _SWITCHES, _WITH_VALUES, "$TABLE, a data item or a variable of the code"):
-        if option.name in ("WRESCHOL", "FIXEDETAS"):
+        if option.name == "FIXEDETAS":
             raise option.refused()
-        if option.value is None:
+        if option.name == "WRESCHOL":
+            request = replace(request, by_cholesky=True)
+        elif option.value is None:
             request = replace(request, switches=request.switches | {option.name})
         elif option.name == "FILE":
             request = replace(request, file=file_name(option))

@@ -80,7 +80,7 @@ class ResultTables:
         yield from self._header(
             ["ITERATION", *self._names, "OBJ"], "Goal Function=MINIMUM VALUE OF OBJECTIVE FUNCTION: "
         )
-        for iteration, (values, objective) in enumerate(estimation.history()):
+        for iteration, (values, objective) in enumerate(estimation.history(), 1 if estimation.posterior else 0):
             yield self._line([iteration], self._padded(flattened(values)), objective)
         yield self._line([outputs.FINAL], self._padded(flattened(estimation.values)), estimation.objective)
 
