@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import glob
+import os
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -50,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _add_run(commands)
     _add_verify(commands)
+    _add_compile(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.command(options))
@@ -105,7 +109,8 @@ def _add_run(commands: Any) -> None:
         "run NONMEM control streams",
         "Run NONMEM control streams. For run1.mod, it writes run1.lst, .ext, .phi, .cov and .cor,\n"
         "the tables, and run1.fit, which pynlmeode.load reads. It replaces only the files that its\n"
-        "own last run of that stream wrote, and writes nothing outside the output folder.",
+        "own last run of that stream wrote, and writes nothing outside the output folder. Streams\n"
+        "that would write files of the same name each get a folder of their own there.",
         ("every run ended, and converged", "a run did not converge; its results are written"),
     )
     parser.add_argument("-o", "--out", type=Path, metavar="FOLDER", help="where to write (default: beside each stream)")
@@ -126,36 +131,73 @@ def _add_verify(commands: Any) -> None:
     parser.set_defaults(command=_verify)
 
 
+def _add_compile(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compile",
+        help="compile every kernel now, so that no fit has to wait for it",
+        description="Compile every kernel on all the cores, and keep them for later runs: for images and clusters. "
+        "The environment variable NUMBA_CACHE_DIR chooses their folder. The exit code is 2 if they cannot be saved.",
+    )
+    parser.set_defaults(command=_compile)
+
+
+def _compile(options: argparse.Namespace) -> Exit:
+    from pynlmeode.backend.native.jit import compile_all
+
+    print("Compiling the kernels that are not ready yet.", flush=True)
+    began = time.perf_counter()
+    try:
+        count = compile_all()
+    except OSError as error:
+        print(error, file=sys.stderr)
+        return Exit.FAILURE
+    print(f"All {count} kernels are ready, in {time.perf_counter() - began:.1f} s.")
+    return Exit.SUCCESS
+
+
 def _paths(patterns: Sequence[str]) -> list[Path]:
     """The files, each once. Windows leaves wildcards for the program to expand."""
     names = [name for text in patterns for name in ([] if Path(text).exists() else sorted(glob.glob(text))) or [text]]
     return list({Path(name).resolve(): Path(name) for name in names}.values())
 
 
-def _run(options: argparse.Namespace) -> Exit:
+def _output_folders(paths: list[Path], out: Path | None) -> dict[Path, Path]:
+    """Where each stream's results go. Those that would write the same file get folders that are named after them."""
     from pynlmeode.interface.nonmem.execution import output_names
 
+    folders = {path: out or path.parent for path in paths}
+    files: dict[Path, set[tuple[Path, str]]] = {}
+    for path, folder in folders.items():
+        with suppress(ModelError, OSError):  # its own run will say so
+            files[path] = {(folder.resolve(), name.lower()) for name in output_names(path)}
+    writers = Counter(file for own in files.values() for file in own)
+    clashing = [path for path, own in files.items() if any(writers[file] > 1 for file in own)]
+    for path in clashing:
+        own = Path(path.name)
+        if out:  # streams from several folders may have one name
+            own = path.resolve().relative_to(os.path.commonpath([other.resolve().parent for other in clashing]))
+        folders[path] /= own.with_name(f"{own.name}.results")
+    return folders
+
+
+def _run(options: argparse.Namespace) -> Exit:
+    from pynlmeode.interface.nonmem.execution import needs_another_run
+
     paths = _paths(options.streams)
-    writers: dict[tuple[Path, str], Path] = {}
+    waiting = []
     for path in paths:
-        try:
-            names = output_names(path)
-        except (ModelError, OSError):  # its own run will say so
-            continue
-        for name in names:
-            other = writers.setdefault(((options.out or path.parent).resolve(), name.lower()), path)
-            if other != path:
-                clash = f"{other} and {path} would both write {name} in one folder, so nothing was run."
-                print(f"pynlmeode: {clash} Rename one, or give each its own --out.", file=sys.stderr)
-                return Exit.FAILURE
-    return _for_each(partial(_run_one, out=options.out), paths, options)
+        with suppress(ModelError, OSError):
+            waiting += [path] * needs_another_run(path)
+    task = partial(_run_one, folders=_output_folders(paths, options.out))
+    first = [path for path in paths if path not in waiting]
+    return _for_each(task, [first, *([path] for path in waiting)], options)
 
 
-def _run_one(path: Path, out: Path | None, **keywords: Any) -> Report:
+def _run_one(path: Path, folders: dict[Path, Path], **keywords: Any) -> Report:
     from pynlmeode.interface.nonmem.execution import execute
 
     began = time.perf_counter()
-    out = out or path.parent
+    out = folders[path]
     outcome = execute(path, out, **keywords)
     found = "done"
     if outcome.objective is not None:
@@ -168,7 +210,7 @@ def _run_one(path: Path, out: Path | None, **keywords: Any) -> Report:
 
 
 def _verify(options: argparse.Namespace) -> Exit:
-    return _for_each(partial(_verify_one, search=not options.no_search), _paths(options.streams), options)
+    return _for_each(partial(_verify_one, search=not options.no_search), [_paths(options.streams)], options)
 
 
 def _verify_one(path: Path, **keywords: Any) -> Report:
@@ -196,7 +238,7 @@ def _reports(
     task: Callable[..., Report], paths: list[Path], options: argparse.Namespace
 ) -> Iterator[tuple[Path, Report]]:
     """Each stream's report, as it ends. One stream has all the cores as threads; several share them as processes."""
-    if len(paths) == 1 or options.jobs == 1:
+    if len(paths) <= 1 or options.jobs == 1:
         return (_attempt(task, path, threads=options.jobs, progress=not options.quiet) for path in paths)
 
     from joblib import Parallel, cpu_count, delayed
@@ -207,13 +249,16 @@ def _reports(
     return Parallel(workers, return_as="generator_unordered", batch_size=1)(calls)
 
 
-def _for_each(task: Callable[..., Report], paths: list[Path], options: argparse.Namespace) -> Exit:
+def _for_each(task: Callable[..., Report], batches: list[list[Path]], options: argparse.Namespace) -> Exit:
+    """Carry out the task for each stream, and print its report. A batch begins when the one before has ended."""
     worst = Exit.SUCCESS
-    for done, (path, report) in enumerate(_reports(task, paths, options), 1):
+    total = sum(map(len, batches))
+    reports = (report for paths in batches for report in _reports(task, paths, options))
+    for done, (path, report) in enumerate(reports, 1):
         for complaint in report.complaints:
             print(f"{path}: {complaint}", file=sys.stderr, flush=True)
         if report.lines and not options.quiet:
-            count = f"[{done}/{len(paths)}] " * (len(paths) > 1)
+            count = f"[{done}/{total}] " * (total > 1)
             print(f"{count}{path}: " + "\n".join(report.lines), flush=True)
         worst = max(worst, report.code)
     return worst

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import pynlmeode as pn
+from pynlmeode.backend.native import jit
 from pynlmeode.cli import main
 from pynlmeode.interface.nonmem.outputs import read_results, read_tables
 from tests.conftest import require
@@ -114,10 +115,54 @@ def test_several_streams_run_despite_one_fault(capsys):
     assert read_results("results/run1.ext").ofv == read_results("results/run2.ext").ofv
 
 
-def test_streams_that_would_write_one_file_are_not_run(capsys):
-    shutil.copy("run1.mod", "run2.mod")
-    assert main(["run", "run1.mod", "run2.mod"]) == 2
-    assert "would both write sdtab1" in capsys.readouterr().err
+def test_streams_that_would_write_one_file_get_their_own_folders():
+    edit("MAXEVAL=9999", "MAXEVAL=0", "run2.mod")
+    edit("sdtab1", "sdtab3", "run3.mod")
+    assert main(["run", "run?.mod", "--jobs", "1"]) == 0
+    assert visible("run1.mod.results") == RESULTS | {"run1.mod"}
+    assert Path("run1.mod.results/sdtab1").read_text() != Path("run2.mod.results/sdtab1").read_text()
+    assert {"sdtab1", "sdtab3"} & visible(".") == {"sdtab3"}
+
+    shutil.copytree(pn.nonmem.example().parent, "other")
+    assert main(["run", "run1.mod", "other/run1.mod", "--out", "both", "--jobs", "1"]) == 0
+    assert visible("both/run1.mod.results") == visible("both/other/run1.mod.results") == RESULTS | {"run1.mod"}
+
+
+def test_a_stream_goes_on_from_the_run_that_wrote_its_msf(capsys):
+    text = Path("run1.mod").read_text()
+    Path("a.mod").write_text(text[: text.index("$THETA")] + "$MSFI msf1\n$EST METHOD=1 INTER MAXEVAL=0\n")
+    assert main(["run", "a.mod"]) == 2
+    assert "MSFO=msf1" in capsys.readouterr().err
+    edit("MAXEVAL=9999", "MSFO=msf1")
+    assert main(["run", "a.mod", "run1.mod", "--out", "results"]) == 0
+    assert read_results("results/a.ext").ofv == pytest.approx(read_results("results/run1.ext").ofv)
+
+
+@pytest.mark.parametrize("data", ["", "$INPUT ID TIME AMT WT DV\n$DATA simtab IGNORE=@\n"])
+def test_a_later_problem_has_the_simulated_data(data):
+    text = Path("run1.mod").read_text()
+    parameters = text[text.index("$THETA") : text.index("$EST")]
+    first = text[: text.index("$EST")] + "$SIM (1) ONLYSIM\n$TABLE ID TIME AMT WT DV NOAPPEND FILE=simtab\n"
+    Path("run1.mod").write_text(f"{first}$PROBLEM\n{data}{parameters}$EST MAXEVAL=0\n$TABLE ID FILE=fittab\n")
+    assert main(["run", "run1.mod", "--out", "results"]) == 0
+    assert read_tables("results/fittab")[0].frame.DV.equals(read_tables("results/simtab")[0].frame.DV)
+
+
+def test_compile_puts_the_missing_kernels_in_the_cache(monkeypatch, capsys):
+    saved = {}
+    kernel = min(jit.KERNELS, key=lambda one: len(one.function.__code__.co_code))
+    monkeypatch.setattr(jit, "KERNELS", [kernel])
+    monkeypatch.setattr(jit.pkgutil, "walk_packages", lambda *arguments: [])
+    monkeypatch.setattr(jit, "available", lambda: 1)
+    monkeypatch.setattr(jit.disk, "read", saved.get)
+    monkeypatch.setattr(jit.disk, "save", lambda name, code: saved.setdefault(name, code))
+    assert main(["compile"]) == 0
+    assert saved[kernel.name] and "All 1 kernels are ready" in capsys.readouterr().out
+
+    code = saved.pop(kernel.name)
+    monkeypatch.setattr(type(kernel), "machine_code", lambda self: code)
+    assert main(["compile"]) == 2
+    assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
 
 
 def test_a_later_problem_simulates_from_the_estimates():

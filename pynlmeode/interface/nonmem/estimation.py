@@ -240,11 +240,13 @@ def estimate(
         own["max_iter"] = 0
     if "method" not in options:
         own["method"] = method_of(step, translation)
-    if step.covariance == "score" and len(dataset.ids) <= np.count_nonzero(flattened(declarations.estimated)):
+    if "max_iter" in options and not step.searches:
+        own["covariance"] = None
+    elif step.covariance == "score" and len(dataset.ids) <= np.count_nonzero(flattened(declarations.estimated)):
         warn(f"Line {step.line}: the individuals are too few for the S matrix, so MATRIX=R is used.", DataWarning)
         own["covariance"] = "hessian"
     found = fit(translation.model, translation.data, **(own | options))
-    if found.settings.covariance and not step.searches and "max_iter" not in options:
+    if found.settings.covariance and not step.searches:
         found = with_standard_errors(found)
     return Estimation(step, dataset, translation, declarations, found)
 

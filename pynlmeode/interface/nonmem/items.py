@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.errors import DataError, DataWarning, ModelError, warn
+from pynlmeode.errors import DataWarning, warn
 from pynlmeode.interface.nonmem.code.translation import Translation
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Values
@@ -22,7 +22,7 @@ from pynlmeode.interface.nonmem.table_records import TableRequest
 from pynlmeode.model.covariance import cholesky
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.residuals import by_subject
-from pynlmeode.studies.checks.discrepancies import npde
+from pynlmeode.studies.checks.discrepancies import npd_and_npde
 
 _ETA_STEP = 3e-4  # of an ETA's SD, in central differences
 _LARGEST_ETA_STEP = 3e-4
@@ -30,8 +30,9 @@ _LARGEST_ETA_STEP = 3e-4
 _DIAGNOSTIC = re.compile(r"([NC]?)(I?)(PRED|RES|WRES)(I?)")
 _POPULATION = ("PRED", "RES", "WRES")
 _OTHER_NAMES = {"IPRD": "NIPRED", "IRS": "NIRES", "IWRS": "NIWRES"}
-_SIMULATED = ("NPDE", "NPD", "EPRED", "ERES")
-_NOT_COMPUTED = ("EWRES", "ECWRES", "EIPRED", "EIRES", "EIWRES")
+_SIMULATED = ("NPDE", "NPD", "EPRED", "ERES", "EWRES", "ECWRES")
+MOST_SIMULATED = 50_000_000  # values at once, for those items
+_NOT_COMPUTED = ("EIPRED", "EIRES", "EIWRES")
 BY_SIMULATION = (*_SIMULATED, *_NOT_COMPUTED)
 _ETA = re.compile(r"ETA\((\d{1,4})\)|ETA?(\d{1,4})")
 _SLOPE = re.compile(r"(G|HH?)(\d{1,3})1")
@@ -75,6 +76,14 @@ class _Expansion(NamedTuple):
     h_slopes: NDArray  # (records, epsilons, etas)
 
 
+class _Simulated(NamedTuple):
+    """Draws of the ETAs and EPSs, for the Monte Carlo diagnostics."""
+
+    f: NDArray  # (records, draws): Y without its EPSs
+    noise: NDArray  # (records, epsilons): the root mean square of what each independent EPS adds to it
+    ranks: NDArray  # (records, 2): NPD and NPDE
+
+
 class TableItems:
     """Every item's value on each record, at these parameter ``values``.
 
@@ -109,6 +118,7 @@ class TableItems:
         self.modes = translation.modes(fit)[0] if fit else self._zeros
         self._eta = draws.eta if draws else self.modes if posthoc else self._zeros
         self._classes = draws.classes if draws else classes
+        self._simulations: dict[tuple[int, int], _Simulated] = {}  # by their number and their seed
         self._dv = dataset.frame["DV"].to_numpy()
         self._is_observed = np.asarray(dataset.frame.get("MDV", 0 * self._dv)) % 100 == 0
 
@@ -163,7 +173,7 @@ class TableItems:
             return np.zeros(len(frame)) if self._objectives is None else self._objectives[individuals]
         if name in BY_SIMULATION:
             return self._simulated(name, request)
-        return self._diagnostic(name)
+        return self._diagnostic(name, request.by_cholesky)
 
     # Predictions and residuals
 
@@ -204,7 +214,7 @@ class TableItems:
         individuals = self._dataset.individuals
         return counts & ~np.isin(individuals, individuals[is_likelihood])
 
-    def _diagnostic(self, name: str) -> NDArray:
+    def _diagnostic(self, name: str, by_cholesky: bool) -> NDArray:
         """One of PRED, RES and WRES, or of their kin such as CPRED, CIRES and CWRESI."""
         found = _DIAGNOSTIC.fullmatch(name)
         assert found is not None
@@ -233,9 +243,9 @@ class TableItems:
             parts = (at.h if self._interaction or with_interaction else self._population[:, 1:])[:, :, None]
         noise = np.einsum("rkp,kl->rpl", parts, _root(self._sigma)).reshape(len(residuals), -1)
         loadings = at.g @ _root(self._omega)
-        return self._weighted(residuals, 0 * loadings if is_individual else loadings, noise)
+        return self._weighted(residuals, 0 * loadings if is_individual else loadings, noise, by_cholesky)
 
-    def _weighted(self, residuals: NDArray, loadings: NDArray, noise: NDArray) -> NDArray:
+    def _weighted(self, residuals: NDArray, loadings: NDArray, noise: NDArray, by_cholesky: bool) -> NDArray:
         """C^(-1/2) residuals, where C = loadings loadings', plus noise noise' among the records that share their L2."""
         rows = np.flatnonzero(self._has_residual)
         individuals = self._dataset.individuals[rows]
@@ -246,31 +256,67 @@ class TableItems:
         groups = self._dataset.level_two_groups[rows]
         if not len(rows):
             return weighted
-        if np.diff(groups).all():
+        if np.diff(groups).all() and not by_cholesky:
             sd = np.linalg.norm(noise[rows], axis=1)
             weighted[rows] = by_subject(residuals[rows], loadings[rows], sd, individuals)
             return weighted
         for places in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(individuals)) + 1):
             own = rows[places]
             shared = groups[places] == groups[places, None]
-            variances, axes = np.linalg.eigh(loadings[own] @ loadings[own].T + shared * (noise[own] @ noise[own].T))
-            weighted[own] = axes @ (residuals[own] @ axes / np.sqrt(variances))
+            covariance = loadings[own] @ loadings[own].T + shared * (noise[own] @ noise[own].T)
+            variances, axes = np.linalg.eigh(covariance)
+            if by_cholesky and variances[0] > 0:
+                weighted[own] = np.linalg.solve(cholesky(covariance), residuals[own])
+            else:
+                weighted[own] = axes @ (residuals[own] @ axes / np.sqrt(variances))
         return weighted
 
     def _simulated(self, name: str, request: TableRequest) -> NDArray:
         """An item that is found by simulation. If it cannot be, it is NaN, with a warning."""
         if self._fit is None:
             return np.zeros(len(self._dv))
-        try:
-            if name in _NOT_COMPUTED:
-                raise ModelError("Ask for NPDE or CWRESI.")
-            enough = 2 * np.bincount(self._dataset.individuals, self._is_observed).max()
-            table = npde(self._fit, n=max(request.samples, int(enough)), seed=request.seed)
-        except (ModelError, DataError) as error:
-            warn(f"Line {request.line}: {name} is not computed, and is NaN in the table. {error}", DataWarning)
+        longest = np.bincount(self._dataset.individuals, self._has_residual).max()
+        key = max(request.samples, 2 * int(longest)), request.seed  # fewer could not decorrelate an individual's values
+        if name in _NOT_COMPUTED or key[0] * len(self._dv) > MOST_SIMULATED:
+            remedy = (
+                "Ask for CIPREDI or CIWRESI." if name in _NOT_COMPUTED else "It takes too many values: use pn.npde."
+            )
+            warn(f"Line {request.line}: {name} is not computed, and is NaN in the table. {remedy}", DataWarning)
             return np.full(len(self._dv), np.nan)
-        values = self._dv - table["EPRED"] if name == "ERES" else table[name]
-        return np.where(self._is_observed, values, 0.0)
+        if key not in self._simulations:
+            self._simulations[key] = self._simulate(*key)
+        f, noise, ranks = self._simulations[key]
+        if name in ("NPD", "NPDE"):
+            return ranks[:, int(name == "NPDE")]
+        mean = f.mean(axis=1)
+        residuals = np.where(self._has_residual, self._dv - mean, 0.0)
+        if name in ("EPRED", "ERES"):
+            return mean if name == "EPRED" else residuals
+        if name == "ECWRES":  # without interaction
+            noise = self._population[:, 1:] @ _root(self._sigma)
+        return self._weighted(residuals, (f - mean[:, None]) / np.sqrt(f.shape[1]), noise, request.by_cholesky)
+
+    def _simulate(self, count: int, seed: int) -> _Simulated:
+        rng = np.random.default_rng(seed)
+        groups = self._dataset.level_two_groups
+        omega_root, sigma_root = _root(self._omega), _root(self._sigma)
+        f = np.empty((len(groups), count))
+        y = np.empty_like(f)
+        squares = np.zeros((len(groups), len(sigma_root)))
+        for k in range(count):
+            at_eta = self._with_h(rng.standard_normal(self._zeros.shape) @ omega_root.T)
+            noise = at_eta[:, 1:] @ sigma_root
+            f[:, k] = at_eta[:, 0]
+            y[:, k] = f[:, k] + np.sum(noise * rng.standard_normal((groups[-1] + 1, len(sigma_root)))[groups], axis=1)
+            squares += noise**2 / count
+
+        individuals = self._dataset.individuals
+        failed = individuals[self._has_residual & ~np.isfinite(y).all(axis=1)]
+        rows = np.flatnonzero(self._has_residual & ~np.isin(individuals, failed))
+        ranks = np.where(self._has_residual[:, None], np.full(2, np.nan), 0.0)
+        if len(rows):
+            ranks[rows] = npd_and_npde(np.vstack([self._dv[rows], y[rows].T]), individuals[rows], rng)
+        return _Simulated(f, np.copysign(np.sqrt(squares), self._population[:, 1:] @ sigma_root), ranks)
 
     def individual_objective(self, eta: NDArray) -> NDArray:
         """-2 log p(data, eta) for each individual, less constants: what the search for its mode minimises."""

@@ -42,17 +42,7 @@ from pynlmeode.results.posterior import Posterior
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One problem of a control stream, as ``pn.nonmem.read`` gives it.
-
-    Attributes
-    ----------
-    model : Model
-        The translation, at the initial values. It is an ordinary model.
-    data : DataFrame
-        The records that ``$DATA`` keeps, ready for the model.
-    notes : list of str
-        Where the results knowingly differ from NONMEM's, and any output that is asked for and not made.
-    """
+    """One problem of a control stream, as ``pn.nonmem.read`` gives it."""
 
     path: Path
     stream: Stream
@@ -73,6 +63,7 @@ class Run:
 
     @cached_property
     def translation(self) -> Translation:
+        """The model at the initial values, with the way back to NONMEM's terms; for the package's own use."""
         return translate(self.stream, self.declarations, self.dataset, self.last_step.likelihood)
 
     @property
@@ -85,6 +76,7 @@ class Run:
 
     @cached_property
     def table_requests(self) -> list[TableRequest]:
+        """What each ``$TABLE`` asks for; for the package's own use."""
         values = self.declarations.values
 
         def item_of(label: str) -> str | None:
@@ -94,14 +86,17 @@ class Run:
 
     @property
     def model(self) -> Model:
+        """The translation, at the initial values. It is an ordinary model."""
         return self.translation.model
 
     @property
     def data(self) -> pd.DataFrame:
+        """The records that ``$DATA`` keeps, ready for the model."""
         return self.translation.data
 
     @property
     def notes(self) -> list[str]:
+        """Where the results knowingly differ from NONMEM's, and any output that is asked for and not made."""
         return list(dict.fromkeys([*self.translation.notes, *self.remarks]))
 
     def __repr__(self) -> str:

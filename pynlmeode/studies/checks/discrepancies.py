@@ -83,7 +83,7 @@ def with_discrepancies(replication: Replication) -> pd.DataFrame:
             own = observed.endpoint[in_part] == position
             if distribution.discrete and own.any():  # decorrelating the values themselves would leave them dependent
                 values[:, own] = as_normal_scores(values[:, own], distribution, rng)
-        table[observed.rows[in_part]] = np.c_[epred, _discrepancies(values, observed.subject[in_part], rng)]
+        table[observed.rows[in_part]] = np.c_[epred, npd_and_npde(values, observed.subject[in_part], rng)]
     return observed.data.assign(EPRED=table[:, 0], NPD=table[:, 1], NPDE=table[:, 2])
 
 
@@ -109,7 +109,7 @@ def _normal_scores(values: NDArray, rng: np.random.Generator) -> NDArray:
     return ndtri((below + rng.integers(tied + 1) + 0.5) / len(values))
 
 
-def _discrepancies(values: NDArray, subject: NDArray, rng: np.random.Generator) -> NDArray:
+def npd_and_npde(values: NDArray, subject: NDArray, rng: np.random.Generator) -> NDArray:
     """NPD and NPDE, (measurements, 2), from ``values`` with the data first.
 
     A subject's values y become L^-1 (y - mean), where L L' is their covariance. The data counts in the mean and the

@@ -105,7 +105,8 @@ def test_options_carry_over_from_step_to_step():
     assert (first.kind, first.interaction, first.searches) == (Kind.CONDITIONAL, True, False)
     assert (second.kind, second.interaction, second.searches) == (Kind.LAPLACIAN, True, True)
     assert (third.kind, third.searches, last.kind, last.searches) == (Kind.SAEM, True, Kind.IMPORTANCE, False)
-    assert (second.covariance, last.covariance, last.format.delimiter) == ("sandwich", "hessian", ",")
+    assert [step.covariance for step in (first, second, third, last)] == [None, None, "score", "sandwich"]
+    assert last.format.delimiter == ","
 
 
 def test_defaults_are_nonmems():

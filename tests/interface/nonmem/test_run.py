@@ -58,11 +58,57 @@ def test_standard_errors_are_of_variances(read):
     assert table.se["SIGMA(1,1)"] == pytest.approx(variance * np.sqrt(2 / 60), rel=1e-2)
 
 
-def test_an_evaluation_keeps_the_standard_errors_of_the_search_before_it(read):
-    searched = read("$EST METHOD=1\n$COV MATRIX=R").fit()
-    evaluated = read("$EST METHOD=1\n$EST METHOD=IMP EONLY=1\n$COV MATRIX=R").fit()
-    assert (evaluated.method, evaluated.converged) == ("imp", True)
-    np.testing.assert_allclose(evaluated.estimates.se, searched.estimates.se)
+@pytest.mark.parametrize("steps", ["METHOD=1\n$EST MAXEVAL=0", "METHOD=1\n$EST METHOD=IMP EONLY=1"])
+@pytest.mark.parametrize("matrix", ["", "MATRIX=R", "MATRIX=S"])
+def test_an_evaluation_at_the_optimum_has_its_standard_errors(read, steps, matrix):
+    searched = read(f"$EST METHOD=1\n$COV {matrix}").fit()
+    evaluated = read(f"$EST {steps}\n$COV {matrix}").fit()
+    assert evaluated.converged
+    np.testing.assert_allclose(evaluated.estimates.se, searched.estimates.se, rtol=0.02 if "IMP" in steps else 0.003)
+
+
+def test_too_few_individuals_for_the_s_matrix(read):
+    with pytest.warns(UserWarning) as caught:
+        fit = read("$DATA IGNORE=(ID.GT.6)\n$EST METHOD=1\n$COV MATRIX=S").fit()
+    assert "too few for the S matrix" in str(caught[0].message)
+    assert fit.settings.covariance == "hessian"
+
+
+def test_monte_carlo_and_cholesky_residuals_are_the_linear_models(read):
+    items = "EPRED ERES EWRES ECWRES NPD NPDE CWRES"
+    table = read(f"$EST METHOD=1 MAXEVAL=0\n$TABLE {items} ESAMPLE=600 WRESCHOL FILE=t").tables()["t"]
+    residuals = Y - (10 + 2 * X)
+    weighted = np.linalg.solve(np.linalg.cholesky(COVARIANCE), residuals.T).T.ravel()
+    np.testing.assert_allclose(table.CWRES, weighted, atol=1e-6)
+    marginal = (residuals / np.sqrt(np.diag(COVARIANCE))).ravel()
+    expected = {"ERES": residuals.ravel(), "EWRES": weighted, "ECWRES": weighted, "NPDE": weighted, "NPD": marginal}
+    for name, values in expected.items():
+        assert np.sqrt(np.mean((table[name] - values) ** 2)) < 0.12, name
+
+
+def test_a_simulation_without_onlysim_shows_typical_values(read):
+    table = read("$SIM (1)\n$TABLE A ETA1 FILE=t").tables()["t"]
+    assert (set(table.A), set(table.ETA1)) == ({10}, {0})
+    assert table.DV.std() > 1 and 0.7 < table.WRES.std() < 1.3
+
+
+def test_chain_reads_its_initial_values(read, tmp_path):
+    labels = "ITERATION THETA1 THETA2 SIGMA(1,1) OMEGA(1,1) OMEGA(2,1) OMEGA(2,2) OBJ"
+    (tmp_path / "starts.chn").write_text(f"TABLE NO. 1\n{labels}\n1 7 1 1 1 0.1 1 0\n2 8 3 1 1 0.1 1 0\n")
+    for record in ("$CHAIN", "$EST METHOD=CHAIN"):
+        run = read(f"{record} FILE=starts.chn NSAMPLE=0 ISAMPLE=2\n$EST METHOD=1 MAXEVAL=0")
+        assert run.parameters().initial.tolist()[:2] == [8, 3]
+        assert run.steps[0].ext_file is None
+    with pytest.warns(pn.DataWarning, match="CHAIN is not carried out"):
+        assert read("$EST METHOD=CHAIN NSAMPLE=5 ISAMPLE=1\n$EST METHOD=1").fit().converged
+    with pytest.raises(pn.ModelError, match="line 12: Where no search follows"):
+        read("$CHAIN NSAMPLE=5 ISAMPLE=1\n$EST MAXEVAL=0")
+
+
+def test_a_later_problem_reads_on_in_the_file(read):
+    again = "$PROB\n$DATA line.csv IGNORE=@ RECORDS=ID {}\n$THETA 1 1\n$OMEGA 1 1\n$SIGMA 1\n"
+    text = "$DATA RECORDS=8\n" + again.format("") + again.format("NOREWIND") + again.format("REWIND")
+    assert [read(text, problem=k).dataset.ids.tolist() for k in (1, 2, 3, 4)] == [[1, 2], [3], [4], [1]]
 
 
 PRIOR = """$PRIOR NWPRI
