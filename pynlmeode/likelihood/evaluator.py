@@ -22,7 +22,7 @@ from pynlmeode.backend.solver import FAILURES, Solver
 from pynlmeode.backend.system import System, compiled
 from pynlmeode.backend.threads import SubjectPool
 from pynlmeode.errors import ModelError
-from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored
+from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored, with_given_states
 from pynlmeode.likelihood.moments import MEAN, VARIANCE, variance_loop
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.requirements import refuse_unmet_requirements
@@ -72,6 +72,7 @@ class Evaluator:
     With ``copies``, the subjects are there that many times, each copy with a theta and etas of its own. The copies
     share the problem's records, and follow one another along the first axis of ``theta``, ``eta`` and ``jets``.
     A ``lender`` is another evaluator of the problem, never at work at the same time, whose solutions may be reused.
+    ``given`` are directions that seldom change, and whose derivatives the caller will not read.
     With ``eta_only``, there are first derivatives along the random directions, and no others.
     """
 
@@ -83,6 +84,7 @@ class Evaluator:
         variance: bool = True,
         copies: int | None = None,
         lender: Evaluator | None = None,
+        given: frozenset[int] = frozenset(),
         eta_only: bool = False,
     ) -> None:
         if numerics.solver not in ("auto", "explicit", "implicit"):
@@ -92,6 +94,7 @@ class Evaluator:
         self.problem = problem
         self.order = order
         self.numerics = numerics
+        self.given = given
         self.copies = copies or 1
         self.design = with_copies(problem.design, self.copies)
         self.basis = problem.basis(order)
@@ -116,7 +119,8 @@ class Evaluator:
         self._solvers: dict[int, Solver] = {}
         self._taylor: TaylorJets | None = None
         self._kept_states: KeptStates | None = None
-        if parts := factored(problem.dynamics, problem.design.n_random):
+        parts = with_given_states(problem.dynamics, self.basis.directions, given)
+        if parts := parts or factored(problem.dynamics, problem.design.n_random):
             arrays = Arrays(self.directions, self.design.first_output, self.jets, self._failures)
             lent = lender._kept_states if lender else None
             self._kept_states = KeptStates(

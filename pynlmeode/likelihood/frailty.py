@@ -2,6 +2,7 @@
 
 If h = c(eta) g(t), then H = c(eta) G, where G is the integral of g. When no other state depends on eta either, the
 states are solved once for each theta. Modes, quadrature and samplers then only compute the outputs from them.
+The same serves a sampler that is given every direction that the states depend on, as the PD stage of a cut may be.
 """
 
 from __future__ import annotations
@@ -84,6 +85,26 @@ class Factored(NamedTuple):
 
     dynamics: Dynamics
     frailties: tuple[Expr, ...]
+    # Directions that need no derivatives. If there are any, the states depend on no other.
+    given: frozenset[int] = frozenset()
+
+
+def _outputs_need_only_states(dynamics: Dynamics) -> bool:
+    """False if they read something else that only the solver has."""
+    return set(leaves(dynamics.outputs)) <= {TIME, *dynamics.states, *dynamics.directions, *dynamics.covariates}
+
+
+@lru_cache(maxsize=128)
+def with_given_states(dynamics: Dynamics, n_directions: int, given: frozenset[int]) -> Factored | None:
+    """None unless the states depend on none of the first ``n_directions`` but those that are ``given``."""
+    if not (given and dynamics.states) or dynamics.noise or not _outputs_need_only_states(dynamics):
+        return None
+    read = tuple(leaf for leaf in leaves(dynamics.outputs) if leaf in dynamics.states)
+    states_alone = replace(dynamics, outputs=read)
+    moving = {dynamics.directions[d] for d in range(n_directions) if d not in given}
+    if not read or not moving.isdisjoint(leaves(states_alone.expressions())):
+        return None
+    return Factored(states_alone, (ONE,) * len(read), given)
 
 
 @lru_cache(maxsize=128)
@@ -91,8 +112,8 @@ def factored(dynamics: Dynamics, n_random: int) -> Factored | None:
     """None unless the first ``n_random`` directions reach the states only as factors of hazards."""
     if not (dynamics.carried and n_random):
         return None
-    if not set(leaves(dynamics.outputs)) <= {TIME, *dynamics.states, *dynamics.directions, *dynamics.covariates}:
-        return None  # the outputs read something that only the solver has
+    if not _outputs_need_only_states(dynamics):
+        return None
     random = dynamics.directions[:n_random]
     splitter = _Splitter(dynamics.directions, random)
     splits = {}
@@ -113,6 +134,7 @@ def _program(parts: Factored, outputs: tuple[Expr, ...], solved: Basis, basis: B
     """Code for the outputs' jets in ``basis``, from the states' jets in the basis that is ``solved``."""
     dynamics = parts.dynamics
     seeds = {leaf: basis.seed(Source.DIRECTIONS.column(d), d) for d, leaf in enumerate(dynamics.directions)}
+    seeds |= {dynamics.directions[d]: {(): Source.DIRECTIONS.column(d)} for d in parts.given}
     used = set(leaves(dynamics.expressions()))
     keys = [key for key in solved.keys if key in basis.index and all(dynamics.directions[d] in used for d in key)]
     for k, state in enumerate(dynamics.outputs):
@@ -151,7 +173,7 @@ class KeptStates:
         lender: KeptStates | None,
     ) -> None:
         dynamics = parts.dynamics
-        basis = Basis(whole.basis.directions)
+        basis = Basis(0 if parts.given else whole.basis.directions)
         self._lender = lender if lender and lender._system.basis.directions >= basis.directions else None
         self._system: System = self._lender._system if self._lender else compiled(dynamics, basis, solver)
         self._arrays = arrays

@@ -57,7 +57,7 @@ class JointDensity:
             n_endpoints=len(problem.model.endpoints),
             solver_basis=evaluator.basis,
             directions=problem.layout.directions,
-            inert=frozenset(() if problem.noise else problem.layout.residual_directions),
+            inert=evaluator.given.union(() if problem.noise else problem.layout.residual_directions),
             expansion=self.expansion,
             variance_informs=variance_informs,
             gauss_newton=self.gauss_newton,
