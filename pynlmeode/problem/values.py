@@ -50,6 +50,10 @@ class Spellings:
             return [self._known[key]]
         return [c.name for c in self._parameters.residual if covers(key, squeezed(c.name))]
 
+    def knows(self, key: Any) -> bool:
+        """Whether ``resolve`` would take this key in a start."""
+        return bool(self.named(key)) or squeezed(key) in self._variances
+
     def resolve(self, given: Mapping[Any, Any], what: str, sds: Mapping[str, float] | None = None) -> dict[str, Any]:
         """The same values under the parameters' own names. A narrower name overrides a wider one, such as ``sigma``.
 

@@ -28,7 +28,7 @@ from pynlmeode.results.posterior_saving import draws_from_plain, draws_to_plain
 from pynlmeode.results.prediction import effect_tables
 
 # Beyond these limits, the draws are warned of.
-MAX_R_HAT = 1.05  # the chains' means and SDs then differ visibly
+MAX_R_HAT = 1.01  # as Vehtari and others (2021) and ArviZ advise
 MIN_ESS = 100  # a mean's Monte Carlo error is then a tenth of the posterior SD
 
 BAND_COLUMNS = ["median", "lower", "upper"]
@@ -146,7 +146,7 @@ class Posterior:
         is_low = (ess < MIN_ESS) | np.isnan(ess)
         symptoms = []
         if is_high.any():
-            symptoms.append(f"R-hat reaches {r_hat[is_high].max():.3g}, for {listing(names[is_high].tolist())}")
+            symptoms.append(f"R-hat reaches {r_hat[is_high].max():.3f}, for {listing(names[is_high].tolist())}")
         if is_low.any():
             listed = listing(names[is_low].tolist())
             symptoms.append(f"the effective sample size is as low as {ess[is_low].min():.0f}, for {listed}")

@@ -77,7 +77,7 @@ def test_linear_models_match_weighted_draws_from_the_prior(lines, kind):
 
     priors |= {"a": pn.Normal(0.5, 0.3), "a.W": pn.Normal(0, 0.3), "b": pn.Normal(0.3, 0.3)}
     model = pn.Model("DV ~ a + b * x", fixed=["a ~ W", "b ~ 1"], **arguments)
-    posterior = pn.sample(model, lines, priors=priors | {"sigma": pn.Uniform(0.2, 0.9)}, thin=2, seed=3)
+    posterior = pn.sample(model, lines, priors=priors | {"sigma": pn.Uniform(0.2, 0.9)}, thin=4, seed=3)
     agree(posterior, drawn | {"a": a, "a.W": w, "b": b, "sigma": sigma}, np.exp(log_p - log_p.max()))
 
 

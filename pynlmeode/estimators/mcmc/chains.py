@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import cache, wraps
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,11 @@ from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.terms import Terms
+from pynlmeode.likelihood.observation_loop import ObservationLoop, Result, Source
+from pynlmeode.likelihood.observation_model import ENDPOINT
+from pynlmeode.likelihood.terms import Quantity, Terms
+from pynlmeode.model.language.expression import ZERO, apply
+from pynlmeode.model.language.functions import ifelse
 from pynlmeode.problem.problem import Problem
 
 
@@ -148,11 +153,27 @@ def _accept_one(chains: ChainState, chain: int) -> int:
     return 0
 
 
+@cache
+def _tempered(quantity: Quantity) -> Quantity:
+    """The quantity, with each observation's share multiplied by its endpoint's power, which the run's inputs give."""
+
+    @wraps(quantity)
+    def weighted(terms: Terms) -> Result:
+        power = ZERO
+        for k in range(terms.n_endpoints):
+            power = ifelse(apply("eq", ENDPOINT, k), Source.RUN_INPUTS.column(k), power)
+        shape, expressions = quantity(terms)
+        return Result(shape, {place: power * expr for place, expr in expressions.items()})
+
+    return weighted
+
+
 class Chains:
     """``n_chains`` positions in a problem. ``state`` is the kernels' view of them.
 
     ``coefficients`` and ``effects`` are the places in theta and in eta of what is sampled; by default, of everything.
     The rest is *given*: it stays as ``set_given`` left it. After setting anything from outside, call ``refresh``.
+    With ``powers``, each endpoint's likelihood is raised to its own positive power.
     """
 
     def __init__(
@@ -162,6 +183,7 @@ class Chains:
         numerics: Numerics,
         coefficients: NDArray | None = None,
         effects: NDArray | None = None,
+        powers: NDArray | None = None,
     ) -> None:
         self._n_free = len(problem.parameters.free)
         self.coefficients = np.arange(self._n_free) if coefficients is None else coefficients
@@ -172,9 +194,13 @@ class Chains:
         self.p = len(self.coefficients)
         self.q = len(self.effects)
 
-        self.density = density = JointDensity(Evaluator(problem, 1, numerics, copies=n_chains))
-        self._sums = density.loop(Terms.deviance_by_endpoint, Terms.gradient)
-        self._information = density.loop(Terms.information)
+        design = problem.design
+        sampled = {*design.theta_direction[self.coefficients].tolist(), *design.eta_direction[self.effects].tolist()}
+        given = frozenset(range(design.n_directions)) - sampled
+        self.density = density = JointDensity(Evaluator(problem, 1, numerics, copies=n_chains, given=given))
+        self._powers = powers
+        self._sums = self._loop(Terms.deviance_by_endpoint, Terms.gradient)
+        self._information = self._loop(Terms.information)
         self._omitted_constants = density.omitted_constants()
         self._design = density.design.replace(
             x=density.design.x[:, self.coefficients],
@@ -201,6 +227,12 @@ class Chains:
                 run_gradient=self._sums.results["gradient"],
             ),
         )
+
+    def _loop(self, *quantities: Quantity) -> ObservationLoop:
+        if self._powers is None:
+            return self.density.loop(*quantities)
+        by_run = np.tile(self._powers, (len(self.density.design.x), 1))
+        return self.density.loop(*map(_tempered, quantities), run_inputs=by_run)
 
     def _new_position(self, n_endpoints: int) -> Position:
         return Position(
@@ -236,8 +268,9 @@ class Chains:
         return self.by_chain(eta)
 
     def deviance_by_endpoint(self) -> NDArray:
-        """-2 log-likelihood at the current position, with every constant: (chains, endpoints)."""
-        return self.by_chain(self.current.deviance).sum(axis=1) + self._omitted_constants
+        """-2 log-likelihood at the current position, with every constant and no power: (chains, endpoints)."""
+        deviance = self.by_chain(self.current.deviance).sum(axis=1)
+        return (deviance if self._powers is None else deviance / self._powers) + self._omitted_constants
 
     def total_deviance(self, at: Position) -> NDArray:
         """Each chain's deviance, summed over its subjects and endpoints."""
@@ -285,10 +318,13 @@ class Chains:
     def information(self) -> NDArray:
         """Each subject's Fisher information at the current position, averaged over chains: (subjects, q + p, q + p)."""
         self.refresh()
+        return self.by_chain(self.information_by_row()).mean(axis=0)
+
+    def information_by_row(self) -> NDArray:
+        """Each row's Fisher information, at the position where it was last evaluated: (rows, q + p, q + p)."""
         design = self._design
         self._information.run(0, np.arange(len(design.x)))
         directions = np.concatenate([design.eta_direction, design.theta_direction])
         covariates = np.concatenate([design.z, design.x], axis=1)
         along_directions = self._information.results["information"][:, directions][:, :, directions]
-        by_row = self.density.by_subject(along_directions * covariates[:, :, None] * covariates[:, None, :])
-        return self.by_chain(by_row).mean(axis=0)
+        return self.density.by_subject(along_directions * covariates[:, :, None] * covariates[:, None, :])

@@ -62,7 +62,7 @@ class CoefficientMemory(Struct):
 
 
 @helper
-def _set_mass(w: CoefficientMemory, chain: int) -> None:
+def set_mass(w: CoefficientMemory, chain: int) -> None:
     """Set a chain's ``eta_slopes`` and ``mass_factor``, which change with its Omega."""
     n_subjects = w.chains.n_subjects
     p = len(w.force)
@@ -71,9 +71,8 @@ def _set_mass(w: CoefficientMemory, chain: int) -> None:
     clear(mass)
     for a in range(p):
         mass[a, a] = w.metric.prior_precision[a]
-    for subject in range(n_subjects):
-        row = chain * n_subjects + subject
-        information = w.metric.information[subject]
+    for row in range(chain * n_subjects, (chain + 1) * n_subjects):
+        information = w.metric.information[row % len(w.metric.information)]
         slopes = w.eta_slopes[row]
         for a in range(p):
             for r in range(q):
@@ -86,7 +85,7 @@ def _set_mass(w: CoefficientMemory, chain: int) -> None:
 
 
 @helper
-def _potential(w: CoefficientMemory, at: Position, chain: int) -> float:
+def chain_potential(w: CoefficientMemory, at: Position, chain: int) -> float:
     """U, minus the log posterior of a chain given its Omega. It sets ``force`` to -dU/dc, with eta following c."""
     n_subjects = w.chains.n_subjects
     p = len(w.force)
@@ -104,7 +103,7 @@ def _potential(w: CoefficientMemory, at: Position, chain: int) -> float:
 
 
 @helper
-def _displace(w: CoefficientMemory, chain: int) -> None:
+def displace(w: CoefficientMemory, chain: int) -> None:
     """Add ``displacement`` to a chain's proposed coefficients, let its eta follow, and submit the result."""
     chains = w.chains
     p = len(w.displacement)
@@ -130,18 +129,18 @@ def _advance_coefficients(w: CoefficientMemory, steps_taken: int) -> int:
             copy(chains.current.coefficients[chain], chains.proposed.coefficients[chain])
             for row in range(first_row, end_row):
                 copy(chains.current.eta[row], chains.proposed.eta[row])
-            _set_mass(w, chain)
-            potential = _potential(w, chains.current, chain)
+            set_mass(w, chain)
+            potential = chain_potential(w, chains.current, chain)
             begin(w.trajectories, chain, potential, w.step_size[0])
         else:
             for row in range(first_row, end_row):
                 collect_likelihood(chains, row)
-            potential = _potential(w, chains.proposed, chain)
+            potential = chain_potential(w, chains.proposed, chain)
 
         kick(w.trajectories, chain, w.mass_factor[chain], w.force, 0 < steps_taken < n_steps)
         if steps_taken < n_steps:
             drift(w.trajectories, chain, w.mass_factor[chain], w.displacement)
-            _displace(w, chain)
+            displace(w, chain)
         elif accepts(w.trajectories, chain, potential):
             accept_chain(chains, chain)
     return 0
@@ -158,7 +157,7 @@ class CoefficientMove:
         self.n_steps = np.ones(1, np.int64)
         self.eta_slopes = np.zeros((chains.n_rows, chains.p, chains.q))
         self.mass_factor = np.zeros((chains.n_chains, chains.p, chains.p))
-        self._memory = CoefficientMemory(
+        self.memory = CoefficientMemory(
             chains=chains.state,
             metric=metric,
             priors=priors,
@@ -184,7 +183,7 @@ class CoefficientMove:
     def begin(self) -> None:
         """Start each trajectory. That brings ``eta_slopes`` and ``mass_factor`` up to date, and moves no chain."""
         self._random.refill()
-        _advance_coefficients(self._memory, 0)
+        _advance_coefficients(self.memory, 0)
 
     def run(self) -> None:
         """One trajectory for each chain."""
@@ -193,4 +192,4 @@ class CoefficientMove:
         self.begin()
         for step in range(1, self.n_steps[0] + 1):
             self._chains.evaluate_submitted()
-            _advance_coefficients(self._memory, step)
+            _advance_coefficients(self.memory, step)

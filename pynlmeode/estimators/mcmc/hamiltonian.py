@@ -68,6 +68,23 @@ def normals_needed(count: int, dimensions: int) -> int:
 
 
 @helper
+def whiten(factor: Floats2, force: Floats) -> None:
+    """Overwrite ``force`` with inv(C) force, for the mass's ``factor`` C."""
+    for j in range(len(force)):
+        force[j] = (force[j] - dot(factor[j], force, j)) / factor[j, j]
+
+
+@helper
+def unwhiten(factor: Floats2, step: Floats) -> None:
+    """Overwrite ``step`` with inv(C') step."""
+    for j in range(len(step) - 1, -1, -1):
+        value = step[j]
+        for k in range(j + 1, len(step)):
+            value -= factor[k, j] * step[k]
+        step[j] = value / factor[j, j]
+
+
+@helper
 def begin(paths: Trajectories, i: int, potential: float, step_size: float) -> None:
     """Start trajectory i from a position with this potential: draw its momentum and its step size."""
     momentum = paths.momentum[i]
@@ -88,11 +105,8 @@ def kick(paths: Trajectories, i: int, factor: Floats2, force: Floats, between_st
     if between_steps:
         size *= 2.0
     momentum = paths.momentum[i]
+    whiten(factor, force)
     for j in range(len(momentum)):
-        value = force[j]
-        for k in range(j):
-            value -= factor[j, k] * force[k]
-        force[j] = value / factor[j, j]
         momentum[j] += size * force[j]
 
 
@@ -107,11 +121,9 @@ def drift(paths: Trajectories, i: int, factor: Floats2, displacement: Floats) ->
             displacement[j] = 0.0
         return
     size = math.sin(paths.step_size[i])
-    for j in range(d - 1, -1, -1):
-        value = size * momentum[j]
-        for k in range(j + 1, d):
-            value -= factor[k, j] * displacement[k]
-        displacement[j] = value / factor[j, j]
+    for j in range(d):
+        displacement[j] = size * momentum[j]
+    unwhiten(factor, displacement)
 
 
 @helper

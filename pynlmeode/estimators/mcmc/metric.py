@@ -17,7 +17,7 @@ class Metric(Struct):
     """Call ``factor_eta_precisions`` after ``information`` or Omega has changed."""
 
     chains: ChainState
-    information: Floats3  # (subjects, q + p, q + p): Fisher's, F; all the chains share it
+    information: Floats3  # (subjects, q + p, q + p): Fisher's, F, which the chains share; or by row, if they do not
     prior_precision: Floats  # (p): what each coefficient's prior adds to that
     eta_factor: Floats3  # (rows, q, q): Cholesky's factor of F_ee + inv(Omega), the precision of eta given the data
 
@@ -39,7 +39,7 @@ def factor_eta_precisions(metric: Metric, _: int) -> int:
     n_subjects = metric.chains.n_subjects
     for row in range(len(metric.eta_factor)):
         factor = metric.eta_factor[row]
-        information = metric.information[row % n_subjects]
+        information = metric.information[row % len(metric.information)]
         omega_inverse = metric.chains.omega_inverse[row // n_subjects]
         q = len(factor)
         for r in range(q):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,15 +17,10 @@ from pynlmeode.estimators.mcmc.noncentred import NoncentredMove
 from pynlmeode.estimators.mcmc.omega import evaluate_omega, new_omega
 from pynlmeode.estimators.mcmc.omega_move import OmegaMove, normals_needed_for_omega
 from pynlmeode.estimators.mcmc.random_numbers import RandomSupply
-from pynlmeode.estimators.mcmc.target import Target
+from pynlmeode.estimators.mcmc.scoring import Scoring
+from pynlmeode.estimators.mcmc.target import Point, Target
 from pynlmeode.likelihood.evaluator import Numerics
-from pynlmeode.likelihood.prior_density import evaluate_priors
 from pynlmeode.results.posterior_draws import ChainValues
-
-UNIFORM_PRECISION = 12.0  # of a uniform distribution of width 1
-
-# A prior on a bounded scale has about this precision at least: a uniform share has a logit with variance pi^2 / 3.
-BOUNDED_SCALE_PRECISION = 0.3
 
 
 class Sampler:
@@ -32,7 +29,9 @@ class Sampler:
     def __init__(self, target: Target, n_chains: int, numerics: Numerics, rng: np.random.Generator) -> None:
         self.target = target
         self.rng = rng
-        self.chains = chains = Chains(target.problem, n_chains, numerics, target.coefficients, target.omega.effects)
+        self.chains = chains = Chains(
+            target.problem, n_chains, numerics, target.coefficients, target.omega.effects, target.powers
+        )
         self.metric = metric = new_metric(chains)
         self.omega = new_omega(target.omega, n_chains, chains.current.eta, chains.omega_inverse)
         self._proposed_omega = new_omega(target.omega, n_chains, chains.proposed.eta, chains.omega_inverse.copy())
@@ -45,6 +44,7 @@ class Sampler:
         self.omega_move = OmegaMove(self.omega, metric, random)
         self.noncentred_moves: list[NoncentredMove] = []  # the warm-up chooses them
         self.coefficient_move = CoefficientMove(chains, metric, target.coefficient_priors, random)
+        self.scoring = Scoring(chains, self.coefficient_move, target.n_fixed)
 
     def sweep(self) -> None:
         """Make each move once, in every chain."""
@@ -59,20 +59,23 @@ class Sampler:
     def _run_noncentred(self, move: NoncentredMove) -> None:
         """One Metropolis-Hastings step in Omega and eta together. ``omega.log_density`` must be up to date."""
         chains = self.chains
-        proposal = move.propose(self.omega.values, chains.by_chain(chains.current.eta), self.rng)
+        forward = move.proposal(self.omega, chains.current)
+        step = forward.draw(self.rng)
+        values, eta, log_jacobian = move.moved(self.omega.values, chains.by_chain(chains.current.eta), step)
         chains.proposed.coefficients[:] = chains.current.coefficients
-        chains.by_chain(chains.proposed.eta)[:] = proposal.eta
-        self._proposed_omega.values[:] = proposal.values
+        chains.by_chain(chains.proposed.eta)[:] = eta
+        self._proposed_omega.values[:] = values
         chains.evaluate_proposed()
         evaluate_omega(self._proposed_omega)
+        backward = move.proposal(self._proposed_omega, chains.proposed)
 
         before = self.omega.log_density - 0.5 * chains.total_deviance(chains.current)
         after = self._proposed_omega.log_density - 0.5 * chains.total_deviance(chains.proposed)
-        log_uniform = -self.rng.standard_exponential(chains.n_chains)
-        accepted = np.flatnonzero(after - before + proposal.log_jacobian > log_uniform)
+        log_ratio = after - before + log_jacobian + backward.log_density(-step) - forward.log_density(step)
+        accepted = np.flatnonzero(log_ratio > -self.rng.standard_exponential(chains.n_chains))
 
         chains.accept_proposed(accepted.tolist())
-        self.omega.values[accepted] = proposal.values[accepted]
+        self.omega.values[accepted] = values[accepted]
         self.omega_move.update(draw=False)
         move.acceptance = len(accepted) / chains.n_chains
 
@@ -85,8 +88,9 @@ class Sampler:
 
     # Setting and reading the position
 
-    def start_at(self, theta: NDArray, omega_values: NDArray, eta: NDArray | None = None) -> None:
-        """Set every free coefficient and Omega value, and any given effects. The sampled effects start at zero."""
+    def start_at(self, points: Sequence[Point]) -> None:
+        """Put each chain at its point. The sampled effects start at zero."""
+        theta, omega_values, eta = map(np.stack, zip(*points, strict=True))
         self.chains.set_given(theta, eta)
         self.chains.set_theta(theta)
         self.omega.values[:] = omega_values
@@ -124,16 +128,14 @@ class Sampler:
         return self.chains.information()
 
     def set_metric(self, information: NDArray) -> None:
-        """Use this information, unless it is not finite, and the priors' precision at the current position."""
+        """Use this information, by subject or by row, unless it is not finite; and the priors' present precision."""
         if np.isfinite(information).all():
-            self.metric.information[:] = information
-            self.metric.prior_precision[:] = self._prior_precision()
+            self.metric.information = information.copy()
+            typical = np.median(self.chains.current.coefficients, axis=0)
+            self.metric.prior_precision[:] = self.target.prior_precision(typical)
         factor_eta_precisions(self.metric)
 
-    def _prior_precision(self) -> NDArray:
-        """Roughly the precision that each coefficient has from its prior's curvature and from its range."""
-        target = self.target
-        priors = target.coefficient_priors
-        precision = evaluate_priors(priors, np.median(self.chains.current.coefficients, axis=0)).precision
-        precision += UNIFORM_PRECISION / (priors.high - priors.low) ** 2
-        return precision + BOUNDED_SCALE_PRECISION * target.has_bounded_prior
+    def set_metric_by_chain(self) -> None:
+        """Give each chain the information at its own position, as chains that are far apart need."""
+        self.refresh()
+        self.set_metric(self.chains.information_by_row())

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pynlmeode.errors import ConvergenceWarning, ModelError, warn
+from pynlmeode.estimators.mcmc.chain_starts import Start, as_values, by_chain, chain_starts
 from pynlmeode.estimators.mcmc.sampler import Sampler
 from pynlmeode.estimators.mcmc.target import Target, starting_values
 from pynlmeode.estimators.mcmc.warmup import warm_up
@@ -73,14 +74,29 @@ def problem_for_sampling(model: Model, data: pd.DataFrame) -> Problem:
     return problem
 
 
-def run_chains(target: Target, settings: SamplingSettings, rng: np.random.Generator, title: str = "sample") -> Draws:
-    """Warm up, and then keep every ``thin``-th sweep. ``title`` labels the progress bar."""
+class Run(NamedTuple):
+    draws: Draws
+    doubts: list[str]  # beyond those that the draws themselves show
+
+
+def run_chains(
+    target: Target,
+    settings: SamplingSettings,
+    own_starts: Sequence[Start] | None,
+    rng: np.random.Generator,
+    title: str = "sample",
+) -> Run:
+    """Warm up, and then keep every ``thin``-th sweep.
+
+    ``own_starts`` has any ``Parameters.values`` that the user gave each chain. ``title`` labels the progress bar.
+    """
     settings.refuse_too_large(target.problem)
     total_sweeps = settings.warmup + settings.draws * settings.thin
     with np.errstate(all="ignore"), Progress(title, " sweeps", total_sweeps, settings.progress) as bar:
-        theta, omega_values = target.start(starting_values(target.problem, settings.numerics))
+        values = starting_values(target.problem, settings.numerics)
+        starts = chain_starts(target, values, own_starts, settings.chains, settings.numerics, rng)
         sampler = Sampler(target, settings.chains, settings.numerics, rng)
-        sampler.start_at(theta, omega_values)
+        sampler.start_at(starts.points)
         warm_up(sampler, settings.warmup, bar.advance)
         kept = []
         for _ in range(settings.draws):
@@ -88,7 +104,7 @@ def run_chains(target: Target, settings: SamplingSettings, rng: np.random.Genera
                 sampler.sweep()
             kept.append(sampler.position())
             bar.advance(settings.thin)
-    return Draws(target.problem, ChainValues.stacked(kept), {name: name for name in target.names})
+    return Run(Draws(target.problem, ChainValues.stacked(kept), {name: name for name in target.names}), starts.doubts)
 
 
 def warn_of_doubts(posterior: Posterior) -> None:
@@ -102,6 +118,7 @@ def sample(
     data: pd.DataFrame,
     *,
     priors: Mapping[str, Any] | None = None,
+    start: Start | Sequence[Start] | None = None,
     draws: int = 1000,
     chains: int = 4,
     warmup: int = 300,
@@ -114,11 +131,34 @@ def sample(
 ) -> Posterior:
     """Draw from the posterior of the model's parameters and random effects.
 
-    priors: by name, on the scale that the name says: ``"CL"``, ``"log(CL)"``, ``"sd(CL)"``, ``"var(CL)"``,
+    Parameters
+    ----------
+    model, data
+        As in ``pn.fit``.
+    priors : dict, optional
+        By name, on the scale that the name says: ``"CL"``, ``"log(CL)"``, ``"sd(CL)"``, ``"var(CL)"``,
         ``"precision(sigma)"``, or ``"cov(CL, V)"`` for an ``InverseWishart``. What is left out gets a vague prior.
-    draws, chains: each chain keeps this many draws, ``thin`` sweeps apart, after ``warmup`` sweeps of tuning.
-    seed: the same seed gives the same draws, with any number of ``threads``.
-    rtol, solver, progress: as in ``pn.fit``.
+    start : dict or list of dict, optional
+        Starting values for all the chains, or for each. What is left out starts as in the model. By default, a search
+        from far points looks for other modes of the posterior, and chains start in each that it finds.
+    draws, chains, warmup, thin : int
+        Each chain keeps this many draws, ``thin`` sweeps apart, after ``warmup`` sweeps of tuning.
+    seed : int, optional
+        The same seed gives the same draws, with any number of ``threads``.
+    rtol, solver, threads, progress
+        As in ``pn.fit``.
+
+    Returns
+    -------
+    Posterior
+        The draws, with their summary and diagnostics.
+
+    Examples
+    --------
+    >>> data = pd.DataFrame({"DV": [4.1, 5.2, 4.7, 6.0]})
+    >>> posterior = pn.sample(pn.Model("DV ~ mu", fixed="mu ~ 1", hold={"sigma": 1}), data, seed=1, progress=False)
+    >>> posterior.summary().loc["mu", ["mean", "sd"]].round(1).tolist()
+    [5.0, 0.5]
     """
     began = time.perf_counter()
     if not isinstance(model, Model):
@@ -127,7 +167,9 @@ def sample(
     problem = problem_for_sampling(model, data)
     own_priors = Priors(problem.parameters, priors)
     refuse_unused(priors, own_priors)
-    found = run_chains(Target(problem, own_priors), settings, np.random.default_rng(seed))
-    posterior = Posterior([found], seconds=time.perf_counter() - began)
+    starts = by_chain(start, chains)
+    own_starts = starts and [as_values(own, problem.parameters) for own in starts]
+    run = run_chains(Target(problem, own_priors), settings, own_starts, np.random.default_rng(seed))
+    posterior = Posterior([run.draws], seconds=time.perf_counter() - began, doubts=run.doubts)
     warn_of_doubts(posterior)
     return posterior

@@ -1,4 +1,4 @@
-"""Where the chains start: they climb to a mode of the posterior, and are then dispersed round it.
+"""From each chain's start: it climbs to a mode of the posterior, and is then moved to a random point round that.
 
 Chains that start further apart than the posterior is wide let R-hat show whether they have mixed.
 """
@@ -37,6 +37,11 @@ SPARE_DIMENSIONS = 5
 def climb(sampler: Sampler) -> None:
     """Fisher scoring for eta and the coefficients in turn, with Omega held: their moves at temperature 0."""
     chains = sampler.chains
+    sampler.refresh()
+    chains.refuse_failure("at the starting values")
+    if not np.isfinite(sampler.omega.log_density).all():
+        raise ModelError("The random effects' covariance is singular at the start. Check the correlations given.")
+
     effects_move = sampler.effects_move
     coefficient_move = sampler.coefficient_move
     for move in (effects_move, coefficient_move):
@@ -44,7 +49,7 @@ def climb(sampler: Sampler) -> None:
         move.step_size[:] = FIRST_STEP_SIZE
 
     for iteration in range(1, MAX_ITERATIONS + 1):
-        sampler.set_metric(sampler.information())
+        sampler.set_metric_by_chain()
         before = chains.current.deviance.sum()
         effects_move.run()
         if iteration > EFFECTS_ONLY_ITERATIONS:
@@ -58,7 +63,7 @@ def climb(sampler: Sampler) -> None:
 
     for move in (effects_move, coefficient_move):
         move.trajectories.temperature = 1.0
-    sampler.set_metric(sampler.information())
+    sampler.set_metric_by_chain()
 
 
 def disperse(sampler: Sampler) -> None:

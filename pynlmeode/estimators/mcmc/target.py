@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from pynlmeode.estimators.mcmc.omega_layout import NONE, omega_entries, omega_la
 from pynlmeode.estimators.mcmc.pairing import find_pairings
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
-from pynlmeode.likelihood.prior_density import prior_table
+from pynlmeode.likelihood.prior_density import evaluate_priors, prior_table
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.parameters import Coefficient
 from pynlmeode.problem.priors import Priors
@@ -23,6 +24,11 @@ from pynlmeode.problem.problem import Problem
 # a usual size stay inside; but by no more than this share of the range.
 START_MARGIN = 0.1
 START_SHARE_OF_RANGE = 0.25
+
+UNIFORM_PRECISION = 12.0  # of a uniform distribution of width 1
+
+# A prior on a bounded scale has about this precision at least: a uniform share has a logit with variance pi^2 / 3.
+BOUNDED_SCALE_PRECISION = 0.3
 
 
 def starting_values(problem: Problem, numerics: Numerics) -> dict[str, float]:
@@ -35,33 +41,51 @@ def starting_values(problem: Problem, numerics: Numerics) -> dict[str, float]:
     return dict(zip(parameters.names, values, strict=True))
 
 
+class Point(NamedTuple):
+    """Where one chain starts."""
+
+    theta: NDArray  # the free coefficients, sampled or given
+    omega_values: NDArray
+    eta: NDArray  # (subjects, effects): the given effects, and zeros for those that are sampled
+
+
 class Target:
     """The posterior of a problem's free parameters and random effects, conditional on any that are *given*.
 
     The parameters named in ``given`` are not sampled, and nor are the random effects of the model parameters in
     ``given_effects``. Each chain gets its own values of those from outside, as a PD stage gets a draw of the PK.
 
-    ``names`` lists the sampled parameters. ``coefficients`` has the places in theta of the sampled coefficients, and
-    ``coefficient_priors`` their priors. ``omega`` lays out the Omega values, whose names are ``omega_names``.
+    With ``powers``, each endpoint's likelihood is raised to its own positive power.
+
+    ``names`` lists the sampled parameters. ``coefficients`` has the places in theta of the sampled coefficients, of
+    which the first ``n_fixed`` are fixed effects, and ``coefficient_priors`` has their priors. ``omega`` lays out the
+    Omega values, whose names are ``omega_names``.
     """
 
     def __init__(
-        self, problem: Problem, priors: Priors, given: Collection[str] = (), given_effects: Collection[str] = ()
+        self,
+        problem: Problem,
+        priors: Priors,
+        given: Collection[str] = (),
+        given_effects: Collection[str] = (),
+        powers: NDArray | None = None,
     ) -> None:
         self.problem = problem
+        self.powers = powers
         self.parameters = parameters = problem.parameters
         _refuse_unserved_correlation(problem)
         problem.compile(1)  # now, so that any fault in the data's columns is reported before those below
 
         self.coefficients = np.flatnonzero([c.name not in given for c in parameters.free])
         sampled = [parameters.free[k] for k in self.coefficients]
+        self.n_fixed = sum(c.kind is Kind.FIXED for c in sampled)
         _refuse_undetermined(problem, [c for c in sampled if c.name not in priors.scalars])
         terms = []
-        self.has_bounded_prior = np.zeros(len(sampled), bool)  # as for a share or a correlation, on its natural scale
+        self._has_bounded_prior = np.zeros(len(sampled), bool)  # as for a share or a correlation, on its natural scale
         for k, c in enumerate(sampled):
             prior = priors.scalars.get(c.name) or default_prior(c)
             terms.append(in_coordinate(c.name, prior, c.transform, c.limits))
-            self.has_bounded_prior[k] = c.transform.high < np.inf and not prior.transformed
+            self._has_bounded_prior[k] = c.transform.high < np.inf and not prior.transformed
         self.coefficient_priors = prior_table(terms, with_jacobian=True)
 
         self.omega = omega_layout(problem, priors, given, given_effects)
@@ -71,14 +95,26 @@ class Target:
             raise ModelError("Every parameter is held, so there is nothing to sample.")
         self.pairings = find_pairings(problem.design, self.omega.effects)
 
-    def start(self, values: Mapping[str, float]) -> tuple[NDArray, NDArray]:
-        """The free coefficients and the Omega values, from ``Parameters.values`` by name, moved inside their priors."""
+        # A given coefficient that is paired with a sampled effect only moves the mean of that effect's distribution.
+        paired = [pairing.coefficient for pairing in self.pairings]
+        n_absorbed = len(np.union1d(self.coefficients, paired))
+        self.likelihood_has_given = n_absorbed < len(parameters.free) or any(
+            effect.parameter in given_effects for block in parameters.blocks for effect in block.effects
+        )
+
+    def prior_precision(self, coefficients: NDArray) -> NDArray:
+        """Roughly the precision that each coefficient has, near these values, from its prior's curvature and range."""
+        priors = self.coefficient_priors
+        precision = evaluate_priors(priors, coefficients).precision
+        precision += UNIFORM_PRECISION / (priors.high - priors.low) ** 2
+        return precision + BOUNDED_SCALE_PRECISION * self._has_bounded_prior
+
+    def start(self, values: Mapping[str, float], eta: NDArray | None = None) -> Point:
+        """The point with these ``Parameters.values`` by name, moved inside their priors, and any given ``eta``."""
         theta = np.zeros(len(self.parameters.free))
         for k, c in enumerate(self.parameters.free):
             theta[k] = values[c.name] if c.kind is Kind.FIXED else c.transform.forward(values[c.name])
-        priors = self.coefficient_priors
-        for k, low, high in zip(self.coefficients.tolist(), priors.low, priors.high, strict=True):
-            theta[k] = _inside(theta[k], low, high)
+        theta[self.coefficients] = self.inside_priors(theta[self.coefficients])
 
         layout = self.omega
         omega_values = np.array([values[name] for name in self.omega_names], float)
@@ -86,7 +122,19 @@ class Target:
             if layout.block_of_leader[k] != NONE:
                 coordinate = _inside(entry.scale.forward(omega_values[k]), layout.priors.low[k], layout.priors.high[k])
                 omega_values[layout.leader == k] = entry.scale.inverse(coordinate)
-        return theta, omega_values
+        shape = self.problem.n_subjects, self.problem.n_effects
+        return Point(theta, omega_values, np.zeros(shape) if eta is None else eta)
+
+    def with_fixed(self, point: Point, fixed: NDArray) -> Point:
+        """The point with other values of the sampled fixed effects."""
+        theta = point.theta.copy()
+        theta[self.coefficients[: self.n_fixed]] = fixed
+        return point._replace(theta=theta)
+
+    def inside_priors(self, coefficients: NDArray) -> NDArray:
+        """These values of the sampled coefficients, each moved inside its prior's range if need be."""
+        priors = self.coefficient_priors
+        return np.array(list(map(_inside, coefficients, priors.low, priors.high)), float)
 
 
 def _inside(x: float, low: float, high: float) -> float:

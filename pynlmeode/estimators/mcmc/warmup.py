@@ -13,7 +13,6 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ModelError
 from pynlmeode.estimators.mcmc.coefficient_move import CoefficientMove
 from pynlmeode.estimators.mcmc.effects_move import EffectsMove
 from pynlmeode.estimators.mcmc.hamiltonian import QUARTER_TURN
@@ -23,12 +22,12 @@ from pynlmeode.estimators.mcmc.start import climb, disperse
 
 WINDOW_ENDS = (0.1, 0.2, 0.4, 0.8)  # as shares of the warm-up
 SWEEPS_PER_INFORMATION = 3  # the information costs a solution of the model, and changes little in one sweep
-SWEEPS_PER_GIVEN = 25  # if the given parameters vary, a chain gets this long to settle at each value of them
+SWEEPS_PER_GIVEN = 5  # if the given parameters vary, a chain gets this long to settle at each value of them
 
 # The rates of acceptance that step sizes are tuned to.
 MAIN_ACCEPTANCE = 0.85  # for a move that must reach the tails on its own, and so needs cautious steps
 SUPPORTING_ACCEPTANCE = 0.7  # for the coefficients' move when there are random effects, whose moves share its work
-WALK_ACCEPTANCE = 0.35  # for a random walk: the best rate is 0.44 in one dimension, and 0.23 in many
+NONCENTRED_ACCEPTANCE = 0.55  # about the best for a single step with the gradient (Roberts and Rosenthal 1998)
 
 # After the t-th sweep of a window, a log step size changes by gain * (acceptance - wanted) (Robbins and Monro 1951),
 # where gain = GAIN * sqrt(chains) / (t + GAIN_DELAY)^GAIN_DECAY, up to 1. More chains make the acceptance less noisy.
@@ -38,17 +37,18 @@ GAIN_DECAY = 0.6  # between 1/2 and 1, as convergence needs
 
 FIRST_STEP_SIZE = 1.0
 MIN_STEP_SIZE = 1e-4  # so that a run of rejections cannot stop a chain for good
-MAX_WALK_STEP = 3.0  # a factor of 20 in an SD
 MAX_STEPS = 12  # in a trajectory, which bounds the cost of a sweep
 
 # A trajectory's length is its steps times their size, an angle. A quarter turn gives an independent draw, and a half
 # turn only mirrors the position.
 WANTED_LENGTH = 1.4  # just under a quarter turn, so that one long step can suffice
 MAX_LENGTH = 1.5 * QUARTER_TURN
-MIN_FINAL_QUARTERS = 1.2  # in the end, a subject's longest length is max(its width, this) quarter turns
+FINAL_LENGTH = 1.2 * QUARTER_TURN  # the longest in the end, unless a subject's width asks for more
 MAX_WIDTH = 2.0  # the steps grow as the square of the width, so this bounds their cost
 
-OVER_RELAXATION = -0.7  # the autocorrelation of Omega's conjugate updates: well below 0, but not so near -1 as to cycle
+# Omega, the residual variance and eta hold one another in place. Steps to the far side of the mean loosen that hold.
+OVER_RELAXATION = -0.8  # the autocorrelation of Omega's conjugate updates: well below 0, but not so near -1 as to cycle
+OVER_RELAXED_STEP = 2.0  # the coefficients' longest step, whose autocorrelation is cos(2) = -0.4
 
 # Without random effects, the metric's covariance is a mean of the draws' own and of the inverse information, which
 # counts as so many draws for each coefficient. Its diagonal gains a small share, in case it is singular.
@@ -64,13 +64,14 @@ class _StepTuner:
         self._wanted_acceptance = wanted_acceptance
         self._log_sizes: list[NDArray] = []  # after each sweep of this window
         self.max_length = np.full(len(move.step_size), MAX_LENGTH)
+        self.max_step = QUARTER_TURN
         move.step_size[:] = FIRST_STEP_SIZE
 
     def adapt(self, gain: float) -> None:
         """After a sweep: lengthen the steps that were accepted more often than is wanted, and shorten the rest."""
         move = self._move
         size = move.step_size * np.exp(gain * (move.acceptance.mean(axis=0) - self._wanted_acceptance))
-        largest = np.minimum(QUARTER_TURN, self.max_length / move.n_steps)
+        largest = np.minimum(self.max_step, self.max_length / move.n_steps)
         move.step_size[:] = np.minimum(np.maximum(size, MIN_STEP_SIZE), largest)
         self._log_sizes.append(np.log(move.step_size))
 
@@ -131,23 +132,31 @@ class _Window:
         return np.divide(self._x_outer_x, self.n_visits) - mean[:, :, None] * mean[:, None, :]
 
 
-def warm_up(
+def warm_up(sampler: Sampler, sweeps: int, advance: Callable[[], None]) -> None:
+    """Take the sampler from ``start_at`` to tuned moves, in so many sweeps. ``advance`` is called after each."""
+    climb(sampler)
+    disperse(sampler)
+    tune(sampler, sweeps, advance)
+
+
+def tune(
     sampler: Sampler, sweeps: int, advance: Callable[[], None], vary_given: Callable[[], None] | None = None
 ) -> None:
-    """Take the sampler from ``start_at`` to tuned moves, in so many sweeps. ``advance`` is called after each.
+    """The warm-up's sweeps.
 
     ``vary_given`` sets other values of the given parameters, so that the tuning suits all that the chains will meet.
     """
     chains = sampler.chains
-    sampler.refresh()
-    chains.refuse_failure("at the starting values")
-    if not np.isfinite(sampler.omega.log_density).all():
-        raise ModelError("The random effects' covariance is singular at the start. Check the correlations given.")
-    climb(sampler)
-    disperse(sampler)
+    # Over-relaxation helps averages along a chain. If the given parameters vary, a chain must instead lose all trace of
+    # where it was, and a negative correlation is as much a trace as a positive one.
+    may_over_relax = vary_given is None and sampler.target.omega.is_sampled.any()
 
     effects_tuner = _StepTuner(sampler.effects_move, MAIN_ACCEPTANCE)
     coefficient_tuner = _StepTuner(sampler.coefficient_move, SUPPORTING_ACCEPTANCE if chains.q else MAIN_ACCEPTANCE)
+    if vary_given:
+        effects_tuner.max_length[:] = coefficient_tuner.max_length[:] = FINAL_LENGTH
+    elif may_over_relax:
+        coefficient_tuner.max_step = OVER_RELAXED_STEP
     window_ends = [int(share * sweeps) for share in WINDOW_ENDS]
     first_end = window_ends[0]
     last_end = window_ends[-1]
@@ -162,10 +171,11 @@ def warm_up(
         effects_tuner.adapt(gain)
         coefficient_tuner.adapt(gain)
         for move in sampler.noncentred_moves:
-            move.step_size = min(move.step_size * math.exp(gain * (move.acceptance - WALK_ACCEPTANCE)), MAX_WALK_STEP)
+            move.step_size = move.step_size * math.exp(gain * (move.acceptance - NONCENTRED_ACCEPTANCE))
+            move.step_size = min(move.step_size, QUARTER_TURN)
 
         if sweep < first_end:  # the chains are still coming in from their starts, so the metric follows them
-            sampler.set_metric(sampler.information())
+            sampler.set_metric_by_chain()
         elif sweep <= last_end and (sweep % SWEEPS_PER_INFORMATION == 0 or sweep in window_ends):
             window.add_information(sampler)
 
@@ -174,28 +184,23 @@ def warm_up(
             coefficient_tuner.settle()
         if sweep in window_ends:
             sampler.set_metric(window.information())
-            if chains.q == 0 and sweep > first_end:
+            if chains.q == 0 and sweep > first_end and not vary_given:
                 _set_metric_from_draws(sampler, np.array(window.coefficients))
             # Only the last window is long enough to measure widths, and varying the given parameters inflates them.
             if sweep == last_end and chains.q and not vary_given and np.isfinite(window.information()).all():
                 widths = _widths(window, chains.n_chains)
-                effects_tuner.max_length = QUARTER_TURN * np.maximum(widths, MIN_FINAL_QUARTERS)
+                effects_tuner.max_length = np.maximum(QUARTER_TURN * widths, FINAL_LENGTH)
                 effects_tuner.choose_n_steps(widths)
             else:
                 effects_tuner.choose_n_steps()
             coefficient_tuner.choose_n_steps()
             sampler.noncentred_moves = useful_moves(
-                sampler.target.omega,
-                sampler.metric.information,
-                window.omega_inverse(),
-                np.concatenate(window.omega_values),
+                sampler.omega, window.information(), window.omega_inverse(), np.concatenate(window.omega_values)
             )
             window = _Window()
         advance()
 
-    # Over-relaxation helps averages along a chain. If the given parameters vary, a chain must instead lose all trace of
-    # where it was, and a negative correlation is as much a trace as a positive one.
-    if not vary_given:
+    if may_over_relax:
         sampler.omega_move.set_autocorrelation(OVER_RELAXATION)
 
 
