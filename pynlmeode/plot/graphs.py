@@ -39,6 +39,7 @@ _APPROACH_EDGES = {  # from, to, and whether it is cut
     "PPP": _SECOND_PK_EDGES,
     "PPP&D": [*_SECOND_PK_EDGES, ("individual PK, again", "PK data, copied", False)],
     "IPP": [("individual PK", "PD data", True)],
+    "SMI": [("individual PK", "PD data", True)],  # its valve leaks, and is drawn hollow
 }
 _KEY = (
     r"$\Theta$, $\Phi$: population PK and PD.   $\theta_i$, $\phi_i$: a subject's."
@@ -62,8 +63,8 @@ def _draw_node(ax: Axes, node: str) -> None:
     ax.text(x, y, symbol, ha="center", va="center", fontsize=11)
 
 
-def _draw_edge(ax: Axes, source: str, target: str, cut: bool) -> None:
-    """An arrow. A cut is a diode on it: information flows the way it points, and not back."""
+def _draw_edge(ax: Axes, source: str, target: str, cut: bool, leaks: bool) -> None:
+    """An arrow. A cut is a diode on it: information flows the way it points, and back only if it ``leaks``."""
     start, end = _place(source), _place(target)
     along = (end - start) / np.linalg.norm(end - start)
     arrow = {"arrowstyle": "-|>", "color": style.INK, "shrinkA": 0, "shrinkB": 0, "linewidth": 1}
@@ -72,24 +73,25 @@ def _draw_edge(ax: Axes, source: str, target: str, cut: bool) -> None:
         tip = 0.5 * (start + end) + 0.03 * along
         base = tip - 0.2 * along
         across = 0.13 * np.array([-along[1], along[0]])
-        ax.fill(*np.transpose([tip, base + across, base - across]), color=style.RED)
+        inside = "white" if leaks else style.RED
+        ax.fill(*np.transpose([tip, base + across, base - across]), edgecolor=style.RED, facecolor=inside)
         ax.plot(*np.transpose([tip + across, tip - across]), color=style.RED, linewidth=2.5)
 
 
-def _draw(ax: Axes, edges: list[tuple[str, str, bool]]) -> None:
+def _draw(ax: Axes, edges: list[tuple[str, str, bool]], leaks: bool) -> None:
     from matplotlib.patches import Rectangle
 
     ax.add_patch(Rectangle((-0.4, -0.4), 2.8, 1.78, fill=False, edgecolor=style.GREY, linewidth=0.8))
     for node in dict.fromkeys(node for source, target, _ in edges for node in (source, target)):
         _draw_node(ax, node)
     for source, target, cut in edges:
-        _draw_edge(ax, source, target, cut)
+        _draw_edge(ax, source, target, cut, leaks)
     ax.set(xlim=(-0.5, 2.5), ylim=(-0.5, 2.4), aspect="equal")
     ax.set_axis_off()
 
 
-def graph(approaches: Any = APPROACHES) -> Figure:
-    """The graph of an approach or a result, or of several; by default all four. The box holds one subject.
+def graph(approaches: Any = ("SIM", "PPP", "PPP&D", "IPP")) -> Figure:
+    """The graph of an approach or a result, or of several; by default all but SMI. The box holds one subject.
 
     Parameters
     ----------
@@ -111,7 +113,7 @@ def graph(approaches: Any = APPROACHES) -> Figure:
     names = [approach_named(getattr(approach, "approach", approach), APPROACHES) for approach in given]
     figure, axes = style.panels(len(names), len(names), (2.4, 2.6))
     for ax, name in zip(axes, names, strict=True):
-        _draw(ax, _SHARED_EDGES + _APPROACH_EDGES[name])
+        _draw(ax, _SHARED_EDGES + _APPROACH_EDGES[name], leaks=name == "SMI")
         style.label(ax, title=name)
     figure.supxlabel(_KEY, fontsize=8)
     edges = [(name, *edge) for name in names for edge in _SHARED_EDGES + _APPROACH_EDGES[name]]

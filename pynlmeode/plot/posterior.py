@@ -16,6 +16,7 @@ from pynlmeode.model.transforms import Kind
 from pynlmeode.plot import marks, style
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.posterior import Posterior
+from pynlmeode.studies.sequential.result import title_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,7 +90,7 @@ def _by_title(posteriors: Any) -> Mapping[Any, Posterior]:
     if isinstance(posteriors, Mapping):
         return posteriors
     listed = list(posteriors) if isinstance(posteriors, list | tuple) else [posteriors]
-    approaches = [getattr(posterior, "approach", None) for posterior in listed]
+    approaches = list(map(title_of, listed))
     if None in approaches or len(set(approaches)) < len(approaches):
         return dict(enumerate(listed, 1))
     return dict(zip(approaches, listed, strict=True))
@@ -134,6 +135,52 @@ def densities(posteriors: Any, names: str | Sequence[str] | None = None) -> Figu
                 style.label(ax, describe_parameter(posterior.model, name).caption)
             ax.set_yticks([])
     return style.finish(figure, pd.concat(tables, ignore_index=True), axes if len(posteriors) > 1 else ())
+
+
+def semi_modular(posteriors: Any, names: str | Sequence[str] | None = None, *, interval: float = 0.95) -> Figure:
+    """Each parameter's median and credible interval against ``influence``, from the cut at 0 to the joint fit at 1.
+
+    Parameters
+    ----------
+    posteriors
+        A list or dict of results of ``pn.sequential.sample`` by SMI. IPP counts as influence 0, and SIM as 1.
+    names
+        The parameters to show; by default, all but correlations.
+    interval
+        The band's probability.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Its ``table`` has ``influence name median lower upper``.
+
+    Examples
+    --------
+    >>> data = pd.DataFrame({"DVID": [1, 1, 2, 2], "DV": [0.0, 2.0, 5.0, 7.0]})
+    >>> first = pn.Model("DV ~ a", fixed="a ~ 1", hold={"sigma": 1})
+    >>> second = pn.Model("DV ~ a + b", fixed="b ~ 1", hold={"sigma": 1})
+    >>> options = {"priors": {"b": pn.Normal(0, 0.1)}, "seed": 1, "progress": False}
+    >>> dial = [pn.sequential.sample(first, second, data, "SMI", influence=x, **options) for x in (0, 0.3, 1)]
+    >>> pn.plot.semi_modular(dial, "a").table["median"].round().tolist()
+    [1.0, 2.0, 3.0]
+    """
+    listed = list(_by_title(posteriors).values())
+    names = _chosen(listed, names)
+    influences = [{"IPP": 0.0, "SIM": 1.0}.get(one.approach or "", one.influence) for one in listed]
+    if None in influences or len(set(influences)) < max(len(listed), 2):
+        raise ModelError("This figure takes two or more posteriors by SMI, IPP or SIM, each at its own influence.")
+    summaries = [one.summary(interval).reindex(names)[["median", "lower", "upper"]] for one in listed]
+    table = pd.concat(summaries, keys=influences, names=["influence", "name"]).reset_index()
+    table = table.sort_values("influence", kind="stable", ignore_index=True)
+    figure, axes = style.panels(len(names), size=(2.6, 2.0), sharex=True)
+    for ax, name in zip(axes, names, strict=True):
+        own = table[table["name"] == name]
+        words = f"{100 * interval:g}% credible interval"
+        ax.fill_between(own["influence"], own["lower"], own["upper"], label=words, **style.BAND)
+        ax.plot(own["influence"], own["median"], label="Median", **style.varied(style.CURVE, marker="o", markersize=3))
+        style.label(ax, title=describe_parameter(listed[0].model, name).heading)
+    figure.supxlabel("Influence of the second model's data: 0 is the cut, and 1 the joint fit", fontsize=9)
+    return style.finish(figure, table, axes)
 
 
 def bands(posterior: Posterior, subjects: Any = None, *, x: str | None = None, interval: float = 0.95) -> Figure:

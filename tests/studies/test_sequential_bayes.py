@@ -47,7 +47,7 @@ def test_a_known_cut_distribution(normal, approach):
 def test_one_plain_sweep_misses_it(normal):
     with pytest.warns(pn.ConvergenceWarning, match="not mixed"):
         pn.sequential.sample(LEVEL, EFFECT, normal, "PPP", cut="winbugs", draws=100, seed=1)
-    posterior = pn.sequential.sample(LEVEL, EFFECT, normal, "PPP", cut="winbugs", draws=4000, seed=1)
+    posterior = pn.sequential.sample(LEVEL, EFFECT, normal, "PPP", cut="winbugs", draws=8000, seed=1)
     assert posterior.inner_steps == 1
     assert posterior.draws["b"].std() < 0.7 * cut_distribution(normal, "PPP")[1]
 

@@ -1,47 +1,57 @@
 """The PD stage under a cut: for each PK draw, a draw of the PD parameters given it.
 
 One sweep for each PK draw does not converge to the cut distribution, because the PD parameters still depend on the PK
-draw before (Plummer 2015). So the PD stage takes several *inner steps*, or sweeps, at each PK draw. A pilot run
-estimates how many it needs. The main run checks that number: half-way through the inner steps, the draws must already
-be distributed as the final ones are. If they are not, it starts again with twice as many.
+draw before (Plummer 2015). Where the PD data is precise, a new PK draw can move their posterior by hundreds of its own
+SDs. So at each PK draw, a chain does two things:
+
+1. It follows the posterior by Fisher scoring (``mcmc/scoring``), to the place that is as many SDs from the new mode as
+   it was from the old. For a linear normal model with known variances, that is already an exact draw.
+2. It takes a few *inner steps*, or sweeps, whose Metropolis tests correct what a normal approximation misses.
+
+A pilot run estimates how many sweeps that needs (``inner_steps``). The main run checks the number, and starts again
+with twice as many if the draws still change in the second half of them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.estimators.mcmc.chain_starts import Start, chain_starts
+from pynlmeode.estimators.mcmc.metric import factor_eta_precisions
 from pynlmeode.estimators.mcmc.sampler import Sampler
 from pynlmeode.estimators.mcmc.sampling import SamplingSettings
-from pynlmeode.estimators.mcmc.target import Target
-from pynlmeode.estimators.mcmc.warmup import warm_up
+from pynlmeode.estimators.mcmc.start import climb, disperse
+from pynlmeode.estimators.mcmc.target import Point, Target
+from pynlmeode.estimators.mcmc.warmup import tune
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.results.posterior_draws import ChainValues, Draws, effect_sources, population_effects
+from pynlmeode.studies.sequential.inner_steps import MAX_INNER_STEPS, Pilot
 
 # A small study gets several PD chains for each PK chain, each with its own stretch of the PK draws.
-SUBJECTS_PER_SOLVE = 64  # enough to spread Python's overhead
-MIN_DRAWS_PER_CHAIN = 20  # so that a chain's warm-up is not wasted on a few draws
+SUBJECTS_PER_SOLVE = 320  # enough to spread Python's overhead
+MIN_DRAWS_PER_CHAIN = 50  # so that a chain's warm-up is not wasted on a few draws
+MIN_PD_CHAINS = 4  # to show how the information varies with the PK draw
+MIN_WARMUP = 60  # the stretches share their PK chain's warm-up, but each takes at least so many sweeps
 
-MIN_INNER_STEPS = 8  # the pilot cannot tell shorter times apart
-MAX_INNER_STEPS = 2000  # beyond this the user is warned, and not kept waiting
-CARRY_OVER = 0.02  # what may be left of the last PK draw's influence, in posterior SDs given the PK draw
+FOLLOWING_TOLERANCE = 0.5  # in SDs: a sweep closes a smaller gap as cheaply as a step of scoring does
+MAX_FOLLOWING_STEPS = 25
+FURTHEST_PLACE = 4.0  # in SDs: a chain that is further out has strayed, and is brought back
 
-PILOT_SWEEPS = 40  # at first, at each PK draw
-PILOT_PK_DRAWS = 16  # about as many are tried, to see how far the PD parameters move between them
-PILOT_BURN_IN = 0.25  # the share of the sweeps that is dropped, while the chains settle at a new PK draw
-PILOT_TIME_CONSTANTS = 16  # the rest must span so many, or the autocorrelation is underestimated
-PILOT_RETRY_TIME_CONSTANTS = 28  # a pilot that was too short is run again for so many, which allows for the burn-in
+# The chains share one metric, unless the PK draws change its SDs by more than this factor: those of the coefficients,
+# or of more than this share of the subjects.
+SAME_METRIC = 1.4
+OUTLYING_SUBJECTS = 0.1
+
+PILOT_PK_DRAWS = 48
+PILOT_SWEEPS = 16  # at first, at each PK draw
+PILOT_TIME_CONSTANTS = 7  # a pilot must span so many, or it underestimates them; if not, it is run for twice that
 
 CHECKS = (200, 800, 3200)  # the main run is checked after about so many draws, so as to fail early, and at the end
-ALLOWED_CHANGE = 0.1  # after half-way: in posterior SDs for a mean, and relative for an SD
-CHANCE_LIMIT = 3.5  # standard errors; chance exceeds it once in 2,000 comparisons
-MEAN_ABSOLUTE_NORMAL = 0.8  # E|z| for a standard normal z
-
-TINY = 1e-300  # added to a variance or an SD, so that a constant quantity divides to 0
 
 
 class CutResult(NamedTuple):
@@ -49,20 +59,20 @@ class CutResult(NamedTuple):
 
     values: ChainValues
     inner_steps: int
-    has_settled: bool  # whether those sweeps passed the check
+    doubts: list[str]
 
 
 class GivenValues:
     """The PK draws, numbered chain after chain, as values of the PD stage's given parameters and effects."""
 
-    def __init__(self, pk: Draws, target: Target, start: dict[str, float], rng: np.random.Generator) -> None:
+    def __init__(self, pk: Draws, target: Target, start: Start, rng: np.random.Generator) -> None:
         """The PD stage's own parameters are filled in from ``start``."""
         self._problem = target.problem
         self._rng = rng
         n_chains, n_draws = pk.values.theta.shape[:2]
         self.count = n_chains * n_draws
 
-        theta, omega_values = target.start(start)
+        theta, omega_values, _ = target.start(start)
         self._theta = np.tile(theta, (self.count, 1))
         self._omega_values = np.tile(omega_values, (self.count, 1))
         given = {name: values.ravel() for name, values in pk.estimated().items() if name not in target.names}
@@ -99,12 +109,62 @@ class PDStage:
     def __init__(self, sampler: Sampler, given: GivenValues) -> None:
         self._sampler = sampler
         self._given = given
+        self._follows = True  # the posterior, as it moves with the PK draw
+        self._follows_by_own_metric = False  # each chain's information where it is, and not the mean of all
+        self._sweeps_by_own_metric = False
+
+    def warm_up(self, points: Sequence[Point], draws: NDArray, sweeps: int, advance: Callable[[], None]) -> None:
+        """Start each chain at its point and its PK draw, and tune the moves to PK draws at random."""
+        sampler = self._sampler
+        sampler.start_at(points)
+        sampler.set_given(*self._given.at(draws))
+        sampler.chains.current.eta[:] = 0
+        climb(sampler)
+        if sampler.target.likelihood_has_given:
+            self._sweeps_by_own_metric = self._metrics_differ()
+            self._follows_by_own_metric = self._sweeps_by_own_metric or _has_unpaired(sampler.target)
+        disperse(sampler)
+        tune(sampler, sweeps, advance, self.set_random_pk_draws)
+
+    def _metrics_differ(self) -> bool:
+        """Whether the chains, each at the mode for its own PK draw, would be served badly by their mean information."""
+        sampler = self._sampler
+
+        def factors() -> tuple[NDArray, NDArray]:
+            sampler.scoring.measure()
+            return np.tril(sampler.coefficient_move.mass_factor), np.tril(sampler.metric.eta_factor)
+
+        sampler.set_metric(sampler.information())
+        shared = factors()
+        sampler.set_metric_by_chain()
+        of_coefficients, of_subjects = map(_differs, shared, factors())
+        return bool(of_coefficients.any() or of_subjects.mean() > OUTLYING_SUBJECTS)
+
+    def imitate_winbugs(self) -> None:
+        """From now on, make only such moves as a Gibbs sampler makes."""
+        self._follows = False
+        self._sampler.drop_joint_moves()
 
     def set_pk_draws(self, draws: NDArray) -> None:
-        """Give each chain the PK draw with this number."""
-        self._sampler.set_given(*self._given.at(draws))
-        self._sampler.refresh()
-        self._sampler.chains.refuse_failure("in the PD stage, at a draw of the PK parameters")
+        """Give each chain the PK draw with this number, and take it to its place in the posterior given that draw."""
+        sampler = self._sampler
+        by_own_metric = self._follows and self._follows_by_own_metric
+        usual_information = sampler.metric.information
+        if by_own_metric:
+            sampler.chains.refresh()
+            sampler.scoring.renew_metric()
+        _, place = sampler.scoring.measure()
+        sampler.set_given(*self._given.at(draws))
+        if sampler.target.likelihood_has_given:
+            sampler.chains.refresh()
+            sampler.chains.refuse_failure("in the PD stage, at a draw of the PK parameters")
+        sampler.omega_move.update(draw=False)
+        if self._follows:
+            place = np.clip(place, -FURTHEST_PLACE, FURTHEST_PLACE)
+            sampler.scoring.approach(place, FOLLOWING_TOLERANCE, MAX_FOLLOWING_STEPS, renew_metric=by_own_metric)
+        if by_own_metric and not self._sweeps_by_own_metric:
+            sampler.metric.information = usual_information
+            factor_eta_precisions(sampler.metric)
 
     def set_random_pk_draws(self) -> None:
         """Give each chain a PK draw at random."""
@@ -120,32 +180,23 @@ class PDStage:
 
     # The pilot
 
-    def estimate_inner_steps(self) -> int:
-        """The sweeps after which no more than CARRY_OVER is left of the previous PK draw's influence.
-
-        A new PK draw leaves a quantity some distance from its new mean. That decays as exp(-sweeps / time constant).
-        """
+    def pilot(self) -> Pilot:
+        """Hold some PK draws, each for long enough to see how quickly the chains move."""
         n_sweeps = PILOT_SWEEPS
         while True:
-            paths = self._pilot_paths(n_sweeps)[int(PILOT_BURN_IN * n_sweeps) :]
-            variance_within = np.mean(paths.var(axis=0), axis=0) + TINY
-            variance_between = paths.mean(axis=0).var(axis=0)
-            distance = np.sqrt(1 + 2 * variance_between / variance_within)  # root mean square, in SDs within
-            time_constants = _time_constants(paths, variance_within)
-            slowest = time_constants.max()
-            if PILOT_TIME_CONSTANTS * slowest <= len(paths) or n_sweeps >= MAX_INNER_STEPS:
-                needed = math.ceil(np.max(time_constants * np.log(distance / CARRY_OVER)))
-                return int(np.clip(needed, MIN_INNER_STEPS, MAX_INNER_STEPS))
-            n_sweeps = max(2 * n_sweeps, int(PILOT_RETRY_TIME_CONSTANTS * slowest))
-            n_sweeps = min(n_sweeps, MAX_INNER_STEPS)
+            pilot = Pilot.of(self._pilot_paths(n_sweeps))
+            needed = PILOT_TIME_CONSTANTS * pilot.time_constants.max()
+            if needed <= n_sweeps or n_sweeps >= MAX_INNER_STEPS:
+                return pilot
+            n_sweeps = min(int(2 * needed), MAX_INNER_STEPS)
 
     def _pilot_paths(self, n_sweeps: int) -> NDArray:
-        """The monitored quantities while each of some PK draws is held: (sweeps, PK draws, quantities)."""
+        """The monitored quantities on arrival at a PK draw and after each sweep: (1 + sweeps, PK draws, quantities)."""
         sampler = self._sampler
         paths = []
-        for _ in range(max(2, PILOT_PK_DRAWS // sampler.chains.n_chains)):
+        for _ in range(math.ceil(PILOT_PK_DRAWS / sampler.chains.n_chains)):
             self.set_random_pk_draws()
-            path = []
+            path = [self._monitored(sampler.position())]
             for _ in range(n_sweeps):
                 sampler.sweep()
                 path.append(self._monitored(sampler.position()))
@@ -155,7 +206,7 @@ class PDStage:
     # The main run
 
     def run(
-        self, schedule: NDArray, inner_steps: int, may_give_up: bool, advance: Callable[[int], None]
+        self, schedule: NDArray, inner_steps: int, pilot: Pilot, may_give_up: bool, advance: Callable[[int], None]
     ) -> tuple[ChainValues | None, bool]:
         """A PD draw for each PK draw in ``schedule``, which has a row for each chain; and whether they had settled.
 
@@ -168,7 +219,9 @@ class PDStage:
         final: list[ChainValues] = []
 
         def has_settled() -> bool:
-            return not _is_still_moving(np.stack(half_way, axis=1), self._monitored(ChainValues.stacked(final)))
+            return not pilot.is_still_moving(
+                np.stack(half_way, axis=1), self._monitored(ChainValues.stacked(final)), inner_steps
+            )
 
         for draws in schedule.T:
             self.set_pk_draws(draws)
@@ -183,31 +236,22 @@ class PDStage:
         return ChainValues.stacked(final), has_settled()
 
 
-def _time_constants(paths: NDArray, variance: NDArray) -> NDArray:
-    """For each quantity, half the first lag at which its autocorrelation is below exp(-2)."""
-    autocorrelations = []
-    for lag in range(1, len(paths) // 2):
-        mean_square_change = np.mean((paths[lag:] - paths[:-lag]) ** 2, axis=(0, 1))
-        autocorrelations.append(1 - mean_square_change / (2 * variance))
-    autocorrelations.append(np.zeros(len(variance)))  # one that never falls gets the longest lag
-    first_lag = 1 + np.argmax(np.array(autocorrelations) < math.exp(-2), axis=0)
-    return first_lag / 2
+def _has_unpaired(target: Target) -> bool:
+    """Whether a sampled fixed effect has no random effect, whose normal density would keep its tails steep.
 
-
-def _is_still_moving(half_way: NDArray, final: NDArray) -> bool:
-    """Whether any mean or SD changed after half-way by more than is allowed, and by more than chance explains.
-
-    Both arrays have the shape (chains, draws, quantities).
+    Where a tail flattens, as when a parameter on the log scale nears zero, the force is small. Only the information at
+    that very place then shows how far out a chain is.
     """
-    mean = final.mean(axis=(0, 1))
-    sd = final.std(axis=(0, 1)) + TINY
-    z_half_way = (half_way - mean) / sd
-    z_final = (final - mean) / sd
-    in_mean = z_half_way - z_final
-    in_sd = (np.abs(z_half_way) - np.abs(z_final)) / MEAN_ABSOLUTE_NORMAL
-    changes = np.concatenate([in_mean, in_sd], axis=2).reshape(-1, 2 * len(mean))
-    standard_error = changes.std(axis=0) / math.sqrt(len(changes))
-    return bool(np.any(np.abs(changes.mean(axis=0)) > np.maximum(ALLOWED_CHANGE, CHANCE_LIMIT * standard_error)))
+    paired = [pairing.coefficient for pairing in target.pairings]
+    return not np.isin(target.coefficients[: target.n_fixed], paired).all()
+
+
+def _differs(first: NDArray, second: NDArray) -> NDArray:
+    """For pairs of Cholesky factors of a precision: whether any direction's SDs differ by more than SAME_METRIC."""
+    if not (np.isfinite(first).all() and np.isfinite(second).all()):
+        return np.ones(len(first), bool)
+    ratios = np.linalg.svdvals(np.linalg.pinv(first) @ second)
+    return np.any(np.abs(np.log(ratios)) > math.log(SAME_METRIC), axis=1)
 
 
 def _schedule(settings: SamplingSettings, n_subjects: int, may_split: bool) -> NDArray:
@@ -218,7 +262,8 @@ def _schedule(settings: SamplingSettings, n_subjects: int, may_split: bool) -> N
     n_stretches = 1
     if may_split:
         wanted = SUBJECTS_PER_SOLVE // (settings.chains * n_subjects)
-        n_stretches = max(min(wanted, settings.draws // MIN_DRAWS_PER_CHAIN), 1)
+        fewest = math.ceil(MIN_PD_CHAINS / settings.chains)
+        n_stretches = max(min(wanted, settings.draws // MIN_DRAWS_PER_CHAIN), fewest)
     length = math.ceil(settings.draws / n_stretches)
     within_chain = np.minimum(np.arange(n_stretches * length), settings.draws - 1)
     first_of_chain = settings.draws * np.arange(settings.chains)
@@ -238,31 +283,44 @@ def _by_pk_chain(values: ChainValues, settings: SamplingSettings) -> ChainValues
 def sample_cut(
     target: Target,
     pk: Draws,
-    start: dict[str, float],
+    start: Start,
+    own_starts: Sequence[Start] | None,
     settings: SamplingSettings,
     inner_steps: int | None,
     rng: np.random.Generator,
 ) -> CutResult:
     """Sample the PD stage at each PK draw, with so many ``inner_steps``, or with None as many as it needs.
 
-    One inner step imitates WinBUGS: one PD chain for each PK chain, and only such moves as a Gibbs sampler makes.
+    ``start`` suits the first PK draw, and ``own_starts`` has any changes to it for each PK chain. One inner step
+    imitates WinBUGS, with one PD chain for each PK chain.
     """
     as_winbugs = inner_steps == 1
     schedule = _schedule(settings, target.problem.n_subjects, may_split=not as_winbugs)
+    n_stretches = len(schedule) // settings.chains
     given = GivenValues(pk, target, start, rng)
-    sampler = Sampler(target, len(schedule), settings.numerics, rng)
-    stage = PDStage(sampler, given)
-    sampler.start_at(*given.at(schedule[:, 0]))
-    with Progress("PD stage, warm-up", " sweeps", settings.warmup, settings.progress) as bar:
-        warm_up(sampler, settings.warmup, bar.advance, stage.set_random_pk_draws)
-    if as_winbugs:
-        sampler.drop_joint_moves()
+    _, _, (first_eta,) = given.at(np.zeros(1, int))
+    points, doubts = chain_starts(target, start, own_starts, settings.chains, settings.numerics, rng, first_eta)
 
-    steps = inner_steps or stage.estimate_inner_steps()
+    stage = PDStage(Sampler(target, len(schedule), settings.numerics, rng), given)
+    sweeps = max(settings.warmup // n_stretches, min(settings.warmup, MIN_WARMUP))
+    with Progress("PD stage, warm-up", " sweeps", sweeps, settings.progress) as bar:
+        stage.warm_up([point for point in points for _ in range(n_stretches)], schedule[:, 0], sweeps, bar.advance)
+    pilot = stage.pilot()
+    if as_winbugs:
+        stage.imitate_winbugs()
+
+    steps = inner_steps or pilot.inner_steps()
     while True:
         may_double = inner_steps is None and steps < MAX_INNER_STEPS
         with Progress(f"PD stage, {steps} sweeps each", " draws", schedule.size, settings.progress) as bar:
-            values, has_settled = stage.run(schedule, steps, may_double, bar.advance)
+            values, has_settled = stage.run(schedule, steps, pilot, may_double, bar.advance)
         if values is not None and (has_settled or not may_double):
-            return CutResult(_by_pk_chain(values, settings), steps, has_settled)
+            break
         steps = min(2 * steps, MAX_INNER_STEPS)
+    is_far_too_few = 2 * steps < pilot.inner_steps() or pilot.inner_steps() == MAX_INNER_STEPS
+    if not as_winbugs and (is_far_too_few or not has_settled):
+        doubts.append(
+            f"{steps} sweeps of the PD stage do not forget the PK draw before, so this is not yet the cut "
+            "distribution. Raise inner_steps, or give priors to what the data cannot determine."
+        )
+    return CutResult(_by_pk_chain(values, settings), steps, doubts)

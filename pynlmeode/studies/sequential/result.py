@@ -362,7 +362,7 @@ def compare(*results: Any, level: float = _LEVEL) -> pandas.DataFrame:
         titles = list(given)
         given = list(given.values())
     else:
-        titles = list(map(_title, given))
+        titles = list(map(title_of, given))
     if not titles or None in titles or len(set(titles)) < len(titles):
         raise ModelError('compare takes results of different approaches, or a dict such as {"nested": a, "other": b}.')
     tables = []
@@ -382,7 +382,7 @@ def compare(*results: Any, level: float = _LEVEL) -> pandas.DataFrame:
     return table.iloc[deviances_last]
 
 
-def _title(result: Any) -> str | None:
+def title_of(result: Any) -> str | None:
     """A result's approach, as ``"IPP"`` or ``"SMI 0.3"``."""
     approach = getattr(result, "approach", None)
     return f"SMI {result.influence:g}" if approach == "SMI" else approach
