@@ -6,7 +6,7 @@ from pynlmeode.plot.effects import eta_histograms, eta_pairs, eta_qq, random_eff
 from pynlmeode.plot.forest_plot import forest
 from pynlmeode.plot.graphs import graph
 from pynlmeode.plot.groups import intervals
-from pynlmeode.plot.posterior import bands, densities, trace
+from pynlmeode.plot.posterior import bands, densities, semi_modular, trace
 from pynlmeode.plot.raw import data
 from pynlmeode.plot.resampling import bootstrap, ratios
 from pynlmeode.plot.robustness import influence, sir
@@ -36,6 +36,7 @@ __all__ = [
     "qq",
     "random_effects",
     "ratios",
+    "semi_modular",
     "sir",
     "states",
     "trace",
