@@ -66,7 +66,7 @@ class Case:
         u, v, one = unit[4 : 4 + n], unit[4 + n : -1], unit[-1]
         own_a = a + (self.sd_a or NO_VARIATION) * u
         own_b = b + (self.sd_b or NO_VARIATION) * v
-        y, z = ([row[1:] for row in self.data[self.data.DVID == k][["ID", "x", "DV"]].itertuples()] for k in (1, 2))
+        y, z = ([*rows[["ID", "x", "DV"]].itertuples(index=False)] for _, rows in self.data.groupby("DVID"))
         pk = np.array([own_a[i] + c * x - dv * one for i, x, dv in y]) / self.pk_sigma
         effect = (
             np.array([own_b[i] + (g + own_a[i] - c) * x + 2 * own_a[i] - dv * one for i, x, dv in z]) / self.pd_sigma

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cache, wraps
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +19,8 @@ from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.observation_loop import ObservationLoop, Result, Source
-from pynlmeode.likelihood.observation_model import ENDPOINT
-from pynlmeode.likelihood.terms import Quantity, Terms
-from pynlmeode.model.language.expression import ZERO, apply
-from pynlmeode.model.language.functions import ifelse
+from pynlmeode.likelihood.tempering import tempered_loop
+from pynlmeode.likelihood.terms import Terms
 from pynlmeode.problem.problem import Problem
 
 
@@ -153,21 +149,6 @@ def _accept_one(chains: ChainState, chain: int) -> int:
     return 0
 
 
-@cache
-def _tempered(quantity: Quantity) -> Quantity:
-    """The quantity, with each observation's share multiplied by its endpoint's power, which the run's inputs give."""
-
-    @wraps(quantity)
-    def weighted(terms: Terms) -> Result:
-        power = ZERO
-        for k in range(terms.n_endpoints):
-            power = ifelse(apply("eq", ENDPOINT, k), Source.RUN_INPUTS.column(k), power)
-        shape, expressions = quantity(terms)
-        return Result(shape, {place: power * expr for place, expr in expressions.items()})
-
-    return weighted
-
-
 class Chains:
     """``n_chains`` positions in a problem. ``state`` is the kernels' view of them.
 
@@ -199,8 +180,8 @@ class Chains:
         given = frozenset(range(design.n_directions)) - sampled
         self.density = density = JointDensity(Evaluator(problem, 1, numerics, copies=n_chains, given=given))
         self._powers = powers
-        self._sums = self._loop(Terms.deviance_by_endpoint, Terms.gradient)
-        self._information = self._loop(Terms.information)
+        self._sums = tempered_loop(density, powers, Terms.deviance_by_endpoint, Terms.gradient)
+        self._information = tempered_loop(density, powers, Terms.information)
         self._omitted_constants = density.omitted_constants()
         self._design = density.design.replace(
             x=density.design.x[:, self.coefficients],
@@ -227,12 +208,6 @@ class Chains:
                 run_gradient=self._sums.results["gradient"],
             ),
         )
-
-    def _loop(self, *quantities: Quantity) -> ObservationLoop:
-        if self._powers is None:
-            return self.density.loop(*quantities)
-        by_run = np.tile(self._powers, (len(self.density.design.x), 1))
-        return self.density.loop(*map(_tempered, quantities), run_inputs=by_run)
 
     def _new_position(self, n_endpoints: int) -> Position:
         return Position(
