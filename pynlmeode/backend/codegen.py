@@ -23,8 +23,12 @@ from pynlmeode.model.language.expression import ZERO, Expr, walk
 X, INPUTS, CONSTANTS, OUT = "%x", "%u", "%c", "%out"
 Place = tuple[str, int]  # one of those four arrays, and a row
 
+# A function goes through the lanes so many at a time. With a number in two registers, it would run out of them.
+WIDTH = LANES if "+avx512f" in machine.host().features else LANES // 2
+BLOCK = 150  # instructions. The time that LLVM takes to order those of one block grows as their square
+
 # LLVM's types for vectors of numbers, integers and truth values.
-_V, _I, _B = f"<{LANES} x double>", f"<{LANES} x i64>", f"<{LANES} x i1>"
+_V, _I, _B = f"<{WIDTH} x double>", f"<{WIDTH} x i64>", f"<{WIDTH} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {
     "sqrt": 1,
@@ -48,6 +52,8 @@ class _Body:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.calls: set[str] = set()
+        self._loaded: dict[Place, str] = {}  # in the present block
+        self._block_begins = 0
         self._comparisons: dict[str, tuple[str, str]] = {}  # the two masks behind each comparison's 1, 0 or NaN
 
     def emit(self, instruction: str) -> str:
@@ -90,12 +96,29 @@ class _Body:
 
     def call(self, name: str, *args: str) -> str:
         self.calls.add(name)
-        function = f"llvm.{name}.v{LANES}f64" if name in _INTRINSICS else f"lanes.{name}"
+        function = f"llvm.{name}.v{WIDTH}f64" if name in _INTRINSICS else f"lanes.{name}"
         return self.emit(f"call {_V} @{function}({', '.join(f'{_V} {arg}' for arg in args)})")
 
     def address(self, place: Place) -> str:
         array, row = place
-        return self.emit(f"getelementptr {_V}, ptr {array}, i64 {row}")
+        return self.emit(f"getelementptr double, ptr {array}, i64 {row * LANES}")
+
+    def load(self, place: Place) -> str:
+        """Each block reads its inputs again, which is cheaper than keeping them."""
+        if place not in self._loaded:
+            self._loaded[place] = self.emit(f"load {_V}, ptr {self.address(place)}, align 8")
+        return self._loaded[place]
+
+    def store(self, value: str, row: int) -> None:
+        self.lines.append(f"store {_V} {value}, ptr {self.address((OUT, row))}, align 8")
+
+    def end_long_block(self) -> None:
+        """Begin another block if this one is long. A branch that is never taken keeps LLVM from joining them again."""
+        if len(self.lines) - self._block_begins >= BLOCK:
+            self._block_begins = n = len(self.lines)
+            is_null = self.emit(f"icmp eq ptr {OUT}, null")
+            self.lines += [f"br i1 {is_null}, label %end, label %block{n}", f"block{n}:"]
+            self._loaded.clear()
 
     def whole_power(self, x: str, power: int) -> str:
         """By repeated squaring."""
@@ -191,13 +214,13 @@ def _log(f: _Body, x: str) -> str:
 def _support(name: str) -> str:
     """The definition of a function that models call."""
     if name in _INTRINSICS:
-        return f"declare {_V} @llvm.{name}.v{LANES}f64({', '.join([_V] * _INTRINSICS[name])})"
+        return f"declare {_V} @llvm.{name}.v{WIDTH}f64({', '.join([_V] * _INTRINSICS[name])})"
     f = _Body()
     declaration = ""
     if name in _LIBM:
         declaration = f"declare double @{name}(double)\n"
         result = "poison"
-        for lane in range(LANES):
+        for lane in range(WIDTH):
             argument = f.emit(f"extractelement {_V} %a, i32 {lane}")
             value = f.emit(f"call double @{name}(double {argument})")
             result = f.emit(f"insertelement {_V} {result}, double {value}, i32 {lane}")
@@ -217,36 +240,51 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
     nodes = walk(stores, places.__contains__)
     if len(nodes) > MAX_OPERATIONS:
         raise ModelError(TOO_LARGE)
+
+    def value(node: Expr) -> str:
+        return f.load(places[node]) if node in places else values[node]
+
     for node in nodes:
-        if node in places:
-            values[node] = f.emit(f"load {_V}, ptr {f.address(places[node])}, align 8")
-        elif node.op == "const":
-            values[node] = _number(node.value)
-        else:
-            values[node] = f.operation(node, [values[arg] for arg in node.args])
+        if node not in places:
+            is_number = node.op == "const"
+            values[node] = _number(node.value) if is_number else f.operation(node, list(map(value, node.args)))
         for row in stores.get(node, ()):
-            address = f.address((OUT, row))
-            f.lines.append(f"store {_V} {values[node]}, ptr {address}, align 8")
+            f.store(value(node), row)
+        if node.op != "mul" and node not in places:  # a product stays with the sum that it may be fused with
+            f.end_long_block()
     return _definition(name, f, calls)
 
 
 def _sums_of_products(start: Sequence[int], left: Sequence[int], right: Sequence[int], calls: set[str]) -> str:
     """The text of ``Module.of_products``. Each sum is taken term by term, and fused where a kernel would fuse it."""
     f = _Body()
-    load = cache(lambda place: f.emit(f"load {_V}, ptr {f.address(place)}, align 8"))
     for row, (begin, end) in enumerate(pairwise(start)):
         total = _number(0.0)
         for k in range(begin, end):
-            total = f.call("fmuladd", load((X, left[k])), load((INPUTS, right[k])), total)
-        address = f.address((OUT, row))
-        f.lines.append(f"store {_V} {total}, ptr {address}, align 8")
+            total = f.call("fmuladd", f.load((X, left[k])), f.load((INPUTS, right[k])), total)
+        f.store(total, row)
+        f.end_long_block()
     return _definition("products", f, calls)
 
 
 def _definition(name: str, f: _Body, calls: set[str]) -> str:
+    """The function that carries out the instructions for each WIDTH of the lanes."""
     calls |= f.calls
-    head = f"define void @{name}(ptr {X}, ptr {INPUTS}, ptr {CONSTANTS}, ptr {OUT}) nounwind {{"
-    return "\n".join([head, *f.lines, "ret void", "}"])
+    arrays = (X, INPUTS, CONSTANTS, OUT)
+    lines = [
+        f"define void @{name}({', '.join(f'ptr {array}.all' for array in arrays)}) nounwind {{",
+        "begin: br label %lanes",
+        "lanes: %first = phi i64 [0, %begin], [%next, %end]",
+        *(f"{array} = getelementptr double, ptr {array}.all, i64 %first" for array in arrays),
+        *f.lines,
+        "br label %end",
+        f"end: %next = add i64 %first, {WIDTH}",
+        f"%is_last = icmp eq i64 %next, {LANES}",
+        "br i1 %is_last, label %done, label %lanes",
+        "done: ret void",
+        "}",
+    ]
+    return "\n".join(lines)
 
 
 class Module:
