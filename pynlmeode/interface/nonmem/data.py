@@ -45,7 +45,7 @@ _NUMBER_TESTS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_CONDITION = re.compile(r"""([A-Z]\w*)\s*(\.[A-Z]+\.|[=/<>]=|[=<>]|\s)\s*("[^"]*"|'[^']*'|[^\s,]+)[\s,]*""", re.I)
+_CONDITION = re.compile(r"""([A-Z]\w*)\s*(\.[A-Z]+\.|[=/<>]=|[=<>]|\s)\s*("[^"]*"|'[^']*'|[^\s,()<=>]+)[\s,]*""", re.I)
 _TRANSLATION = re.compile(r"(TIME|II)/([0-9]+\.?([0-9]*)|\.([0-9]+))(?:/([0-9]{1,2})\.?[0-9]*)?", re.I)
 _SEPARATOR = re.compile(r" ?[,\t] ?| ")
 _FORTRAN_NUMBER = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[ED]([-+]?[0-9]+)|([-+][0-9]+))?", re.I)
@@ -347,11 +347,26 @@ def _filter(cells: _Cells, filters: list[Option]) -> None:
             value = unquoted(found[3])
             if test in _TEXT_TESTS:
                 matched |= _TEXT_TESTS[test](cells.text[:, column], value)
+                _warn_of_other_spellings(cells.text[:, column], value, found[0].strip(", \n"), option.line)
             else:
                 undecided = ~matched
                 numbers = cells.numbers(column, rows=undecided)
                 matched[undecided] = _NUMBER_TESTS[str(test)](numbers, _number_in(value, option))
     cells.keep(matched if filters[0].name == "ACCEPT" else ~matched)
+
+
+def _warn_of_other_spellings(texts: NDArray, value: str, condition: str, line: int) -> None:
+    """A spreadsheet may turn 1 into 1.0, which a comparison of text then no longer finds."""
+    if not _FORTRAN_NUMBER.fullmatch(value):
+        return
+    for text in pd.unique(texts):
+        if text != value and _FORTRAN_NUMBER.fullmatch(text) and fortran_number(text) == fortran_number(value):
+            warn(
+                f"Line {line}: {condition} compares text, as in NONMEM, so {text} does not count as {value}. "
+                "To compare numbers, write .EQN. or .NEN.",
+                DataWarning,
+            )
+            return
 
 
 def _leave_out_empty_records(cells: _Cells) -> None:

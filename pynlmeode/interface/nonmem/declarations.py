@@ -27,7 +27,7 @@ _LARGEST_SHIFT = 0.01  # of its diagonal, by which rounding may leave a block sh
 _SHIFT_MARGIN = 1e-7  # the least eigenvalue of a shifted block's correlation matrix
 _LEAST_VARIANCE = 1e-14  # of its initial value: what stands for a variance that was estimated as 0
 _SCALES = ("SD", "STANDARD", "VARIANCE", "COVARIANCE", "CORRELATION", "CHOLESKY", "UNINT")
-_NUMBERING = re.compile(r"^\W*((TH(ETA)?|OM(EGA)?|SIG(MA)?|ETA|EPS)\W*\d+\b|\d+)[\W_]*", re.IGNORECASE)
+_NUMBERING = re.compile(r"^\W*((TH(ETA)?|OM(EGA)?|SIG(MA)?|ETA|EPS)\W*\d+\b|\d+|(?<=\[)[A-Z](?=\]))[\W_]*", re.I)
 _WORDS = re.compile(r"[A-Za-z][\w .~/+-]*(\([A-Za-z]\w*\))?", re.ASCII)
 _LONGEST_LABEL = 24  # characters, as for NM-TRAN's own labels
 
@@ -188,7 +188,7 @@ def _effect_labels(matrix: Matrix) -> list[str | None]:
 
 
 def _label(comment: str | None) -> str | None:
-    """An identifier from a comment, without its numbering and units: ``CL`` from ``3 CL (L/h)``."""
+    """An identifier from a comment, without its numbering, tag and units: ``CL`` from ``3 CL (L/h)`` or ``[P] CL``."""
     for part in (comment or "").split(";"):
         if found := _WORDS.search(_NUMBERING.sub("", part.strip(), count=1)):
             words = re.sub(r" \(.*", "", found[0])

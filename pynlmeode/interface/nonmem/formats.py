@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pynlmeode.interface.nonmem.options import Option
 from pynlmeode.interface.nonmem.records import StreamError
 
-_FORMAT = re.compile(r"([,STCQ]?)(?:(?:[0-9]P,?)?(ES|[EDFG])([0-9]{1,2})\.([0-9]{1,2}).*)?", re.IGNORECASE)
-_DELIMITERS = {"": " ", "S": " ", ",": ",", "C": ",", "Q": ",", "T": "\t"}
+_FORMAT = re.compile(r"(Q?CSV|[,STCQ]?)(?:(?:[0-9]P,?)?(ES|[EDFG])([0-9]{1,2})\.([0-9]{1,2}).*)?", re.IGNORECASE)
+_DELIMITERS = {"": " ", "S": " ", ",": ",", "C": ",", "Q": ",", "CSV": ",", "QCSV": ",", "T": "\t"}
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,12 @@ from pynlmeode.model.language.parser import suggest
 _GRAMMAR = r"""
     // $ESTIMATION, $TABLE and the like. A term may hold lists in parentheses, as in GRD=TG(1-8):TS(9).
     options: (option | ",")*
-    option: TERM ("=" TERM | COMMA_FORMAT)?
+    option: TERM ("=" TERM | COMMA_FORMAT | LONE_QUOTE)?
     TERM: QUOTED | (/[^\s,=()'"]/ | LIST) (/[^\s,=()]/ | LIST)*
     LIST: "(" (/[^()]/ | "(" /[^()]*/ ")")* ")"
     QUOTED: /"[^"\n]*"/ | /'[^'\n]*'/
     COMMA_FORMAT.2: /= *,[^\s]*/
+    LONE_QUOTE.2: /= *"(?![^\n]*")/
 
     // $THETA
     thetas: (NUMBER | bounds | FIXED | REPEAT | SYMBOL | names | SEARCH_OPTION | ",")*
@@ -46,7 +47,7 @@ _GRAMMAR = r"""
     COMMA: ","
     %ignore /\s+/
 """
-_NAME_WITH_VALUE = re.compile(r"([A-Za-z_]+)(\d+|\(.*\))", re.DOTALL)  # TOL9, or IGNORE(A.EQ.1)
+_NAME_WITH_VALUE = re.compile(r"([A-Za-z_]+)(\d+|[@#]|\(.*\))", re.DOTALL)  # TOL9, IGNORE@ or IGNORE(A.EQ.1)
 _SHOWN = 30  # characters of a faulty text that a message quotes
 
 
@@ -97,9 +98,12 @@ class Option:
 
     def whole_number(self, least: int = 0) -> int:
         """The value, which must be a whole number."""
-        if not re.fullmatch(r"[-+]?[0-9]{1,18}\.?0*", self.text) or int(self.text.partition(".")[0]) < least:
+        if (
+            not re.fullmatch(r"[-+]?[0-9]{1,30}\.?0*([ED]\+?0?[0-9])?", self.text.upper())
+            or to_number(self.text) < least
+        ):
             raise StreamError(f"{self} needs a whole number from {least}.", self.line)
-        return int(self.text.partition(".")[0])
+        return int(to_number(self.text))
 
     def choice(self, choices: Iterable[str]) -> str:
         """The one of these that the value is, or abbreviates."""
@@ -136,6 +140,7 @@ def known_options(
     remaining = iter(options)
     for option in remaining:
         name = option.name.upper()
+        written = str(option)
         is_bare = option.value is None and (name in switches or name not in with_values)
         if is_bare and (full := expanded(name, switches)):
             yield replace(option, name=full)
@@ -144,7 +149,7 @@ def known_options(
             option = Option(joined[1], joined[2], option.line)
         if (full := expanded(option.name, with_values)) is None:
             hint = suggest(name[:_SHOWN], [*switches, *with_values])
-            raise StreamError(f"{option} is not an option of {where}.{hint}", option.line)
+            raise StreamError(f"{written} is not an option of {where}.{hint}", option.line)
         value = option.value
         if value is None:
             following = next(remaining, None)

@@ -220,8 +220,8 @@ class Run:
         Examples
         --------
         >>> run = pn.nonmem.read(pn.nonmem.example())
-        >>> run.parameters().loc["THETA2", ["label", "initial"]].tolist()
-        ['POP_CL', 2.7]
+        >>> run.parameters().loc["THETA2", ["label", "initial"]].to_dict()
+        {'label': 'POP_CL', 'initial': 2.7}
         """
         return parameter_table(self.declarations, self.translation, None if fit is None else self._estimation_of(fit))
 

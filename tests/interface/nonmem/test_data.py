@@ -45,9 +45,20 @@ def test_evid_and_mdv_are_supplied(read):
         ("RECORDS=ID", [1, 2]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*compares text")
 def test_filters(read, options, kept):
     lines = "ID,DV,X,SEX\n1,1,1,M\n1,2,1.0,F\n2,3,.,M\n2,4,3,F"
     assert read("ID DV X SEX=DROP", lines, f"IGNORE=@ {options}").frame.DV.tolist() == kept
+
+
+def test_a_number_spelt_otherwise_is_warned_of(read):
+    with pytest.warns(pn.DataWarning, match="Line 3: X.EQ.1 .* 1.0 does not count"):
+        read("ID DV X", "1,1,1.0", "IGNORE=(X.EQ.1)")
+
+
+@pytest.mark.parametrize("options", ["IGNORE=@", "IGNORE@", 'IGNORE="', "IGNORE='\"'"])
+def test_a_header_in_quotes(read, options):
+    assert read("ID DV", '"ID","DV"\n# note\n1,2', options).frame.DV.tolist() == [2]
 
 
 def test_dates_and_clock_times(read):
@@ -75,6 +86,8 @@ def test_a_spreadsheets_empty_rows_are_not_records(read):
         ("ID DATE=DROP TIME DV", "1,25/12/20,0,0", "", "not a date in the order m-d-y"),
         ("ID DV", "1,1", "IGNORE=(Q.EQ.1)", "line 3: Q is not an item"),
         ("ID DV", "1,1", "IGNORE=(ID.EQ.1.AND.DV.EQ.2)", "list with commas"),
+        ("ID DV", "1,1", "IGNORE=(ID.EQ.1)(DV.EQ.2)", "list with commas"),
+        ("ID DV", "1,1", "IGNORE=(ID=>1)", "list with commas"),
         ("ID DV", "1,1", "IGNORE=(ID=2) ACCEPT=(ID=1)", "cannot be used together"),
         ("ID DV", "1,1", "ACCEPT=(ID=2)", "no record"),
         ("ID DV", "1,1", "(2F4.0)", "not supported"),
