@@ -312,7 +312,8 @@ class Model:
                 )
             if name not in used:
                 self._refuse_modelled_variance({name})
-                hint = suggest(name, [other for other in used if other not in declared])
+                undeclared = [other for other in used if other not in declared]
+                hint = suggest(name, undeclared) or suggest(name, [other for other in declared if other in used])
                 raise ModelError(f"Parameter {name!r} is not used in the formula or the equations.{hint}")
             if RESERVED.fullmatch(name):
                 raise ModelError(f"{name!r} is the name of a residual parameter. Rename it in the equations.")

@@ -1,0 +1,12 @@
+"""A misspelt name gets the right one as a hint."""
+
+import pytest
+
+import pynlmeode as pn
+
+
+@pytest.mark.parametrize("argument", ["hold", "start"])
+@pytest.mark.parametrize("declared", [{}, {"fixed": "base + slope ~ 1"}])
+def test_a_misspelt_parameter_whether_or_not_it_is_declared(argument, declared):
+    with pytest.raises(pn.ModelError, match="Did you mean 'slope'"):
+        pn.Model("DV ~ Poisson(exp(base + slope * TIME))", **declared, **{argument: {"slop": 1}})
