@@ -37,6 +37,17 @@ def test_each_code_has_its_own_likelihood():
     assert objective(pn.Model(WEIBULL, start={"k": 1.5, "s": 8}), data) == pytest.approx(-2 * expected, rel=1e-8)
 
 
+@pytest.mark.parametrize("begin", [5, 30, 200])
+@pytest.mark.parametrize(
+    ("hazard", "equations"), [("exp(-k * t)", ""), ("x", "x(0) = 1; d/dt(x) = -k * x * (1 + 1e-300 * x)")]
+)
+def test_an_interval_with_a_minute_share_of_the_hazard(hazard, equations, begin):
+    model = pn.Model(f"DV ~ Hazard({hazard})", equations, start={"k": 1})
+    in_interval = np.exp(-begin) * -np.expm1(-10)
+    expected = np.expm1(-begin) + np.log(-np.expm1(-in_interval))
+    assert objective(model, rows((begin, 0), (begin + 10, 2))) == pytest.approx(-2 * expected, abs=1e-6)
+
+
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e7])
 @pytest.mark.parametrize("shape", [0.2, 0.5, 1, 1.3, 4])
 def test_weibull_and_its_derivatives_in_any_unit(shape, unit):

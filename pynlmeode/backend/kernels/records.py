@@ -18,6 +18,9 @@ from pynlmeode.backend.kernels.engine import (
     REGROWS,
     RESET,
     SECOND_ORDER,
+    SIZES_NEW,
+    SIZES_OLD,
+    SIZING,
     STIFFNESS,
     TARGET,
     TIME,
@@ -200,5 +203,11 @@ def _observe(w: Engine) -> None:
                 result[targets[k]] = math.nan if failed else w.observed[k, lane]
     if len(w.observed) > len(targets):
         updating = _lanes_with(w, UPDATE)
+        for i in range(model.states):
+            if model.carried[i]:  # once emptied, it must be accurate beside what it gathers next, however little
+                emptied = updating & (w.observed[len(targets) + i] == 0.0)
+                w.peak[i] = where(emptied, 0.0, w.peak[i])
+                w.size[i] = where(emptied, 0.0, w.size[i])
+                w.lane[SIZING] = where(emptied & (w.lane[SIZING] == SIZES_NEW), SIZES_OLD, w.lane[SIZING])
         for i in range(model.count[2]):
             w.x[i] = where(updating, w.observed[len(targets) + i], w.x[i])
