@@ -164,6 +164,20 @@ def test_a_model_with_random_effects_is_no_worse_than_the_one_without():
     assert mixed.llf > nested.llf - 0.01
 
 
+def test_an_sd_that_vanished_on_the_way_is_revived():
+    """The data of Wang (2007), for which NONMEM's objective is -4.34. There is a shallow minimum at an SD of zero."""
+    first = [10.68, 3.6837, 10.402, 6.454, 9.8814, 5.8565, 9.3408, 5.6209, 10.082, 6.7583]
+    second = [9.8938, 6.5049, 9.8908, 6.9557, 10.234, 6.4488, 9.9882, 6.7112, 9.6736, 6.6402]
+    data = pd.DataFrame({"ID": np.repeat(range(10), 2), "TIME": [0, 1] * 10, "DV": first + second})
+    model = pn.Model(
+        "DV ~ Normal(f, abs(b * f))",
+        "f = 10 * exp(-ke * exp(eta(x)) * TIME)",
+        random="x ~ 1",
+        start={"ke": 0.5, "b": 0.31623, "sd(x)": 0.2},
+    )
+    assert quietly(model, data).ofv == pytest.approx(-4.34, abs=0.01)
+
+
 def test_lindstrom_bates_settles_with_a_tiny_residual_error():
     rng = np.random.default_rng(0)
     x = np.tile(np.linspace(0.8, 2.4, 8), 30)

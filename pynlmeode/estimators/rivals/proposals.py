@@ -15,6 +15,7 @@ from pynlmeode.estimators.compartments import LinearKinetics, compartments_of, p
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.guesses import times_after_dose
 from pynlmeode.estimators.outcome import Outcome
+from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.reassigned import with_independent_effects
 from pynlmeode.estimators.rivals.twins import Phases
 from pynlmeode.estimators.starts import SCATTER, SD_SCALE, Start
@@ -340,6 +341,17 @@ class Proposals:
             yield self.from_beta(self._start.scattered(given, self._scale, rng))
 
     # Variances
+
+    def vanished_variances(self, outcome: Outcome, first: Rival) -> Iterator[Rival]:
+        """The outcome, with each random effect's SD that has gone to zero put back to where it was at ``first``.
+
+        An SD can shrink while the residual error is still too large, and zero may then be a shallow minimum.
+        """
+        least = AT_ZERO * outcome.coordinates.scale * outcome.coordinates.folded
+        has_vanished = (np.abs(outcome.theta) < least) & (np.abs(first.theta) > least)
+        has_vanished[: len(self._parameters.free)] = False
+        if has_vanished.any():
+            yield Rival(np.where(has_vanished, first.theta, outcome.theta), outcome.coordinates)
 
     def other_variances(self, first: Rival, in_trouble: bool) -> Iterator[Rival]:
         """Starts that share the variation out in another way.

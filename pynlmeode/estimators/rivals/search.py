@@ -219,6 +219,7 @@ class Search:
         first = self.best
         if first.estimate.converged and self._is_generalised_linear:
             yield "other variances", proposals.other_variances(self._first, self._has_strayed())
+            yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
             return
 
         if not self._on_branch and not handicap(first):
@@ -229,6 +230,7 @@ class Search:
             revived = self.best
             rivals = proposals.revived(revived, self._weak(revived))
             yield "a collapsed part revived", self._while_best(revived, rivals)
+        yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
         yield "other phases", proposals.redistributed(self.best)
         yield "other variances", proposals.other_variances(self._first, self._in_trouble())
         if self._p and self._in_trouble():
