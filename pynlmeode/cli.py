@@ -98,6 +98,9 @@ def _stream_parser(commands: Any, name: str, summary: str, description: str, cod
     )
     parser.add_argument("streams", nargs="+", metavar="STREAM", help="control streams, such as run1.mod or *.mod")
     parser.add_argument("-j", "--jobs", type=_positive, metavar="N", help="use at most N cores (default: all)")
+    parser.add_argument(
+        "--one-start", action="store_true", help="search only from the initial values, and try no other starts"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     return parser
 
@@ -238,6 +241,8 @@ def _reports(
     task: Callable[..., Report], paths: list[Path], options: argparse.Namespace
 ) -> Iterator[tuple[Path, Report]]:
     """Each stream's report, as it ends. One stream has all the cores as threads; several share them as processes."""
+    if options.one_start:
+        task = partial(task, multistart=0)
     if len(paths) <= 1 or options.jobs == 1:
         return (_attempt(task, path, threads=options.jobs, progress=not options.quiet) for path in paths)
 

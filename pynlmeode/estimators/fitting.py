@@ -143,6 +143,12 @@ def fit_on_branch(
     return _fit(model, data, method, on_branch=True, by_default=by_default, earlier=earlier, **options)
 
 
+def fit_as_given(model: Model, data: pd.DataFrame, method: str, **options: Any) -> Fit:
+    """``fit``, whose first search is from the model's own start, however far its typical curve is from the data."""
+    options = (fit.__kwdefaults__ or {}) | options
+    return _fit(model, data, method, on_branch=False, by_default=False, earlier=None, as_given=True, **options)
+
+
 def _fit(
     model: Model,
     data: pd.DataFrame,
@@ -151,6 +157,7 @@ def _fit(
     on_branch: bool,
     by_default: bool,
     earlier: Fit | None,
+    as_given: bool = False,
     max_iter: int,
     reml: bool,
     covariance: str | None,
@@ -203,7 +210,7 @@ def _fit(
             remarks = phases_of(search.evaluator.problem, beta).flip_flop(beta) if max_iter else []
             others = []
         else:
-            search = Search(searched, first, threads, shown, on_branch, earlier)
+            search = Search(searched, first, threads, shown, on_branch, earlier, as_given)
             best = search.run()
             remarks = []
             others = search.other_optima()

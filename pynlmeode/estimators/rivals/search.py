@@ -63,6 +63,8 @@ class Search:
     ``on_branch`` is for a start at an earlier fit's estimates: the fit stays on their side of a flip-flop. Unless the
     model has gained more than covariates, other starts are then tried only if the search ends in doubt. The first
     attempt goes on from the modes and the curvature of any ``earlier`` fit of the same data.
+
+    ``as_given`` is for a start that must be tried first. If it is poor, a pooled fit then gives a rival.
     """
 
     def __init__(
@@ -73,12 +75,14 @@ class Search:
         progress: FitProgress,
         on_branch: bool,
         earlier: Fit | None = None,
+        as_given: bool = False,
     ) -> None:
         self._problem = problem
         self._settings = settings
         self._progress = progress
         self._on_branch = on_branch
         self._earlier = earlier
+        self._as_given = as_given
         self._routine = ROUTINES[settings.estimator.algorithm]
         self._p = problem.parameters.n_fixed
         self.meter = WorkMeter(problem)
@@ -105,11 +109,11 @@ class Search:
 
         self._given = given = start.theta[: self._p]
         scale = start.coordinates.scale[: self._p]
-        is_poor = bool(self._p) and start.is_poor()
+        self._is_poor = bool(self._p) and start.is_poor()
         self._phases = phases_of(self._without_noise.problem, given)
         self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
         self._proposals = Proposals(self._without_noise, start, self._phases)
-        self._first_attempt(is_poor)
+        self._first_attempt(self._is_poor and not self._as_given)
         if (
             settings.multistart
             and settings.estimator.tries_rivals
@@ -222,6 +226,8 @@ class Search:
             yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
             return
 
+        if self._as_given and self._is_poor:
+            yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
         if not self._on_branch and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
         yield "another lag or duration", proposals.other_event_times(self.best)

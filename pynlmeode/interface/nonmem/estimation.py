@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import DataWarning, warn
 from pynlmeode.estimators.at_optimum import with_standard_errors
-from pynlmeode.estimators.fitting import fit
+from pynlmeode.estimators.fitting import fit, fit_as_given
 from pynlmeode.estimators.mcmc.sampling import sample
 from pynlmeode.estimators.penalties import CarriedPriors
 from pynlmeode.interface.nonmem.code.translation import Translation
@@ -30,6 +30,8 @@ from pynlmeode.results.posterior import Posterior
 
 _RELATIVE_STEP = 1e-4  # of a standard error, in the delta method's differences
 _SHARED_WITH_SAMPLER = ("seed", "rtol", "solver", "threads", "progress")
+ONLY_FOR_SAMPLER = ("draws", "chains", "warmup", "thin")
+_ONLY_FOR_SEARCH = ("max_iter", "covariance", "multistart", "ofv_error", "points")
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,6 +224,8 @@ def estimate(
     """Carry out one step from these initial values. ``options`` are keywords of ``fit``, and overrule the step's."""
     translation = translate(declarations)
     sampling = step.kind is Kind.BAYES and step.searches and "method" not in options
+    for_others = _ONLY_FOR_SEARCH if sampling else ONLY_FOR_SAMPLER
+    options = {name: value for name, value in options.items() if name not in for_others}
     own: dict[str, Any] = {"seed": step.seed}
     if prior is not None and step.uses_prior:
         own["priors"] = priors_for(prior, translation, declarations, sampling)
@@ -245,7 +249,7 @@ def estimate(
     elif step.covariance == "score" and len(dataset.ids) <= np.count_nonzero(flattened(declarations.estimated)):
         warn(f"Line {step.line}: the individuals are too few for the S matrix, so MATRIX=R is used.", DataWarning)
         own["covariance"] = "hessian"
-    found = fit(translation.model, translation.data, **(own | options))
+    found = fit_as_given(translation.model, translation.data, **(own | options))
     if found.settings.covariance and not step.searches:
         found = with_standard_errors(found)
     return Estimation(step, dataset, translation, declarations, found)

@@ -18,7 +18,14 @@ from pynlmeode.interface.nonmem import records
 from pynlmeode.interface.nonmem.code.translation import Translation, translate
 from pynlmeode.interface.nonmem.data import DataSet, read_data
 from pynlmeode.interface.nonmem.declarations import Declarations, Values
-from pynlmeode.interface.nonmem.estimation import Estimation, conditional_method, estimate, method_of, with_search_of
+from pynlmeode.interface.nonmem.estimation import (
+    ONLY_FOR_SAMPLER,
+    Estimation,
+    conditional_method,
+    estimate,
+    method_of,
+    with_search_of,
+)
 from pynlmeode.interface.nonmem.items import Draws, TableItems, item_named, simulate
 from pynlmeode.interface.nonmem.options import written_options
 from pynlmeode.interface.nonmem.outputs import read_results
@@ -113,7 +120,8 @@ class Run:
             One of ``pn.fit``'s methods, to use in place of all the steps.
         **options
             Keywords of ``pn.fit``, which overrule the control stream's. ``max_iter=0`` evaluates the objective at the
-            initial values, by the last step's method. A BAYES step takes those of ``pn.sample``.
+            initial values, by the last step's method. ``multistart=0`` searches from them alone, as NONMEM does.
+            A BAYES step takes those of ``pn.sample``.
 
         Returns
         -------
@@ -126,6 +134,9 @@ class Run:
         >>> round(run.fit().ofv, 1)
         115.3
         """
+        samples = method is None and any(step.kind is Kind.BAYES for step in self.steps)
+        if not samples and (unused := options.keys() & ONLY_FOR_SAMPLER):
+            raise ModelError(f"{min(unused)}= is for a BAYES step, and this fit has none.")
         run = self
         if self.simulation is not None and self.steps and not self.simulation.only:
             warn(f"The fit is to data that $SIMULATION (line {self.simulation.line}) draws first.", DataWarning)
