@@ -15,8 +15,8 @@ from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 
 # A small study gets several chains, so that there are so many draws in an iteration.
-DRAWS = 600
-MAX_CHAINS = 24
+DRAWS = 300
+MAX_CHAINS = 10
 
 LEAPFROG_STEPS = 2
 LONGEST_STEP = 0.6 * QUARTER_TURN

@@ -28,7 +28,7 @@ USUAL_EFFECTS = 3
 MOST_DRAWS = 12_000  # for each subject, on average, to reach the usual error; fewer in proportion with more effects
 
 REPLICATES = 4
-FIRST_ROUNDS_IN_ALL = 700
+FIRST_ROUNDS_IN_ALL = 200
 TRIAL_VARIANCE = 3.0  # times that which is wanted. The sample that counts is twice as large
 
 OVERSAMPLING = 10  # weighted draws for each one that is picked

@@ -18,7 +18,7 @@ from pynlmeode.likelihood.marginal import MarginalLikelihood
 
 # The sample for a search
 SEARCH_REPLICATES = 2
-FIRST_ROUNDS_IN_ALL = 300
+FIRST_ROUNDS_IN_ALL = 150
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
 
@@ -82,7 +82,8 @@ class ImportanceSampled(MarginalLikelihood):
             return False
         if self._transport:
             self.move_to(self.theta.copy())
-            self._sums = sampler.sample(Wanted.GRADIENT, self._sums.shifts, self._sums.rounds)
+            if not np.array_equal(self.theta, self._sums.theta):
+                self._sums = sampler.sample(Wanted.GRADIENT, self._sums.shifts, self._sums.rounds)
         else:
             shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
             self._sums = sums = sampler.sample(Wanted.INFORMATION, shifts, sampler.first_rounds(FIRST_ROUNDS_IN_ALL))
@@ -120,8 +121,7 @@ class ImportanceSampled(MarginalLikelihood):
     def with_one_replicate(self) -> Iterator[None]:
         """Meanwhile, evaluate a part of the sample only."""
         whole = self._sums
-        self._sums = Sums(self._density, Wanted.GRADIENT, whole.shifts[:, :1])
-        self._sums.rounds[:] = whole.rounds
+        self._sums = whole.first_replicate()
         try:
             yield
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy
 from enum import Enum, auto
 
 import numpy as np
@@ -51,6 +52,7 @@ class Sums:
         n, n_replicates, q = shifts.shape
         design = density.problem.design
         self.wanted = wanted
+        self.theta = density.theta.copy()
         self.shifts = shifts
         self.rounds = np.zeros(n, np.int64)
         self.has_gradient = wanted in (Wanted.GRADIENT, Wanted.INFORMATION)
@@ -66,6 +68,13 @@ class Sums:
         )
         n_directions = design.n_directions if wanted is Wanted.INFORMATION else 0
         self.information = np.zeros((len(design.x), n_directions, n_directions))
+
+    def first_replicate(self) -> Sums:
+        """That part of the sample, to be read and not extended."""
+        part = copy(self)
+        part.shifts, part.weight, part.square = (whole[:, :1] for whole in (self.shifts, self.weight, self.square))
+        part.moments = Moments(*(whole[:, :1] for whole in self.moments))
+        return part
 
     def totals(self) -> Totals:
         """The kernels' view."""

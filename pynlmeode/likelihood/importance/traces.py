@@ -49,7 +49,7 @@ class Tracer:
     def __init__(self, density: JointDensity) -> None:
         self._density = density
         self._n_traced = min(density.n_effects, MAX_TRACED)
-        self._copies = density.for_points(2 * self._n_traced, order=2)
+        self._copies = density.for_points(2 * self._n_traced, order=1)
 
     def trace(self, modes: Places) -> Places:
         """The places on the traces from these modes, of which there is one for each subject."""
