@@ -47,8 +47,6 @@ def importance_likelihood(fit: Fit, draws: int | None = None, seed: int = 0) -> 
 
     Examples
     --------
-    >>> model = pn.Model("conc ~ SSfol(Dose, Time, lKe, lKa, lCl)", random=pn.PdDiag("lKa + lCl ~ 1"), groups="Subject")
-    >>> fit = pn.fit(model, pn.datasets.load("theoph"))
     >>> round(pn.importance_likelihood(fit).ofv - fit.ofv)
     1
     """

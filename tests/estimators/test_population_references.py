@@ -82,9 +82,13 @@ def test_censored_subjects_by_laplace():
         fit.subject_ofv.drop(10), np.delete(cases.expected(case)["subjects"]["ofv"], 9), atol=1e-3
     )
     with pytest.warns(pn.ConvergenceWarning, match="nearly flat"):
-        fit = pn.fit(population.model(case), cases.data(case))
-    assert (fit.method, fit.converged, fit.n_censored) == ("laplace", True, 104)
+        fit = pn.fit(population.model(case), cases.data(case), "laplace")
+    assert (fit.converged, fit.n_censored) == (True, 104)
     assert fit.ofv < cases.expected(case)["ofv"]
+    with pytest.warns(pn.ConvergenceWarning, match='nearly flat mode at ID.*finished by method="imp"'):
+        finished = pn.fit(population.model(case), cases.data(case))
+    assert (finished.method, finished.converged) == ("imp", True)
+    assert finished.ofv < pn.importance_likelihood(fit).ofv
 
 
 @pytest.mark.parametrize("case", NLMIXR)

@@ -14,7 +14,7 @@ from tests.models import ORAL, THEOPH, theoph, theoph_nlme
         ({"lloq": 1}, {"method": "lb"}, "censored"),
         ({"lloq": 1}, {"method": "focei"}, "censored"),
         ({}, {"reml": True}, "REML"),
-        ({}, {"method": "saem"}, "method must be"),
+        ({}, {"method": "its"}, "method must be"),
         ({"correlation": pn.CorCompSymm()}, {}, "CorCompSymm"),
         ({"bounds": {"ka": (1, 2)}}, {"method": "lb"}, "bounds"),
         ({"bounds": {"ka": (2, 3)}}, {}, "outside its bounds"),

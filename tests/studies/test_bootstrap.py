@@ -173,7 +173,7 @@ def test_likelihoods_on_different_scales_are_not_tested():
         ({"n": 0}, "whole number"),
         ({"n": 10**7}, "limit"),
         ({"kind": "wild"}, "kind must be"),
-        ({"methods": ["saem"]}, "A method is one of"),
+        ({"methods": ["its"]}, "A method is one of"),
         ({"methods": ["lb", "LB"]}, "name of its own"),
         ({"models": [THEOPH]}, "dict of models"),
         ({"strata": "HEAVY"}, 'for kind="case"'),

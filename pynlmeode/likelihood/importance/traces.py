@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.likelihood.joint_density import JointDensity
+from pynlmeode.likelihood.terms import Terms
 
 MAX_TRACED = 10  # effects, each in both directions
 STEPS = (1.5, 1.5, 1.5, 2.0, 2.0, 3.0)  # in the effect's conditional SD, where the step begins
@@ -50,6 +51,7 @@ class Tracer:
         self._density = density
         self._n_traced = min(density.n_effects, MAX_TRACED)
         self._copies = density.for_points(2 * self._n_traced, order=1)
+        self._loop = self._copies.loop(Terms.deviance, Terms.gradient, Terms.information)
 
     def trace(self, modes: Places) -> Places:
         """The places on the traces from these modes, of which there is one for each subject."""
@@ -88,16 +90,15 @@ class Tracer:
         """These rows of the copies at u, with l's gradient. Where the model fails, l is infinite."""
         copies = self._copies
         design = copies.design
-        sums = copies.sums
+        sums = self._loop.results
         copies.eta[rows] = u @ copies.omega.transposed
         is_wanted = np.zeros(len(copies.eta), bool)
         is_wanted[rows] = True
-        copies.pool.run(lambda worker, some: copies.evaluate_some(worker, some[is_wanted[some]]))
-        value = copies.by_subject(sums.deviance)[rows] + np.sum(u**2, axis=1)
-        gradient = (
-            copies.by_subject(sums.gradient[:, design.eta_direction] * design.z)[rows] @ copies.omega.root + 2 * u
-        )
-        precision = copies.precision_in_u(sums.eta_information)[rows]
+        copies.pool.run(lambda worker, some: self._loop.run(worker, copies.solve_some(worker, some[is_wanted[some]])))
+        value = copies.by_subject(sums["deviance"])[rows] + np.sum(u**2, axis=1)
+        in_eta = copies.by_subject(sums["gradient"][:, design.eta_direction] * design.z)[rows]
+        gradient = in_eta @ copies.omega.root + 2 * u
+        precision = copies.precision_in_u(sums["information"])[rows]
         fails = ~np.isfinite(value + gradient.sum(axis=1)) | ~(np.abs(precision).max(axis=(1, 2)) < LARGEST_PRECISION)
         value[fails] = np.inf
         gradient[fails] = 0.0
