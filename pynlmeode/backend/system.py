@@ -245,9 +245,12 @@ class System:
         self.moving = bool(directions_of(timing))
         # An output has a kink where an event, or a test of the time or a covariate, moves past its record.
         self.kinked = directions_of(timing)
+        self.shifting = directions_of(timing)  # the same, but for tests of a state, which are mostly guards
         for node in walk(means):
             if node.op in ("lt", "le") and not set(leaves([node])) <= set(dynamics.directions):
                 self.kinked |= directions_of(leaves([node]))
+                if set(dynamics.states).isdisjoint(leaves([node])):
+                    self.shifting |= directions_of(leaves([node]))
 
     def _name_rows(self) -> None:
         """Give each row of x a symbol, and each state, inflow and direction its jet in those symbols."""

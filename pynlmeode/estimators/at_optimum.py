@@ -12,6 +12,7 @@ from pynlmeode.estimators.carrying import modes_at
 from pynlmeode.estimators.conditional.estimator import conditional_objective, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.diagnosis import diagnose
+from pynlmeode.estimators.em.importance import sampled_objective
 from pynlmeode.estimators.penalties import scores_for_covariance
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.marginal import MarginalLikelihood
@@ -21,7 +22,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.fit import Fit
-from pynlmeode.results.methods import Algorithm, default_method
+from pynlmeode.results.methods import default_method
 
 LEAST_CURVATURE = 1e-300  # keeps a divisor above zero
 DIFFERENCE = 0.03  # of a standard error, for the Hessian
@@ -29,8 +30,8 @@ MAX_DIFFERENCE = 0.01  # of a value's size, or of 1
 
 
 def has_objective(settings: Settings) -> bool:
-    """Whether a fit's estimates minimise a function that can be computed exactly, with its gradient."""
-    return settings.estimator.algorithm is Algorithm.CONDITIONAL
+    """Whether a fit's estimates minimise a function that can be computed nearby, with its gradient."""
+    return settings.estimator.minimises_ofv
 
 
 def refuse_without_optimum(fit: Fit, what: str) -> None:
@@ -57,6 +58,8 @@ def objective_at(problem: Problem, settings: Settings, theta: NDArray, estimate:
     """The objective, evaluated and accepted at theta. The search for the modes begins at those of ``estimate``."""
     numerics = Numerics(settings.rtol, settings.solver, threads=1)
     order = settings.estimator.derivative_order
+    if settings.estimator.is_sampled and problem.n_effects:
+        return sampled_objective(problem, settings, theta, estimate, numerics)
     if problem.model.mixture:
         possible = possible_classes(problem, theta, numerics)
         classes = [approximation(Evaluator(one, order, numerics), settings) for one in each_class(problem, possible)]

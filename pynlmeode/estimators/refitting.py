@@ -1,4 +1,4 @@
-"""``refit``: fit again from an earlier fit's estimates."""
+"""Fit again from an earlier fit's estimates."""
 
 from __future__ import annotations
 
@@ -12,20 +12,7 @@ from pynlmeode.model.model import Model
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import default_method
 
-_NOT_SETTINGS = ("threads", "progress")  # arguments of ``fit`` that do not bear on its result
 _USUAL_MAX_ITER = 500  # for a refit of a fit that only evaluated its start
-
-
-def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit:
-    """Fit again from an earlier fit's estimates, with new data, or changes to arguments of ``Model`` or of ``fit``.
-
-    As in ``Model.update``, ``start``, ``hold``, ``bounds`` and ``fixed`` are merged by name. The new fit stays on
-    its start's side of a flip-flop.
-    """
-    known = [*vars(earlier.settings), *_NOT_SETTINGS]
-    options = {name: changes.pop(name) for name in known if name in changes}
-    options["by_default"] = options["method"] is None if "method" in options else earlier.estimate.by_default
-    return fit_like(earlier, earlier.model.update(**changes), earlier.data if data is None else data, **options)
 
 
 def fit_like(earlier: Fit, model: Model, data: pd.DataFrame, **changes: Any) -> Fit:

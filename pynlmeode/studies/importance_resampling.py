@@ -180,15 +180,15 @@ def sir(
                 break
             proposals.append(proposals[-1].fitted_to(points, weights))
 
-    _warn_if_unsound(fit, table[:, 1], _effective_size(weights), n)
+    _warn_if_unsound(optimum.value - table[:, 1].min(), _effective_size(weights), n)
     sample = pd.DataFrame(table[:, 2:], columns=optimum.parameters.names).loc[:, ~optimum.parameters.held]
     return ImportanceResampling(fit.estimates["estimate"], sample, weights, n, seed)
 
 
-def _warn_if_unsound(fit: Fit, objectives: NDArray, effective_size: float, n: int) -> None:
-    if objectives.min() < fit.ofv - OFV_NOISE:
+def _warn_if_unsound(greatest_fall: float, effective_size: float, n: int) -> None:
+    if greatest_fall > OFV_NOISE:
         warn(
-            f"A draw's objective is {fit.ofv - objectives.min():.3g} below the fit's, so the fit is not at the best "
+            f"A draw's objective is {greatest_fall:.3g} below the fit's, so the fit is not at the best "
             "optimum. Fit again with multistart=10.",
             ConvergenceWarning,
         )

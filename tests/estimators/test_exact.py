@@ -269,6 +269,11 @@ def test_a_named_method_is_kept(lagged, censored):
     assert pn.refit(pn.fit(censored.model, censored.data, "laplace")).method == "laplace"
 
 
+def test_a_guard_on_a_state_is_no_change_point(lagged):
+    guarded = lagged.model.update(formula="DV ~ ifelse(central * f > 0, central * f, 0)", random="f ~ 1")
+    assert pn.fit(guarded.update(start={"f": 1}, hold={"sd(f)": 0.1}), lagged.data).method == "focei"
+
+
 def test_a_refit_that_adds_a_random_lag_is_finished_and_can_be_tested(lagged, tmp_path):
     scaled = lagged.model.update(formula="DV ~ central * f", random="f ~ 1", start={"f": 1}, hold={"sd(f)": 0.1})
     pn.fit(scaled, lagged.data).save(tmp_path / "base.fit")
@@ -311,6 +316,13 @@ def test_the_bootstrap_and_a_profile_keep_the_method(linear):
     for method in ("imp", "saem"):
         np.testing.assert_allclose(study.draws(method), study.draws("focei"), rtol=0.01)
     np.testing.assert_allclose(pn.profile(fit, "sd(a)"), pn.profile(pn.fit(model, linear), "sd(a)"), rtol=0.01)
+
+
+def test_sir_and_influence_take_an_exact_fit(linear):
+    fit, closed = (pn.fit(LINE.update(random="a ~ 1"), linear, method) for method in ("imp", "focei"))
+    ours, theirs = (pn.sir(one, 50, seed=1, n_jobs=1).intervals() for one in (fit, closed))
+    pd.testing.assert_frame_equal(ours, theirs, rtol=0.02)
+    pd.testing.assert_frame_equal(pn.influence(fit, n_jobs=1), pn.influence(closed, n_jobs=1), atol=0.03)
 
 
 def test_the_convergence_plot(lagged):

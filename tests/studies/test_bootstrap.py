@@ -81,7 +81,7 @@ def test_a_variance_functions_reference_survives_resampling():
 
 def test_replicates_are_censored_afresh():
     model = LINE.update(lloq=7)
-    fit = pn.fit(model, pn.simulate(model, visits(40), seed=1))
+    fit = pn.fit(model, pn.simulate(model, visits(40), seed=1), "laplace")
     study = pn.bootstrap(fit, 30, seed=1)
     counts = [study.data(k)["CENS"].sum() for k in range(1, 31)]
     assert len(set(counts)) > 5

@@ -20,8 +20,8 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     if not problem.n_effects or outcome.estimate.status in (Status.NOT_SEARCHED, Status.MAX_ITER):
         return None
     root, _ = problem.layout.root(outcome.theta)
-    if root[evaluator.kinked].any():
-        return "a random effect moves an event, such as the end of a lag, past sampling times"
+    if root[np.isin(problem.design.eta_direction, list(evaluator.system.shifting))].any():
+        return "a random effect moves a change point, such as the end of a lag, past sampling times"
     if not method.exact_hessian:
         return None
 

@@ -19,10 +19,13 @@ from pynlmeode.estimators.conditional.estimator import diagnosed, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.optimizer import Optimum, SearchSettings, minimize
 from pynlmeode.estimators.outcome import Outcome, Report
+from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.importance.exact import ExactLikelihood, Integral, usual_error
+from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.problem.problem import Problem
 from pynlmeode.results.convergence import History, Iteration, Status
-from pynlmeode.results.estimate import Settings
+from pynlmeode.results.estimate import Estimate, Settings
 
 # All these are in units of the objective.
 ROUGH_SEARCH = SearchSettings(gain_tolerance=0.03, max_iter=0)
@@ -47,6 +50,11 @@ class _Objective:
         self.evaluate = self.marginal.evaluate
         self.accept = self.marginal.accept
         self.information = self.marginal.information
+
+    def refine(self) -> float:
+        """Add draws at the point last evaluated, until the gradient is precise. Give what its noise still costs."""
+        covariance = np.linalg.pinv(self.information(), hermitian=True)
+        return self._exact.refine_scores(covariance, NOISE_COST * len(covariance))
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         with ExitStack() as stack:
@@ -99,7 +107,7 @@ def maximise(
             first = _evaluated(objective, optimum.theta)
             if not went_far:
                 break
-        noise = exact.refine_scores(np.linalg.pinv(objective.information(), hermitian=True), NOISE_COST * len(theta))
+        noise = objective.refine()
         first = _evaluated(objective, optimum.theta)
         optimum = search(FINAL_SEARCH, settings.max_iter)
         _evaluated(objective, optimum.theta)
@@ -122,6 +130,19 @@ def maximise(
         eta_means=tuple(integral.means.ravel().tolist()),
     )
     return outcome._replace(estimate=estimate)
+
+
+def sampled_objective(
+    problem: Problem, settings: Settings, theta: NDArray, estimate: Estimate, numerics: Numerics
+) -> MarginalLikelihood:
+    """A fit's objective, evaluated at its estimates, on draws that are as many as its search had."""
+    exact = ExactLikelihood(problem, theta, numerics, np.random.default_rng(settings.seed))
+    exact.adapt(theta, "at the estimates", [estimate.modes_by_class])
+    objective = _Objective(exact, settings)
+    _evaluated(objective, theta)
+    objective.refine()
+    _evaluated(objective, theta)
+    return objective.marginal
 
 
 def _evaluated(objective: _Objective, theta: NDArray) -> tuple[float, NDArray]:

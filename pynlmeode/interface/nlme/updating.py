@@ -86,7 +86,8 @@ def refit(earlier: Fit, data: pd.DataFrame | None = None, **changes: Any) -> Fit
     rows = source.data
     if source.still_to_choose != RowChoice():
         rows = chosen_rows(*prepared(updated, rows), source.still_to_choose)
-    again = refitting.fit_like(earlier, updated, rows, **options)
+    by_default = options["method"] is None if "method" in options else earlier.estimate.by_default
+    again = refitting.fit_like(earlier, updated, rows, by_default=by_default, **options)
     return again.chosen_from(source)
 
 
