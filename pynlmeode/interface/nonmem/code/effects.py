@@ -1,6 +1,10 @@
 """From ETAs, ``$OMEGA`` and ``$LEVEL`` to random effects at their levels of grouping.
 
 A block with its SAME copies becomes a level of occasions within individuals, if no record uses more than one copy.
+
+Some blocks have no counterpart among a model's structures: one whose elements the code reads as OMEGA(i, j), and one of
+several ETAs whose SAME copies are not occasions. Such a block is *standardised*: its ETAs are L z, where the effects z
+are standard normal, and L L' is the block, with its SDs and correlations as parameters of the equations.
 """
 
 from __future__ import annotations
@@ -9,7 +13,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import combinations, groupby
+from itertools import chain, combinations, combinations_with_replacement, groupby
 
 import numpy as np
 import pandas as pd
@@ -17,14 +21,14 @@ from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.abbreviations import numbers_in
 from pynlmeode.interface.nonmem.code.items import Items
-from pynlmeode.interface.nonmem.code.leaves import element
+from pynlmeode.interface.nonmem.code.leaves import element, elements
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.code.values import Covariances, ModelValues
 from pynlmeode.interface.nonmem.declarations import Block, Matrix
 from pynlmeode.interface.nonmem.records import Record, StreamError
-from pynlmeode.model.covariance import Pd, PdBlocked, PdDiag, PdIdent, PdSymm
-from pynlmeode.model.language.expression import ZERO, Expr, symbol
+from pynlmeode.model.covariance import Pd, PdBlocked, PdDiag, PdIdent, PdSymm, cholesky
+from pynlmeode.model.language.expression import ZERO, Expr, apply, constant, symbol
 from pynlmeode.model.language.formula import Terms
 from pynlmeode.model.language.history import recorded
 from pynlmeode.model.names import spread_name
@@ -47,6 +51,11 @@ class _Family:
     level: str
     used: list[int] = field(default_factory=list)
     on_occasion: dict[int, float] | None = None
+    is_standardised: bool = False
+
+    @property
+    def has_one_sd(self) -> bool:
+        return self.is_standardised or len(self.used) == 1
 
     def etas(self, copy: int) -> list[int]:
         return [self.copies[copy].first + k for k in self.used]
@@ -59,7 +68,10 @@ class Effects:
     frame: the data, with any column of occasions.
     """
 
-    def __init__(self, program: Program, usage: Usage, omega: Matrix, items: Items, levels: list[Record]) -> None:
+    def __init__(
+        self, program: Program, usage: Usage, omega: Matrix, items: Items, levels: list[Record], values: ModelValues
+    ) -> None:
+        self._values = values
         self._program = program
         self._usage = usage
         self._omega = omega
@@ -94,23 +106,46 @@ class Effects:
         """Give a family its level. The result has the ETA that is to stand for each of its own."""
         block = family.copies[0]
         needs = [[self._usage.records(element("ETA", c.first + k)) for k in range(block.size)] for c in family.copies]
-        family.used = np.flatnonzero(np.any(needs, axis=(0, 2))).tolist()
+        read = {
+            leaf: (leaf.value.place[0] - copy.first, leaf.value.place[1] - copy.first)
+            for leaf in elements(self._usage.nodes, "OMEGA")
+            for copy in family.copies
+            if copy.first <= leaf.value.place[1] <= leaf.value.place[0] < copy.first + copy.size
+        }
+        needed = [place for leaf, place in read.items() if self._usage.records(leaf).any()]
+        family.used = sorted({*np.flatnonzero(np.any(needs, axis=(0, 2))).tolist(), *chain(*needed)})
         copies = range(len(family.copies))
         if len(copies) > 1 and family.used and family.level == self.individual:
             self._find_occasions(family, np.any(needs, axis=1))
-        if len(copies) > 1 and len(family.used) > 1 and family.on_occasion is None:
-            raise StreamError(
-                "A SAME block of several ETAs is supported only between occasions: each record may use one copy.",
-                family.copies[1].line,
-            )
-        meanings = {}
+        are_tied = len(copies) > 1 and len(family.used) > 1 and family.on_occasion is None
+        family.is_standardised = are_tied or bool(needed)
+        covariance = self._covariance(family) if family.is_standardised else {}
+        root = _cholesky(covariance, family.used) if covariance else {}
+        meanings = {leaf: covariance.get(place, constant(math.nan)) for leaf, place in read.items()}
         for copy in copies:
             stand_ins = family.etas(copy if family.on_occasion is None else 0)
             self.levels |= dict.fromkeys(stand_ins, family.level)
-            meanings |= {
-                element("ETA", k): element("ETA", j) for k, j in zip(family.etas(copy), stand_ins, strict=True)
-            }
+            z = {i: element("ETA", k) for i, k in zip(family.used, stand_ins, strict=True)}
+            for i, k in zip(family.used, family.etas(copy), strict=True):
+                meanings[element("ETA", k)] = sum((root[i, j] * z[j] for j in z if j <= i), ZERO) if root else z[i]
         return meanings
+
+    def _covariance(self, family: _Family) -> dict[tuple[int, int], Expr]:
+        """The lower triangle of a standardised block, by places in it, in terms of new parameters."""
+        block = family.copies[0]
+        sd = np.sqrt(np.diag(block.values))
+        label = {i: self._omega.labels[block.first + i] or f"ETA{block.first + i + 1}" for i in family.used}
+        names = {(i, i): self._values.add_parameter([f"sd.{label[i]}"], sd[i], block.fixed, "log") for i in family.used}
+        covariance = {place: symbol(name) ** 2 for place, name in names.items()}
+        for j, i in combinations(family.used, 2):
+            covariance[i, j] = ZERO
+            if correlation := block.values[i, j] / (sd[i] * sd[j]):
+                wanted = [f"cor.{label[j]}.{label[i]}"]
+                names[i, j] = self._values.add_parameter(wanted, correlation, block.fixed, bounds=(-1, 1))
+                covariance[i, j] = symbol(names[i, j]) * symbol(names[i, i]) * symbol(names[j, j])
+        for copy in family.copies:
+            self.omegas |= {(copy.first + i, copy.first + j): name for (i, j), name in names.items()}
+        return covariance
 
     def _find_occasions(self, family: _Family, needs: NDArray) -> None:
         """Make the copies occasions, if the records that need them allow it. ``needs`` is (copies, records)."""
@@ -146,14 +181,14 @@ class Effects:
         def kind(family: _Family) -> tuple[str, bool] | _Family:
             """Neighbours of one kind make one diagonal block."""
             is_single = len(family.used) == 1 and (len(family.copies) == 1 or family.on_occasion is not None)
-            return (family.level, family.copies[0].fixed) if is_single else family
+            return (family.level, family.copies[0].fixed) if is_single and not family.is_standardised else family
 
         for key, neighbours in groupby(families, kind):
             members = list(neighbours)
             for family in members:
                 self._name(family, names, values)
             etas = [k for family in members for copy in range(len(family.copies)) for k in family.etas(copy)]
-            structure = PdDiag if isinstance(key, tuple) else PdIdent if len(key.used) == 1 else PdSymm
+            structure = PdDiag if isinstance(key, tuple) else PdIdent if key.has_one_sd else PdSymm
             blocks[members[0].level].append(structure(form=dict.fromkeys((self.names[k] for k in etas), Terms())))
         return {column: own[0] if len(own) == 1 else PdBlocked(own) for column, own in blocks.items()}
 
@@ -162,6 +197,11 @@ class Effects:
         block = family.copies[0]
         group = family.level if family.level != self.grouping[0] else None
         first = [names[k] for k in family.etas(0)]
+        for copy in range(len(family.copies)):
+            self.names |= {k: names.get(k, name) for k, name in zip(family.etas(copy), first, strict=True)}
+        if family.is_standardised:
+            values.add(spread_name("sd", first[:1], group), 1, held=True)
+            return
         sd = np.sqrt(np.diag(block.values))[family.used]
         entries = {(i, i): (spread_name("sd", [name], group), sd[i]) for i, name in enumerate(first)}
         for j, i in combinations(range(len(first)), 2):
@@ -171,7 +211,6 @@ class Effects:
             values.add(name, value, held=block.fixed or value == 0)
         for copy in range(len(family.copies)):
             etas = family.etas(copy)
-            self.names |= {k: names.get(k, name) for k, name in zip(etas, first, strict=True)}
             self.omegas |= {(etas[i], etas[j]): name for (i, j), (name, _) in entries.items()}
 
     # Back to NONMEM's ETAs
@@ -183,6 +222,11 @@ class Effects:
         known]), the mean is B eta, and the covariance is OMEGA + B (C - OMEGA[known, known]) B'.
         """
         subjects, places = self._places(fit)
+        root = np.eye(len(omega))  # from the model's effects to ETAs
+        for family in (family for family in self._families if family.is_standardised):
+            for copy in range(len(family.copies)):
+                own = np.ix_(*[family.etas(copy)] * 2)
+                root[own] = cholesky(omega[own])
         eta = np.zeros(places.shape)
         covariances = np.zeros((*places.shape, len(omega)))
         for i, (subject, own) in enumerate(zip(subjects, places, strict=True)):
@@ -190,9 +234,12 @@ class Effects:
             prior = omega[np.ix_(known, known)]
             regression = omega[:, known] @ np.linalg.pinv(prior, hermitian=True)
             regression[known] = np.eye(len(known))
-            posterior = fit.estimate.eta_covariances[subject][np.ix_(own[known], own[known])] if len(known) else prior
-            eta[i] = regression @ fit.estimate.eta[subject, own[known]] if len(known) else 0.0
-            covariances[i] = omega + regression @ (posterior - prior) @ regression.T
+            covariances[i] = omega
+            if len(known):
+                scale = root[np.ix_(known, known)]
+                posterior = scale @ fit.estimate.eta_covariances[subject][np.ix_(own[known], own[known])] @ scale.T
+                eta[i] = regression @ scale @ fit.estimate.eta[subject, own[known]]
+                covariances[i] += regression @ (posterior - prior) @ regression.T
         return eta, covariances
 
     def _places(self, fit: Fit) -> tuple[NDArray, NDArray]:
@@ -213,6 +260,15 @@ class Effects:
                     for k in family.etas(copy):
                         places[:, k] = np.where(slot >= 0, first_place[slot] + position[self.names[k]], -1)
         return subjects, places
+
+
+def _cholesky(covariance: Mapping[tuple[int, int], Expr], places: list[int]) -> dict[tuple[int, int], Expr]:
+    """The lower triangular L with L L' = covariance."""
+    root: dict[tuple[int, int], Expr] = {}
+    for j, i in combinations_with_replacement(places, 2):
+        rest = covariance[i, j] - sum((root[i, k] * root[j, k] for k in places if k < j), ZERO)
+        root[i, j] = rest / root[j, j] if i > j else rest.args[0] if rest.op == "pow" else apply("sqrt", rest)
+    return root
 
 
 def _match(first: NDArray, second: NDArray) -> bool:

@@ -31,9 +31,15 @@ def _not_negative(x: Expr) -> Expr:
     return maximum(x, constant(0))
 
 
+def _within_one(x: Expr) -> Expr:
+    return maximum(minimum(x, constant(1)), constant(-1))
+
+
 _FORTRAN: dict[str, Callable[..., Expr]] = {
     **{name.upper(): FUNCTIONS[name] for name in ("exp", "sqrt", "log10", "sin", "cos", "tan", "atan", "tanh", "abs")},
     "LOG": log,
+    "SINH": FUNCTIONS["sinh"],
+    "COSH": FUNCTIONS["cosh"],
     "ASIN": _arcsine,
     "ACOS": lambda x: math.pi / 2 - _arcsine(x),
     "INT": truncated,
@@ -54,6 +60,9 @@ BUILT_IN: dict[str, Callable[..., Expr]] = {
     "PZR": _away_from_zero,
     "PNP": lambda x: maximum(x, SMALLEST),
     "PNG": _not_negative,
+    "PASIN": lambda x: _arcsine(_within_one(x)),
+    "PACOS": lambda x: math.pi / 2 - _arcsine(_within_one(x)),
+    "PATAN": FUNCTIONS["atan"],
     "PHE": lambda x: minimum(x, LARGEST_EXPONENT),
 }
 

@@ -26,6 +26,12 @@ class Refusal(NamedTuple):
     line: int
 
 
+class Typical(NamedTuple):
+    """The value that a variable was given with every ETA at 0, under a test of COMACT, and has kept."""
+
+    name: str
+
+
 def element(array: str, *place: int) -> Expr:
     """The symbol for an ``Element``."""
     return symbol(Element(array, place))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from pynlmeode.interface.nonmem.code.program import Program
@@ -11,6 +13,7 @@ from pynlmeode.model.language.history import CARRIED, calls, carried, name_in
 from pynlmeode.model.names import RESERVED
 
 _NOT_SHOWN = ("F_FLAG", "EXIT", "DADT(", "A_0(")  # variables that the model has in other forms
+_PLAIN_NUMBERS = (-1, 0, 0.5, 1, 2)  # the translation writes these itself, so they take no variable's name
 
 
 class Names:
@@ -41,21 +44,32 @@ def named_equations(
 
     def is_shown(name: str, value: Expr) -> bool:
         is_parameter = name in parameters and value is symbol(name)
-        if is_parameter or value.op == "const" or name.startswith(_NOT_SHOWN) or name[0].islower():
+        if is_parameter or name.startswith(_NOT_SHOWN) or name[0].islower():
             return False
+        if value.op == "const":
+            return value in uses and value.value not in _PLAIN_NUMBERS and program.is_only_number(name)
         return available.issuperset(leaves([value]))
 
+    uses = Counter(arg for node in walk(roots) for arg in node.args)
     shown = {name: value for name, value in program.variables.items() if name in handed_on or is_shown(name, value)}
+    lines = {"F": program.error_line} | program.lines
     # Where a parameter's label has taken a variable's name, the variable is marked as the individual's.
-    own_names = {name: names.new(name, f"{name}_i") for name in shown}
+    own_names = {name: names.new(_dotted(name), f"{_dotted(name)}_i") for name in shown}
 
     # A value with several names goes by the first; but rather by one that a later block reads.
     owners: dict[Expr, str] = {}
     for name in sorted(shown, key=lambda name: name not in program.shared):
         value = shown[name]
         is_also_variable = value.op == "symbol" and program.variables.get(value.value) is value
-        if value.args or (value.value in parameters and name in program.shared and not is_also_variable):
+        is_number = value.op == "const" and is_shown(name, value)
+        if value.args or is_number or (value.value in parameters and name in program.shared and not is_also_variable):
             owners.setdefault(value, name)
+
+    # A value that a later statement replaces has a line too, if it is used more than once.
+    for value, (name, line) in sorted(program.assignments.items(), key=lambda item: item[1][1]):
+        if uses[value] > 1 and value not in owners and any(arg.args for arg in value.args) and "(" not in name:
+            earlier = names.new(f"{name}.first")
+            shown[earlier], own_names[earlier], owners[value], lines[earlier] = value, earlier, earlier, line
 
     written: dict[Expr, Expr] = {}  # each node, with names for its arguments
     named: dict[Expr, Expr] = {}  # the same, or its own name if it has one
@@ -64,12 +78,19 @@ def named_equations(
         written[node] = renamed.get(node) or rebuild(node, [named[arg] for arg in node.args])
         named[node] = symbol(own_names[owners[node]]) if node in owners else written[node]
 
-    def in_order(name: str) -> float:
-        return program.lines.get(name, float("inf") if name.startswith("Y.") else 0)
-
-    definitions = [
-        Statement("name", own_names[name], (written if owners.get(shown[name]) == name else named)[shown[name]])
-        for name in sorted(shown, key=in_order)
+    # The lines keep the code's order, with the compartments' equations before those of $ERROR.
+    statements = [
+        (program.error_line - 0.5, Statement(kind, state, named[expr]))
+        for (kind, state), expr in program.equations.items()
     ]
-    equations = [Statement(kind, state, named[expr]) for (kind, state), expr in program.equations.items()]
-    return Equations((*definitions, *equations), tuple(parameters)), [named[result] for result in results]
+    for name, value in shown.items():
+        line = lines.get(name, math.inf if "." in name else 0)
+        definition = (written if owners.get(value) == name else named)[value]
+        statements.append((line, Statement("name", own_names[name], definition)))
+    in_order = tuple(statement for _, statement in sorted(statements, key=lambda item: item[0]))
+    return Equations(in_order, tuple(parameters)), [named[result] for result in results]
+
+
+def _dotted(name: str) -> str:
+    """``DOSE.2`` for ``DOSE(2)``, which would need backticks."""
+    return name.replace("(", ".").replace(",", ".").removesuffix(")")

@@ -22,7 +22,7 @@ from pynlmeode.interface.nonmem.declarations import Matrix
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.distributions import LogLikelihood, Normal
 from pynlmeode.model.language.equations import Formula
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, substitute, symbol
+from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, log
 from pynlmeode.model.language.history import carried
 from pynlmeode.problem.schedule import starts_of
@@ -64,12 +64,14 @@ class Residual:
         self, program: Program, usage: Usage, flags: NDArray, observed: NDArray, sigma: Matrix, values: ModelValues
     ) -> None:
         self._program = program
+        self._thetas = program.declarations.thetas
         self._usage = usage
         self._sigma = sigma
         self._values = values
         self.error: str | None = None
         self.sigmas: Covariances = {}
         self.results: dict[str, NDArray] = {}  # each with the records that need it
+        self._slopes: dict[int, Expr] = {}  # of Y, in each EPS
 
         y = program.variables["Y"]
         line = program.lines["Y"]
@@ -83,6 +85,14 @@ class Residual:
             self._slopes = {leaf.value.place[0]: h for leaf, h in zip(epsilons, slopes, strict=True) if h is not ZERO}
             self._add(MEAN, mean, is_normal)
             self._add_variance(mean, is_normal, line)
+
+    def depends_on_eta(self) -> bool:
+        """Whether the variance of any observation may change with the ETAs."""
+        program = self._program
+        slopes = program.with_sources(self._slopes.values())
+        if not {symbol(state) for state in program.states}.isdisjoint(leaves(slopes)):
+            slopes = program.with_sources([*slopes, *program.equations.values()])
+        return bool(elements(slopes, "ETA"))
 
     def _add(self, name: str, value: Expr, records: NDArray) -> None:
         """Where the code reaches an EXIT, the result is not a number, and so a search turns back."""
@@ -122,9 +132,26 @@ class Residual:
         sd = apply("sqrt", variance)
         if len(self._slopes) == 1 and not linked:
             ((k, h),) = own.items()
-            sd = (h if h is ONE or h.op == "sqrt" else apply("sqrt", h**2)) * self._sd(k)
+            sd = (h if self._is_positive(h) else apply("sqrt", h**2)) * self._sd(k)
         self._program.variables[SD] = sd
         self.results[SD] = records
+
+    def _is_positive(self, expr: Expr) -> bool:
+        """Whether the expression is plainly never below zero."""
+        found: set[Expr] = set()
+        for node in walk([expr]):
+            operands = node.args[1:] if node.op == "select" else node.args[:1] if node.op == "pow" else node.args
+            if node.op == "const":
+                is_positive = node.value >= 0
+            elif getattr(node.value, "array", None) == "THETA":
+                theta = self._thetas[node.value.place[0]]
+                is_positive = (theta.value if theta.fixed else theta.low) >= 0
+            else:
+                keeps_sign = node.op in ("add", "mul", "div", "pow", "select") and found.issuperset(operands)
+                is_positive = keeps_sign or node.op in ("sqrt", "exp")
+            if is_positive:
+                found.add(node)
+        return expr in found
 
     def _use_error_model(self, mean: Expr) -> bool:
         """Take the additive, the proportional or the combined error model, if the code is one of those."""
@@ -214,14 +241,19 @@ class Residual:
         """
         program = self._program
         h = self._slopes
-        goes_on = HAS_BEGUN * apply("eq", symbol("L2"), carried("l2"))
-        m = {i: ifelse(goes_on, carried(f"eps{i + 1}.mean"), ZERO) for i in linked}
+
+        def named(name: str, value: Expr) -> Expr:
+            return program.variables.setdefault(name, value)
+
+        goes_on = named("L2.goes_on", HAS_BEGUN * apply("eq", symbol("L2"), carried("l2")))
+        m = {i: named(f"EPS{i + 1}.mean", ifelse(goes_on, carried(f"eps{i + 1}.mean"), ZERO)) for i in linked}
         p = {}
         for i, j in combinations_with_replacement(linked, 2):
-            p[i, j] = p[j, i] = ifelse(goes_on, carried(f"eps{i + 1}.cov{j + 1}"), self.covariance(i, j))
+            covariance = ifelse(goes_on, carried(f"eps{i + 1}.cov{j + 1}"), self.covariance(i, j))
+            p[i, j] = p[j, i] = named(f"EPS{i + 1}.cov{j + 1}", covariance)
         g = {i: sum((p[i, j] * h[j] for j in linked), ZERO) for i in linked}
         mean += sum((h[i] * m[i] for i in linked), ZERO)
-        variance = own_variance + sum((h[i] * g[i] for i in linked), ZERO)
+        variance = named("Y.variance", own_variance + sum((h[i] * g[i] for i in linked), ZERO))
 
         is_measured = apply("eq", program.variables["F_FLAG"], PREDICTION)
         if "MDV" in program.dataset.frame:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.interface.nonmem.code.leaves import Element, elements, raise_refusals
+from pynlmeode.interface.nonmem.code.leaves import MIXNUM, Element, elements, raise_refusals
 from pynlmeode.interface.nonmem.code.values import UNBOUNDED, ModelValues
 from pynlmeode.interface.nonmem.declarations import Theta
 from pynlmeode.interface.nonmem.records import StreamError
-from pynlmeode.model.language.expression import ZERO, Expr, evaluate, leaves, level, symbol
+from pynlmeode.model.language.expression import ZERO, Expr, apply, evaluate, leaves, level, symbol
 from pynlmeode.model.mixture import MIX, share_name
 
 ROUNDING = 1e-6  # by which the probabilities may miss a sum of 1
@@ -51,9 +51,11 @@ class Shares:
         }
 
     @property
-    def class_number(self) -> Expr:
-        """MIXNUM."""
-        return 1 + sum((k * level(symbol(MIX), name) for k, name in enumerate(self.classes)), ZERO)
+    def meanings(self) -> dict[Expr, Expr]:
+        """MIXNUM, and each test of it, in terms of the model's classes."""
+        tests = {number: level(symbol(MIX), name) for number, name in enumerate(self.classes, 1)}
+        meanings = {apply("eq", MIXNUM, number): test for number, test in tests.items()}
+        return meanings | {MIXNUM: 1 + sum(((number - 1) * test for number, test in tests.items()), ZERO)}
 
     def at(self, theta: NDArray) -> NDArray:
         """The probabilities at these values of THETA."""

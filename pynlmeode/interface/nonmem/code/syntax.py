@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ _GRAMMAR = r"""
          | NAME "(" arguments ")" "=" either -> element_assignment
          | EXIT                             -> exit
          | WRITING                          -> writing
+         | _RANDOM either "," NAME ")"      -> draw
          | COMMAND                          -> command
 
     ?either: both | either _OR both         -> either
@@ -63,6 +64,7 @@ _GRAMMAR = r"""
     _END_DO.2: /END *DO$/
     EXIT.2: /EXIT( +\d+){0,2}$/
     WRITING.2: /(WRITE *\(|PRINT *\*|OPEN *\(|CLOSE *\(|REWIND *\().*/
+    _RANDOM.3: /CALL +RANDOM *\(/
     COMMAND.2: /CALL +[A-Z].*|RETURN$/
     _OR: ".OR."
     _AND: ".AND."
@@ -93,6 +95,7 @@ _STEP_LIMIT = re.compile(
 _RESERVED_NAMES = re.compile(r"INCLUDE +\S*NONMEM_RESERVED\w*")  # this file only declares NONMEM's own variables
 _CALL_FLAG = re.compile(r"CALLFL *= *(-2|-1|0|1)\b")
 _CALL_PHRASES = {"NON": -2, "ADD": -2, "LAG": -2, "ONCE": 1, "IND": 1, "IR": 1, "NEW": 0, "OBS": 0, "EVE": -1}
+_SPACED_OPERATOR = re.compile(r"\. *(EQN?|NEN?|LT|LE|GT|GE|AND|OR|NOT) *\.|\* +\*|[=/<>] +=")
 _SHOWN = 30  # characters of a faulty line that a message quotes
 
 
@@ -108,6 +111,11 @@ class Assignment:
     target: str | Reference
     value: Expr
     line: int = 0
+
+    @property
+    def name(self) -> str:
+        """That of the target, without any subscripts."""
+        return self.target if isinstance(self.target, str) else self.target.array
 
 
 @dataclass
@@ -134,6 +142,22 @@ class Command:
 
 
 Statement = Assignment | Choice | Loop | Command
+RANDOM = "random"  # ``CALL RANDOM(2, R)`` is read as ``R = random(2)``
+
+
+def every_statement(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """These statements and those inside them, whether or not they are reached."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Choice):
+            yield from every_statement(inner for _, body in statement.branches for inner in body)
+        elif isinstance(statement, Loop):
+            yield from every_statement(statement.body)
+
+
+def targets(statements: Iterable[Statement]) -> dict[str, int]:
+    """The variables and arrays that these statements assign anywhere, each with the last line that does."""
+    return {each.name: each.line for each in every_statement(statements) if isinstance(each, Assignment)}
 
 
 class _Mark(NamedTuple):
@@ -151,6 +175,10 @@ class Code:
     line: int
     statements: list[Statement] = field(default_factory=list)
     call_flag: int | None = None
+
+    @cached_property
+    def targets(self) -> dict[str, int]:
+        return targets(self.statements)
 
 
 @v_args(inline=True)
@@ -196,6 +224,9 @@ class _Builder(Transformer):
 
     def element_assignment(self, array: Token, subscripts: tuple[Expr, ...], value: Expr) -> Assignment:
         return Assignment(Reference(str(array), subscripts), value)
+
+    def draw(self, source: Expr, name: Token) -> Assignment:
+        return Assignment(str(name), symbol(Reference(RANDOM, (source,))))
 
     def exit(self, text: Token) -> Command:
         return Command("EXIT")
@@ -243,6 +274,7 @@ def parse_code(records: list[Record], replaced: Callable[[str], str]) -> Code:
         if text.startswith("(") or _CALL_FLAG.fullmatch(text):
             _read_call_flag(code, text, number)
         elif not _RESERVED_NAMES.fullmatch(text):
+            text = _SPACED_OPERATOR.sub(lambda found: found[0].replace(" ", ""), text)
             _add(_parse_line(replaced(text), number), number, code, unfinished)
     if unfinished:
         what = "IF has no ENDIF" if isinstance(unfinished[-1], Choice) else "DO WHILE has no ENDDO"

@@ -14,40 +14,70 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pynlmeode.errors import DataWarning, warn
+from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
-from pynlmeode.interface.nonmem.code.leaves import Element, element, elements, raise_refusals
+from pynlmeode.interface.nonmem.code.leaves import Element, Refusal, Typical, element, elements, raise_refusals
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.residual import expansion
+from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
 from pynlmeode.interface.nonmem.declarations import Values
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.model.covariance import PdIdent
 from pynlmeode.model.language.equations import TIME, Formula
-from pynlmeode.model.language.expression import OPERATIONS, ZERO, Expr, leaves, substitute, symbol, walk
+from pynlmeode.model.language.expression import OPERATIONS, ZERO, Expr, constant, leaves, substitute, symbol, walk
 from pynlmeode.model.language.formula import Terms
-from pynlmeode.model.language.history import CARRIED, eta_of, function_of
+from pynlmeode.model.language.functions import ifelse
+from pynlmeode.model.language.history import CARRIED, calls, eta_of, function_of
 from pynlmeode.model.model import Model
 from pynlmeode.problem.problem import Problem
 
+SIMULATED = "simulated"  # the observation that a simulation gives: Y, or else what the code puts in DV
+
+_COLUMN = "column "  # begins the name of a variable that stands for one
+_DV = symbol("DV")
 _SLOPE_IN_EPS = re.compile(r"H([1-9][0-9]{0,2})1")  # H11, H21, ...
 _BY_INDIVIDUAL = ("ETA", "MIXNUM", "MIXEST")
 
 
 class Table:
-    """Some variables of a program, ready to be computed many times."""
+    """Some variables of a program, ready to be computed many times. They need the ``typical`` ones at ETA = 0."""
 
     def __init__(self, program: Program, names: Sequence[str]) -> None:
         self._names = list(names)
-        self._typical = program.typical.intersection(names)
         self._individuals = program.dataset.individuals
         self._program = program = copy(program)
-        self._columns = substitute([_expression(program, name) for name in names], program.as_after_event())
-        raise_refusals(self._columns)
+        program.variables = program.variables | {_COLUMN + name: _expression(program, name) for name in names}
+        columns = [program.variables[_COLUMN + name] for name in names]
+        roots = program.with_sources([*columns, *program.equations.values()])
+        if calls(roots, CARRIED):
+            wanted = [(column, np.ones(len(self._individuals), bool)) for column in columns]
+            inherit(program, Usage(program, [*wanted, *influential_equations(program, columns)]), roots)
+        columns = [self._computable(name, program.variables.pop(_COLUMN + name)) for name in names]
+        self._columns = substitute(columns, program.as_after_event())
+        self.typical = [leaf.value.name for leaf in leaves(self._columns) if isinstance(leaf.value, Typical)]
         self._solved = [
             leaf for leaf in leaves(self._columns) if leaf.value in program.states or function_of(leaf) == CARRIED
         ]
         self._evaluator = self._new_evaluator() if self._solved else None
+
+    def _computable(self, name: str, column: Expr) -> Expr:
+        """The column; or NaN if it needs what is refused. No simulation goes on without its observations."""
+        program = self._program
+        roots = program.with_sources([column])
+        refusals = [leaf for leaf in leaves(roots) if isinstance(leaf.value, Refusal)]
+        if refusals:
+            usage = Usage(program, [(column, np.ones(len(self._individuals), bool))])
+            refusals = [leaf for leaf in refusals if usage.records(leaf).any()]
+        if name == SIMULATED:
+            raise_refusals(refusals)
+        if refusals:
+            message, line = refusals[0].value
+            warn(f"{name} is not computed, and is NaN in tables. Line {line}: {message}", DataWarning)
+            return constant(np.nan)
+        return column
 
     def _new_evaluator(self) -> Evaluator:
         """That of a model in which each THETA is a plain parameter, and each ETA a bare effect."""
@@ -55,9 +85,10 @@ class Table:
         program.drop_output_unless_in(self._solved)
         read_as_recorded(program)
         roots = program.with_sources([*self._solved, *program.equations.values()])
-        raise_refusals(roots)
-        if elements(roots, "EPS"):
-            raise StreamError("An EPS that is carried to a later record is not supported.", program.lines["Y"])
+        program.replace({leaf: ZERO for leaf in leaves(roots) if isinstance(leaf.value, Refusal)})  # none is needed
+        if elements(roots, "EPS") or any(isinstance(leaf.value, Typical) for leaf in leaves(roots)):
+            message = "To carry an EPS, or a value that is saved under COMACT, to a later record is not supported."
+            raise StreamError(message, program.lines["Y"])
         self._parameters = elements(roots, "THETA", "OMEGA", "SIGMA", "IREP")
         self._effects = elements(roots, *_BY_INDIVIDUAL)
         meanings = {leaf: symbol(str(leaf.value)) for leaf in self._parameters}
@@ -82,18 +113,16 @@ class Table:
             Problem(model, items.frame, fitting=False, outputs=outputs, every_row=True), 0, Numerics(), False
         )
 
-    def at(self, values: Values, eta: NDArray, eps: NDArray, classes: NDArray, replicate: int) -> pd.DataFrame:
-        """``eta`` and ``classes`` are by individual, and ``eps`` is by record."""
+    def at(
+        self, values: Values, eta: NDArray, eps: NDArray, classes: NDArray, replicate: int, typical: pd.DataFrame
+    ) -> pd.DataFrame:
+        """``eta`` and ``classes`` are by individual; ``eps`` and the ``typical`` values are by record."""
         given = {"THETA": values.theta, "OMEGA": values.omega, "SIGMA": values.sigma, "IREP": np.array(replicate)}
         given |= {"ETA": eta.T, "EPS": eps.T, "MIXNUM": classes + 1, "MIXEST": classes + 1}
-        table = self._computed(given)
-        if self._typical and eta.any():
-            typical = self._computed(given | {"ETA": np.zeros_like(eta.T)})
-            table |= {name: typical[name] for name in self._typical}
-        return pd.DataFrame(table, self._program.dataset.frame.index)
+        known = self._solution(given) | {symbol(Typical(name)): typical[name].to_numpy() for name in self.typical}
+        return pd.DataFrame(self._computed(given, known), self._program.dataset.frame.index)
 
-    def _computed(self, given: dict[str, NDArray]) -> dict[str, NDArray]:
-        known = self._solution(given)
+    def _computed(self, given: dict[str, NDArray], known: dict) -> dict[str, NDArray]:
         with np.errstate(all="ignore"):
             for node in walk(self._columns):
                 if node.args:
@@ -101,6 +130,8 @@ class Table:
                 elif isinstance(node.value, Element):
                     own = given[node.value.array][node.value.place]
                     known[node] = own[self._individuals] if node.value.array in _BY_INDIVIDUAL else own
+                elif isinstance(node.value, Refusal):  # in a branch that no record takes
+                    known[node] = np.float64(0)
                 elif node not in known:
                     leaf = symbol("TIME") if node is TIME else node
                     known[node] = np.float64(node.value) if node.op == "const" else self._program.column(leaf)
@@ -125,11 +156,16 @@ class Table:
 
 
 def _expression(program: Program, name: str) -> Expr:
-    """A variable; or else Y's derivative in an EPS, or MDVRES."""
-    if name in program.variables:
-        return program.variables[name]
+    """A variable; or else Y's derivative in an EPS, MDVRES or ``SIMULATED``."""
+    variables = program.variables
+    if name in variables:
+        return variables[name]
+    if name == SIMULATED:
+        return ifelse(variables["F_FLAG"] + program.simulates_dv, variables.get("DV", _DV), variables["Y"])
     if slope := _SLOPE_IN_EPS.fullmatch(name):
         return expansion(program.variables["Y"], [element("EPS", int(slope[1]) - 1)])[1][0]
-    if name == "MDVRES":
+    if name in program.targets:  # a data item that only a simulation changes
+        return symbol(program.dataset.synonyms.get(name, name))
+    if name == "MDVRES" or name.endswith(")"):
         return ZERO
     raise KeyError(name)

@@ -9,13 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.data.columns import ROLES
+from pynlmeode.errors import ModelError
 from pynlmeode.interface.nonmem.code.effects import Effects
+from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
-from pynlmeode.interface.nonmem.code.leaves import MIXNUM, Refusal, element, elements, raise_refusals, refused
+from pynlmeode.interface.nonmem.code.leaves import Refusal, element, elements, raise_refusals, refused
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
 from pynlmeode.interface.nonmem.code.pairing import find_pair
-from pynlmeode.interface.nonmem.code.program import ESTIMATING, SIMULATING, Program
-from pynlmeode.interface.nonmem.code.residual import FLAGS, PREDICTION, Residual, observation_flags
+from pynlmeode.interface.nonmem.code.program import AT_MODES, AT_ZERO, ESTIMATING, FITTING, SIMULATING, Program
+from pynlmeode.interface.nonmem.code.residual import FLAGS, LIKELIHOOD, PREDICTION, Residual, observation_flags
 from pynlmeode.interface.nonmem.code.shares import Shares
 from pynlmeode.interface.nonmem.code.tables import Table
 from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
@@ -25,8 +27,9 @@ from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
 from pynlmeode.interface.nonmem.records import Stream, StreamError
 from pynlmeode.model.language.expression import ZERO, Expr, constant, leaves, symbol
 from pynlmeode.model.language.formula import Terms
-from pynlmeode.model.language.history import CARRIED, calls, eta_of
+from pynlmeode.model.language.history import CARRIED, calls, eta_of, name_in
 from pynlmeode.model.model import Model
+from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
 
 IS_LIKELIHOOD = "f_flag"  # the column that is added if only some observations have a likelihood for Y
@@ -43,6 +46,7 @@ class Translation:
     """A control stream's model, and how NONMEM's parameters are named in it. Places are counted from 0.
 
     model, data: what to fit. The data has the data set's rows, and perhaps more columns.
+    variance_depends_on_eta: whether INTERACTION makes any difference.
     notes: sentences on where the results will knowingly differ from NONMEM's.
     thetas, etas: the name of each one's parameter or effect; None if the likelihood does not have it.
     omegas, sigmas: by row and column of the lower triangle, the name of that SD or correlation.
@@ -53,13 +57,15 @@ class Translation:
         self._declarations = declarations
         self._dataset = dataset
         self._likelihood = likelihood
-        self._programs: dict[int, Program] = {}  # these two are for tables
-        self._tables: dict[tuple[int, tuple[str, ...]], Table] = {}
+        self._programs: dict[tuple[int, int], Program] = {}  # these two are for tables, by ICALL and COMACT
+        self._tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
+        self._replicate = 1
 
-        self._program = program = self._new_program(ESTIMATING, copying=False)
+        self._program = program = self._new_program(ESTIMATING, FITTING)
         self.replaced = program.abbreviations.replaced
         self.notes = program.notes
-        self.variables = [name for name in program.variables if name[0].isupper() and name != "EXIT"]
+        own = [name for name in program.variables if name[0].isupper() and name != "EXIT"]
+        self.variables = list(dict.fromkeys([*own, *program.targets]))
         frame = dataset.frame
         self._observed = frame["MDV"].to_numpy() == 0 if "MDV" in frame else np.ones(len(frame), bool)
         self._results = {"Y": self._observed, "EXIT": self._observed}  # the variables needed, with their records
@@ -68,29 +74,37 @@ class Translation:
         self._is_one_subject = not declarations.sigma.size and program.variables["F_FLAG"] is ZERO
         omega, sigma = declarations.omega, declarations.sigma
         if self._is_one_subject:
-            program.replace({element("ETA", k): element("EPS", k) for k in range(omega.size)})
+            self._make_etas_residual(program)
+            places = [leaf.value.place for leaf in elements(self._roots(), "OMEGA")]
+            program.replace({element("OMEGA", *place): element("SIGMA", *place) for place in places})
             omega, sigma = Matrix(), omega
         self._simplify(omega, sigma)
         self._build(omega, sigma)
 
-    def _new_program(self, icall: int, copying: bool) -> Program:
-        program = Program(self._stream, self._declarations, self._dataset, icall, copying)
+    def _new_program(self, icall: int, comact: int) -> Program:
+        program = Program(self._stream, self._declarations, self._dataset, icall, comact, self._replicate)
         if self._likelihood:
             program.variables["F_FLAG"] = constant(FLAGS[self._likelihood])
+        elif program.simulates_dv and not self._declarations.sigma.size:
+            program.variables["F_FLAG"] = constant(LIKELIHOOD)
         return program
+
+    def _make_etas_residual(self, program: Program) -> None:
+        program.replace({element("ETA", k): element("EPS", k) for k in range(self._declarations.omega.size)})
 
     def _roots(self) -> list[Expr]:
         """All that the model computes."""
         program = self._program
         return program.with_sources([*(program.variables[name] for name in self._results), *program.equations.values()])
 
-    def _usage(self, equations: Sequence[Expr] | None = None) -> Usage:
-        """What the results need; and these equations, or else all, which may be needed on any record."""
+    def _usage(self, equations: Sequence[tuple[Expr, NDArray]] | None = None) -> Usage:
+        """What the results need; and these equations on their records, or else all on every record."""
         program = self._program
         everywhere = np.ones(len(self._observed), bool)
         results = [(program.variables[name], records) for name, records in self._results.items()]
-        needed = program.equations.values() if equations is None else equations
-        return Usage(program, [*results, *((expr, everywhere) for expr in needed)])
+        if equations is None:
+            equations = [(expr, everywhere) for expr in program.equations.values()]
+        return Usage(program, [*results, *equations])
 
     def _influence(self) -> Usage:
         """What the likelihood needs."""
@@ -103,12 +117,10 @@ class Translation:
         meanings = {element("MIXEST"): refused("MIXEST can be used only in tables.", self._stream.line)}
         for array, matrix in (("ETA", omega), ("EPS", sigma)):
             meanings |= {element(array, int(k)): ZERO for k in np.flatnonzero(np.diag(matrix.values) == 0)}
-        declared = self._declarations.omega
         for leaf in elements(self._roots(), "OMEGA"):
-            block = next(block for block in reversed(declared.blocks) if block.first <= leaf.value.place[0])
-            message = f"{leaf.value} is estimated here. Only tables may use it in the code."
-            value = declared.values[leaf.value.place]
-            meanings[leaf] = constant(value) if block.fixed or not value else refused(message, block.line)
+            block = next(block for block in reversed(omega.blocks) if block.first <= leaf.value.place[0])
+            if block.fixed or not omega.values[leaf.value.place]:
+                meanings[leaf] = constant(omega.values[leaf.value.place])
         program.replace(meanings)
         if not self._observed.any():  # a design to simulate
             self._results = dict.fromkeys(self._results, ~self._observed)
@@ -116,6 +128,8 @@ class Translation:
             program.reduce_prediction(self._usage().records(program.variables["F"]))
         program.drop_output_unless_in([program.variables[name] for name in self._results])
 
+        if calls(self._roots(), CARRIED):
+            self.notes += inherit(program, self._influence(), self._roots())
         usage = self._usage()
         roots = self._roots()
         never_read = [call for call in calls(roots, CARRIED) if not usage.is_handed_on(call)]
@@ -144,10 +158,11 @@ class Translation:
         if program.shares:
             line = self._stream.all("MIX")[0].line
             self._shares = Shares(program.shares, self._declarations.thetas, self._roots(), line)
-            program.replace({MIXNUM: self._shares.class_number})
+            program.replace(self._shares.meanings)
 
         usage = self._influence()
-        self._effects = effects = Effects(program, usage, omega, items, self._stream.all("LEVEL"))
+        self.variance_depends_on_eta = residual.depends_on_eta()
+        self._effects = effects = Effects(program, usage, omega, items, self._stream.all("LEVEL"), values)
         self.thetas: list[str | None] = [None] * len(self._declarations.thetas)
         random = effects.structures(self._add_parameters(usage, omega, values), values)
         self.etas = [effects.names.get(k) for k in range(self._declarations.omega.size)]
@@ -176,6 +191,18 @@ class Translation:
             mixture=mixture,
             **values.arguments(),
         )
+        self._refuse_misplaced_history()
+
+    def _refuse_misplaced_history(self) -> None:
+        """Some carried values cannot stand in an initial value, a dose's property or a steady state. Name the line."""
+        program = self._program
+        read = [str(name_in(call)) for call in calls(program.equations.values(), CARRIED)]
+        if read and not self.model.mixture:
+            try:
+                Problem(self.model, self.data, fitting=False)
+            except ModelError as error:
+                lines = [program.lines[name] for name in read if name in program.lines]
+                raise StreamError(str(error), min(lines, default=self._stream.all("PK")[0].line)) from None
 
     def _unread_items(self) -> set[str]:
         """The data items whose names are free for parameters."""
@@ -253,19 +280,31 @@ class Translation:
     ) -> pd.DataFrame:
         """These variables on every record. H11, H21, ... are Y's derivatives in the EPSs.
 
+        ``SIMULATED`` is the observation that a simulation gives. What cannot be computed is NaN, with a warning.
         ``eta`` is (individuals, ETAs), ``eps`` is (records, EPSs), and ``classes`` counts from 0; None gives zeros.
         ``simulating`` sets ICALL to 4, and IREP to ``replicate``. For one subject's data, ``eps`` stands for the ETAs.
         """
         icall = SIMULATING if simulating else ESTIMATING
-        if icall not in self._programs:
-            program = self._programs[icall] = self._new_program(icall, copying=True)
-            if self._is_one_subject:
-                program.replace({element("ETA", k): element("EPS", k) for k in range(len(values.omega))})
-        key = icall, tuple(names)
-        if key not in self._tables:
-            self._tables[key] = Table(self._programs[icall], names)
+        if simulating and replicate != self._replicate:
+            self._replicate = replicate
+            if any(program.n_draws for program in self._programs.values()):
+                self._programs, self._tables = {}, {}
         individuals = self._dataset.individuals
         eta = np.zeros((individuals[-1] + 1, len(values.omega))) if eta is None else eta
         eps = np.zeros((len(individuals), max(len(values.sigma), len(values.omega)))) if eps is None else eps
         classes = np.zeros(len(eta), np.int64) if classes is None else np.asarray(classes)
-        return self._tables[key].at(values, eta, eps, classes, replicate)
+        table = self._table(icall, AT_MODES, names)
+        typical = pd.DataFrame()
+        if table.typical:
+            typical = self._table(icall, AT_ZERO, table.typical).at(values, 0 * eta, eps, classes, replicate, typical)
+        return table.at(values, eta, eps, classes, replicate, typical)
+
+    def _table(self, icall: int, comact: int, names: Sequence[str]) -> Table:
+        if (icall, comact) not in self._programs:
+            program = self._programs[icall, comact] = self._new_program(icall, comact)
+            if self._is_one_subject:
+                self._make_etas_residual(program)
+        key = icall, comact, tuple(names)
+        if key not in self._tables:
+            self._tables[key] = Table(self._programs[icall, comact], names)
+        return self._tables[key]

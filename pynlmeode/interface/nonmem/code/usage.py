@@ -8,12 +8,14 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.interface.nonmem.code.events import RESET
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.model.language.equations import DOSE_PROPERTIES
 from pynlmeode.model.language.expression import OPERATIONS, Expr, names, walk
-from pynlmeode.model.language.history import CARRIED, calls, function_of
-from pynlmeode.problem.carried import RecordHistory
-from pynlmeode.problem.schedule import MODELLED
+from pynlmeode.model.language.history import CARRIED, function_of
+from pynlmeode.problem.carried import choices
+from pynlmeode.problem.previous import NO_RECORD
+from pynlmeode.problem.schedule import MODELLED, starts_of
 
 
 class Usage:
@@ -28,17 +30,40 @@ class Usage:
         self._everywhere = np.ones(len(program.begins), bool)
         self._needs: dict[Expr, NDArray] = defaultdict(lambda: ~self._everywhere)
         roots = list(roots)
-        sources = program.with_sources(root for root, _ in roots)
-        self.history = RecordHistory(program.begins, self._everywhere, program.column)
-        self.history.work_out({call: program.handed_on(call) for call in calls(sources, CARRIED)})
+        self.history = program.history(root for root, _ in roots)
         self._values: dict[Expr, NDArray | None] = {}
 
-        followed: set[Expr] = set()
+        followed: dict[Expr, NDArray] = {}  # for each carried(x), the records on which x has been followed
         while roots:
             self._follow(roots)
-            read = [call for call in self._needs if function_of(call) == CARRIED and self.is_handed_on(call)]
-            roots = [(program.handed_on(call), self._everywhere) for call in read if call not in followed]
-            followed.update(read)
+            roots = []
+            for call in [node for node in self._needs if function_of(node) == CARRIED]:
+                records = self._sources(call)
+                if np.any(records & ~followed.get(call, ~self._everywhere)):
+                    followed[call] = self._everywhere if call in followed else records  # so that this ends soon
+                    roots.append((program.handed_on(call), followed[call]))
+
+    def _last_change(self, call: Expr) -> NDArray | None:
+        """For each record, the one that gave carried(x) its value; None unless the data decides that."""
+        is_kept, _ = choices(self._program.handed_on(call), call)
+        return self.history.last_change(is_kept) if self.history.is_known(is_kept) else None
+
+    def _sources(self, call: Expr) -> NDArray:
+        """Marks the records from which carried(x) may have a value that is needed."""
+        source = self._last_change(call) if self.is_handed_on(call) else np.full(len(self._everywhere), NO_RECORD)
+        if source is None:
+            return self._everywhere
+        return np.isin(np.arange(len(source)), source[self.records(call)])
+
+    def first_values(self, call: Expr) -> NDArray:
+        """Marks the records that need the value with which carried(x) begins."""
+        source = self._last_change(call)
+        return self.records(call) & (self._program.begins if source is None else source == NO_RECORD)
+
+    @property
+    def nodes(self) -> list[Expr]:
+        """All that were met, whether or not any record needs them."""
+        return list(self._needs)
 
     def records(self, node: Expr) -> NDArray:
         """Marks the records on which the node is needed."""
@@ -91,25 +116,34 @@ class Usage:
         return [True] * len(node.args)
 
 
-def influential_equations(program: Program, results: Iterable[Expr]) -> list[Expr]:
-    """The equations that can affect these results: those of the states behind them, and of the doses that are given."""
-    if not program.events or not program.compartments:
+def influential_equations(program: Program, results: Iterable[Expr]) -> list[tuple[Expr, NDArray]]:
+    """The equations that can affect these results, each with the records on which it is read."""
+    if not program.events:
         return []
-    frame = program.dataset.frame
-    rates = frame["RATE"].to_numpy() if "RATE" in frame else np.zeros(len(frame))
-
-    def is_read(kind: str, state: str) -> bool:
-        assert program.events and program.compartments
-        doses = program.events.dosed == program.compartments.states.index(state) + 1
-        if kind in MODELLED:
-            doses &= rates == MODELLED[kind]
-        return kind not in DOSE_PROPERTIES or bool(doses.any())
-
+    reading = {key: _records_reading(program, *key) for key in program.equations}
     found: dict[tuple[str, str], Expr] = {}
     results = list(results)
     while True:
         inputs = names(program.with_sources([*results, *found.values()]))
-        new = {key: expr for key, expr in program.equations.items() if key[1] in inputs and is_read(*key)}
+        new = {key: expr for key, expr in program.equations.items() if key[1] in inputs and reading[key].any()}
         if new == found:
-            return list(found.values())
+            return [(expr, reading[key]) for key, expr in found.items()]
         found = new
+
+
+def _records_reading(program: Program, kind: str, state: str) -> NDArray:
+    """The records whose values one of the model's equations may take."""
+    assert program.events and program.compartments
+    items = program.dataset.frame.reindex(columns=["TIME", "RATE", "SS", "ADDL"], fill_value=0.0)
+    time, rate, steady, repeats = items.to_numpy().T
+    starts_anew = program.begins | (program.events.evid >= RESET)
+    if kind == "initial":
+        return starts_anew | (steady > 0)
+    is_approached = (starts_of(time) & ~starts_anew) | (steady > 0)
+    if kind not in DOSE_PROPERTIES:
+        return is_approached if kind == "d/dt" else np.ones(len(time), bool)
+    doses = program.events.dosed == program.compartments.states.index(state) + 1
+    if kind in MODELLED:
+        doses &= rate == MODELLED[kind]
+    goes_on = kind == "rate" or ("alag", state) in program.equations or repeats[doses].any()
+    return doses | is_approached if doses.any() and goes_on and kind != "alag" else doses

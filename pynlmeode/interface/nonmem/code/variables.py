@@ -6,11 +6,14 @@ given it a value on this record:
 - One that is read before it is assigned has its value from the record before: ``carried(name)``.
 - One that only some branches assign has that value too; unless it is *random*, and then it is 0. A variable is random
   if it is computed from an ETA, an EPS or a compartment's amount. To keep its value, it must be assigned to itself.
+
+A subscript or the end of a loop may differ between records, if the data alone decides it.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import product
 from typing import NamedTuple
@@ -21,19 +24,42 @@ from numpy.typing import NDArray
 from pynlmeode.interface.nonmem.code.abbreviations import Abbreviations
 from pynlmeode.interface.nonmem.code.functions import protected, truncated
 from pynlmeode.interface.nonmem.code.leaves import refused
-from pynlmeode.interface.nonmem.code.syntax import Assignment, Choice, Code, Command, Loop, Reference, Statement
+from pynlmeode.interface.nonmem.code.syntax import (
+    Assignment,
+    Choice,
+    Code,
+    Command,
+    Loop,
+    Reference,
+    Statement,
+    targets,
+)
 from pynlmeode.interface.nonmem.records import StreamError
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, constant, evaluate, leaves, substitute, symbol, walk
+from pynlmeode.model.language.equations import TIME
+from pynlmeode.model.language.expression import (
+    ONE,
+    ZERO,
+    Expr,
+    apply,
+    constant,
+    evaluate,
+    leaves,
+    substitute,
+    symbol,
+    walk,
+)
 from pynlmeode.model.language.functions import ifelse, less
 from pynlmeode.model.language.history import carried
 from pynlmeode.problem.carried import choices
 
-MOST_ITERATIONS = 1_000  # of one loop
+MOST_ITERATIONS = 1_000  # of one loop; and the most elements among which a subscript chooses
 MOST_STEPS = 20_000  # statements followed, with every iteration of the loops
 MOST_COMPARISONS = 12  # in tests that are searched for a case that none of them covers
 
 EXIT = "EXIT"  # a variable that is 1 where an EXIT statement is reached
-_RANDOM = {"ETA", "EPS", "ERR", "A", "F"}
+_RANDOM_ARRAYS = ("ETA", "EPS", "ERR", "A")
+_ASSIGNABLE_ARRAYS = ("DADT", "A_0", "MTIME", "P")
+_ARRAY_SYNONYMS = {"A_INITIAL": "A_0", "MIXP": "P"}
 _UNASSIGNED = symbol(("unassigned",))
 _COMPARISONS = ("lt", "le", "eq")
 # On the calls that only initialise, ICALL is 0 or 1; and NEWIND is 0 on the data's very first record.
@@ -60,42 +86,54 @@ class Variables:
     """The variables of all the blocks, which share them. An array's element is a variable, such as ``"DADT(1)"``.
 
     values: each variable's value after the blocks that have been followed.
+    assignments: each value that a statement gave, with the variable and the line.
+    literals: the lines that have each number.
     lines, blocks: the line and the block of each one's last assignment.
     carried: the line on which each variable first takes its value from the record before.
     shared: those that one block assigns and another reads.
     initialised: the line of the IF in which a variable is assigned only as the run begins.
-    typical: those that are assigned under a test of COMACT, and so with every ETA at 0.
-    writing: the lines of statements that would write files.
+    typical: those that are assigned under a test of COMACT.
+    unknown_arrays: the refusal for each array that is assigned at a subscript that the data does not decide.
+    is_undecided: whether there was such a subscript, or such an end of a loop.
     """
 
     def __init__(self, abbreviations: Abbreviations) -> None:
         self.values: Values = {EXIT: ZERO, "F_FLAG": ZERO}
+        self.assignments: dict[Expr, tuple[str, int]] = {}
+        self.literals: dict[Expr, set[int]] = defaultdict(set)
         self.lines: dict[str, int] = {}
         self.blocks: dict[str, str] = {}
         self.carried: dict[str, int] = {}
         self.shared: set[str] = set()
         self.initialised: dict[str, int] = {}
         self.typical: set[str] = set()
-        self.writing: list[int] = []
+        self.unknown_arrays: Values = {}
+        self.is_undecided = False
         self._abbreviations = abbreviations
-        self._random = set(_RANDOM)
+        self._random: set[str] = set()
+        self._tests: list[Expr] = []  # those that hold where the present statement is reached
         self._steps = 0
 
     def follow(self, code: Code, surroundings: Surroundings) -> list[str]:
         """Go through one block, and give the variables that it assigns."""
         self._block = code.name
         self._surroundings = surroundings
+        if code.name == "ERROR":
+            self._random.add("F")
         self._follow(code.statements)
         assigned = [name for name in self.values if self.blocks.get(name) == code.name]
         self.values |= {name: self._settled(name) for name in assigned}
         return assigned
 
+    def _count_step(self, line: int) -> None:
+        self._steps += 1
+        if self._steps > MOST_STEPS:
+            message = f"With its loops written out, the code has more than the limit of {MOST_STEPS:,} statements."
+            raise StreamError(message, line)
+
     def _follow(self, statements: list[Statement]) -> None:
         for statement in statements:
-            self._steps += 1
-            if self._steps > MOST_STEPS:
-                message = f"With its loops written out, the code has more than the limit of {MOST_STEPS:,} statements."
-                raise StreamError(message, statement.line)
+            self._count_step(statement.line)
             if isinstance(statement, Assignment):
                 self._assign(statement)
             elif isinstance(statement, Choice):
@@ -105,20 +143,44 @@ class Variables:
             else:
                 self._obey(statement)
 
+    def _follow_where(self, test: Expr, statements: list[Statement]) -> None:
+        self._tests.append(test)
+        self._follow(statements)
+        self._tests.pop()
+
+    def _reached(self) -> NDArray | bool:
+        """The records on which the present statement may be reached."""
+        reached: NDArray | bool = True
+        for test in self._tests:
+            if (holds := self._surroundings.on_data(test)) is not None:
+                reached = reached & (holds != 0)
+        return reached
+
     # Reading
 
     def _value(self, expr: Expr, line: int, assigning: str | None = None) -> Expr:
         """An expression of the code, with the present meaning of each of its names."""
+        for node in walk([expr]):
+            if node.op == "const":
+                self.literals[node].add(line)
         if self._abbreviations.protects:
             expr = protected(expr, lambda inputs: not all(_array_of(leaf) == "THETA" for leaf in inputs))
         return substitute([expr], {leaf: self._meaning(leaf.value, line, assigning) for leaf in leaves([expr])})[0]
 
     def _meaning(self, written: str | Reference, line: int, assigning: str | None) -> Expr:
-        if isinstance(written, Reference):
-            subscripts = self._subscripts(written, line)
-            if (given := self._surroundings.subscripted(written.array, subscripts, line)) is not None:
-                return given
-        name = self._name(written, line)
+        if isinstance(written, str):
+            return self._variable(written, line, assigning)
+        array = _ARRAY_SYNONYMS.get(written.array, written.array)
+        places = self._places(written, line)
+        if places is None or array in self.unknown_arrays:
+            return self.unknown_arrays.get(array) or _unknown_element(array, line)
+        value = constant(math.nan)
+        for subscripts, test in reversed(places.items()):
+            given = self._surroundings.subscripted(array, subscripts, line)
+            value = ifelse(test, given or self._variable(_element_name(array, subscripts), line, assigning), value)
+        return value
+
+    def _variable(self, name: str, line: int, assigning: str | None) -> Expr:
         if name in self.values:
             if self.blocks.get(name) != self._block:
                 self.shared.add(name)
@@ -128,20 +190,27 @@ class Variables:
         self.carried.setdefault(name, line)
         return carried(name)
 
-    def _subscripts(self, reference: Reference, line: int) -> tuple[int, ...]:
+    def _places(self, reference: Reference, line: int) -> dict[tuple[int, ...], Expr] | None:
+        """The subscripts that a reference has on some record, each with the test for them; None if that is unknown."""
         values = [self._value(subscript, line) for subscript in reference.subscripts]
-        if not all(value.op == "const" and value.value.is_integer() for value in values):
-            raise StreamError(
-                f"{reference.array} is not one of NM-TRAN's functions, or else its subscript is not a whole number "
-                "that is the same on every record. Neither is supported.",
-                line,
-            )
-        return tuple(int(value.value) for value in values)
-
-    def _name(self, written: str | Reference, line: int) -> str:
-        if isinstance(written, str):
-            return written
-        return f"{written.array}({','.join(map(str, self._subscripts(written, line)))})"
+        if all(value.op == "const" and value.value.is_integer() for value in values):
+            return {tuple(int(value.value) for value in values): ONE}
+        columns = [self._surroundings.on_data(value) for value in values]
+        if reference.array not in (*self._abbreviations.declared, "THETA", "ETA", "EPS", "ERR"):
+            message = f"{reference.array} is neither one of NM-TRAN's functions nor an array that may be read so."
+            raise StreamError(message, line)
+        if any(column is None for column in columns):
+            self.is_undecided = True
+            return None
+        reached, *by_record = np.broadcast_arrays(np.atleast_1d(self._reached()), *columns)  # type: ignore[arg-type]
+        found = np.unique(np.transpose(by_record)[reached], axis=0)
+        found = found[np.all((found >= 1) & (found <= MOST_ITERATIONS) & (found % 1 == 0), axis=1)]
+        places = {}
+        for row in found:
+            self._count_step(line)
+            tests = [apply("eq", value, k) for value, k in zip(values, row, strict=True)]
+            places[tuple(map(int, row))] = math.prod(tests[1:], start=tests[0])
+        return places
 
     def _settled(self, name: str, is_recursive: bool = False) -> Expr:
         """A variable's value, with NONMEM's rule applied where no branch has assigned it."""
@@ -161,15 +230,31 @@ class Variables:
 
     def _assign(self, assignment: Assignment) -> None:
         target, expr, line = assignment.target, assignment.value, assignment.line
-        array = target if isinstance(target, str) else target.array
-        assignable = {"DADT", "A_0", "A_INITIAL", "MTIME", "P", *self._abbreviations.declared}
-        if array != target and array not in assignable:
+        array = _ARRAY_SYNONYMS.get(assignment.name, assignment.name)
+        is_declared = array in self._abbreviations.declared  # and so it keeps its value, even if that is random
+        for name, test in self._assigned_by(target, array, line).items():
+            value = self._value(expr, line, assigning=name)
+            if array in self._abbreviations.integers:
+                value = truncated(value)
+            if any(map(self._is_random, leaves([expr]))) and not (is_declared and name != array):
+                self._random |= {name, array}
+            self.assignments.setdefault(value, (name, line))
+            self._set(name, ifelse(test, value, self.values.get(name, _UNASSIGNED)), line)
+
+    def _assigned_by(self, target: str | Reference, array: str, line: int) -> dict[str, Expr]:
+        """The variables that the left side of an assignment may be, each with the test for it."""
+        if isinstance(target, str):
+            return {target: ONE}
+        if array not in (*_ASSIGNABLE_ARRAYS, *self._abbreviations.declared):
             raise StreamError(f"An assignment to an element of {array} is not supported.", line)
-        name = self._name(target, line).replace("A_INITIAL(", "A_0(")
-        value = self._value(expr, line, assigning=name)
-        if not self._random.isdisjoint(map(_array_of, leaves([expr]))):
-            self._random |= {name, array}
-        self._set(name, truncated(value) if array in self._abbreviations.integers else value, line)
+        places = self._places(target, line)
+        if places is None:
+            self.unknown_arrays[array] = _unknown_element(array, line)
+        return {_element_name(array, subscripts): test for subscripts, test in (places or {}).items()}
+
+    def _is_random(self, leaf: Expr) -> bool:
+        is_element = isinstance(leaf.value, Reference)
+        return _array_of(leaf) in self._random or (is_element and leaf.value.array in _RANDOM_ARRAYS)
 
     def _set(self, name: str, value: Expr, line: int) -> None:
         self.values[name] = value
@@ -179,24 +264,22 @@ class Variables:
     def _obey(self, command: Command) -> None:
         if command.text == "EXIT":
             self._set(EXIT, ONE, command.line)
-        elif command.text == "WRITE":
-            self.writing.append(command.line)
-        elif command.text.replace(" ", "").startswith("CALLRANDOM("):
-            self._set("R", refused("CALL RANDOM is not supported.", command.line), command.line)
-        else:
+        elif command.text != "WRITE":
             raise StreamError(f"{command.text} is not supported.", command.line)
 
     def _choose(self, choice: Choice) -> None:
         before = self.values
         outcomes = []
+        is_open = ONE  # no earlier branch has been taken
         for written, body in choice.branches:
             self._note_special_calls(written, body, choice.line)
             self.values = before
             test = self._value(written, choice.line)
             if test is not ZERO:
                 self.values = dict(before)
-                self._follow(body)
+                self._follow_where(is_open * test, body)
                 outcomes.append((test, self.values))
+                is_open *= 1 - test
             if test is ONE:
                 break
         self.values = self._merged(outcomes, before)
@@ -205,13 +288,13 @@ class Variables:
         """Note what is assigned only on calls that have no counterpart here."""
         inputs = leaves([test])
         if symbol("COMACT") in inputs:
-            self.typical.update(_targets(body))
+            self.typical.update(targets(body))
         usual = {_ICALL: self._surroundings.names["ICALL"], _NEWIND: ONE}
         if not usual.keys() & inputs:
             return
         is_never_usual = all(substitute([test], usual | {_NEWIND: constant(k)})[0] is ZERO for k in (1, 2))
         if is_never_usual and any(substitute([test], usual | first)[0] is not ZERO for first in _FIRST_CALLS):
-            self.initialised |= dict.fromkeys(_targets(body), line)
+            self.initialised |= dict.fromkeys(targets(body), line)
 
     def _merged(self, outcomes: list[tuple[Expr, Values]], otherwise: Values) -> Values:
         """The values of the first outcome whose test holds."""
@@ -225,7 +308,7 @@ class Variables:
     def _repeat(self, loop: Loop) -> None:
         """Write a loop out for as long as any record goes on. Data that needs more iterations gives NaN."""
         exits = []
-        going: NDArray | bool = True
+        going = self._reached()
         before = self.values
         for _ in range(MOST_ITERATIONS + 1):
             test = self._value(loop.test, loop.line)
@@ -234,7 +317,8 @@ class Variables:
             holds = self._surroundings.on_data(test)
             self.values = dict(self.values)
             if holds is None:
-                message = "A DO WHILE whose end depends on parameters, or on earlier records, is not supported."
+                message = "A DO WHILE whose end depends on parameters is not supported."
+                self.is_undecided = True
                 self._follow(loop.body)
                 self._overwrite_changed(before, refused(message, loop.line))
                 break
@@ -244,8 +328,8 @@ class Variables:
             if not np.any(going):
                 self._overwrite_changed(before, constant(math.nan))
                 break
-            self._steps += 1
-            self._follow(loop.body)
+            self._count_step(loop.line)
+            self._follow_where(test, loop.body)
         else:
             raise StreamError(f"This loop has not ended after the limit of {MOST_ITERATIONS:,} iterations.", loop.line)
         self.values = self._merged(exits, self.values)
@@ -259,17 +343,12 @@ def _array_of(leaf: Expr) -> str:
     return leaf.value if isinstance(leaf.value, str) else leaf.value.array
 
 
-def _targets(statements: list[Statement]) -> list[str]:
-    """The variables that these statements assign, whether or not they are reached."""
-    found = []
-    for statement in statements:
-        if isinstance(statement, Assignment):
-            found.append(_array_of(symbol(statement.target)))
-        elif isinstance(statement, Choice):
-            found += [name for _, body in statement.branches for name in _targets(body)]
-        elif isinstance(statement, Loop):
-            found += _targets(statement.body)
-    return found
+def _element_name(array: str, subscripts: tuple[int, ...]) -> str:
+    return f"{array}({','.join(map(str, subscripts))})"
+
+
+def _unknown_element(array: str, line: int) -> Expr:
+    return refused(f"A subscript of {array} that depends on parameters is not supported.", line)
 
 
 def _chosen(test: Expr, a: Expr, b: Expr) -> Expr:
@@ -280,12 +359,18 @@ def _chosen(test: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def _can_hold(test: Expr) -> bool:
-    """False if no truth values of its comparisons make the test true, as for ``T < 1`` and ``T >= 1`` together."""
+    """False if no truth values of its comparisons make the test true, as for ``X < 1`` and ``X >= 1`` together.
+
+    One instant is nothing to an integrator, so ``T < 1`` and ``T > 1`` leave no case either.
+    """
     nodes = walk([test], lambda node: node.op in _COMPARISONS)
     stand_ins = {}
     for node in nodes:
         if node.op in _COMPARISONS:
-            stand_ins[node] = 1 - symbol(less(*node.args[::-1])) if node.op == "le" else symbol(node)
+            is_turned = node.args[1] is TIME if TIME in node.args else node.op == "le"
+            stand_ins[node] = 1 - symbol(less(*node.args[::-1])) if is_turned else symbol(less(*node.args))
+            if node.op == "eq":
+                stand_ins[node] = symbol(node)
     (logical,) = substitute([test], stand_ins)
     comparisons = leaves([logical])
     if len(comparisons) > MOST_COMPARISONS or any(node.op == "symbol" for node in nodes):

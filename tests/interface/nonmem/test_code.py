@@ -1,0 +1,448 @@
+"""Translated code against a plain interpreter of it: the objective, the modes and the tables."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import logsumexp
+
+import pynlmeode as pn
+from pynlmeode.errors import DataWarning
+from pynlmeode.interface.nonmem import StreamError
+from pynlmeode.model.language.equations import parse_equations
+from tests.interface.nonmem.interpreter import Interpreter
+
+EVENT_ITEMS = ["ID", "TIME", "AMT", "RATE", "ADDL", "II", "CMT", "EVID", "MDV", "DV", "WT", "OCC"]
+
+
+def regression_data():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"ID": np.repeat([1, 2, 3], 6), "X": np.tile([0.5, 1, 2, 3, 5, 8], 3)})
+    data["DV"] = (4 + 0.5 * data.X + rng.normal(0, 0.7, 18)).round(2)
+    data["SEX"] = np.repeat([2, 0, 1], 6)
+    data["OCC"] = np.tile([1, 1, 2, 2, 3, 3], 3)
+    data["N"] = rng.poisson(2, 18)
+    return data
+
+
+def event_data(**doses):
+    """Two individuals, each with two doses and a weight that changes. ``doses`` are items of the dose records."""
+    times = np.array([0, 0.7, 2, 5, 6, 6.9, 9, 14])
+    data = pd.DataFrame({"ID": np.repeat([1, 2], 8), "TIME": np.r_[times, 1.1 * times]})
+    is_dose = np.tile([1, 0, 0, 0, 1, 0, 0, 0], 2)
+    data = data.assign(AMT=is_dose * np.repeat([100, 80, 120, 60], 4), EVID=is_dose, MDV=is_dose)
+    data["DV"] = (1 - is_dose) * np.random.default_rng(2).uniform(2, 5, 16).round(2)
+    data = data.assign(WT=np.linspace(60, 90, 16), OCC=np.tile(np.repeat([1, 2], 4), 2))
+    return data.assign(**{item: value * is_dose for item, value in doses.items()}).reindex(
+        columns=EVENT_ITEMS, fill_value=0
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(code, data):
+        data.to_csv(tmp_path / "data.csv", index=False)
+        head = f"$PROBLEM\n$INPUT {' '.join(data.columns)}\n$DATA data.csv IGNORE=@\n"
+        (tmp_path / "run.mod").write_text(head + re.sub(r"(?m)^ +", "", code.strip()) + "\n")
+        return pn.nonmem.read(tmp_path / "run.mod")
+
+    return run
+
+
+@pytest.fixture
+def check(read):
+    """The objective at the initial values, and a table of the ``shown`` variables, must be the interpreter's."""
+
+    def compare(code, data, shown="", method="INTERACTION", **options):
+        table = f"\n$EST METHOD=1 {method} MAXEVAL=0\n$TABLE Y {shown} ETAS(1:LAST) NOAPPEND FILE=tab"
+        run = read(code + table, data)
+        fit = run.fit()
+        ours = run.tables(fit)["tab"]
+        modes = ours.filter(regex=r"^ETA?\d")[np.diff(data.ID, prepend=0) != 0].to_numpy()
+        interpreter = Interpreter(re.sub(r"(?m)^ +", "", code), data, *run.declarations.values, **options)
+        theirs = interpreter.run(modes)
+        for name in ["Y", *shown.split()]:
+            np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5, atol=1e-6, err_msg=name)
+        objective_of = interpreter.laplace if "LAPLAC" in method else interpreter.first_order
+        objective, step = objective_of(modes, "INTER" in method)
+        assert step < 2e-3
+        assert fit.ofv == pytest.approx(np.sum(objective), abs=2e-3)
+        printed = parse_equations(str(run.model.equations))
+        assert [line.expr for line in printed.statements if not line.name.startswith("part.")]
+        return run
+
+    return compare
+
+
+# $PRED
+
+PARAMETERS = "\n$THETA (0,4) 0.5 0.3\n$OMEGA 0.1 0.05\n$SIGMA 0.3 0.01"
+PRED = {
+    "operators": """
+        B = THETA(1)*EXP(ETA(1)) - X**2/2**3**0.5/40 + 1/2 - -1.E-1
+        S = -THETA(2)**2 + SQRT(X)*LOG10(X+1)**(-0.5) + MOD(-X,3)/9 + INT(-X/3)/7 + MIN(X,2)*ABS(SIN(X))/5
+        S = S + ASIN(X/9) - ACOS(X/9)*ATAN(THETA(3)) + TAN(X/9) + PHI(ETA(2)) + GAMLN(X)/9
+        IF (.NOT.X.GT.2.AND.OCC==1.OR.N/=2.AND.X>=5) S = S + 0.2
+        Y = B + S + EPS(1)""",
+    "branches": """
+        IF (X.LT.1) THEN
+          S = THETA(2)
+        ELSE IF (X. LE .3) THEN
+          S = THETA(3)
+          IF (SEX.EQ.1) THEN
+            S = S*2 + ETA(2)
+          ELSE
+            S = S - ETA(2)
+          END IF
+        ELSE
+          S = 0.4
+        ENDIF
+        Y = THETA(1) + ETA(1) + S*X + ERR(1)""",
+    "a variable called A or F is not random": """
+        A = THETA(2)
+        F = THETA(3)
+        IF (X.LT.3) S = A*X + F
+        Y = THETA(1) + ETA(1) + S*EXP(ETA(2)) + EPS(1)""",
+    "a random variable that is assigned to itself": """
+        IF (NEWIND.NE.2) S = 0
+        IF (OCC.EQ.2) THEN
+          S = THETA(2)*X + ETA(2)
+        ELSE
+          S = S
+        ENDIF
+        Y = THETA(1) + ETA(1) + S + EPS(1)""",
+    "autoregression on the residual": """
+        IF (NEWIND.LT.2) S = 0
+        P = THETA(1) + ETA(1) + (THETA(2) + ETA(2))*X
+        Y = P + THETA(3)*S + EPS(1)
+        S = DV - P""",
+    "a loop that the data ends": """
+        S = 0
+        I = 1
+        DO WHILE (I.LE.N)
+          S = S + THETA(2)*EXP(ETA(2))/I
+          I = I + 1
+        ENDDO
+        Y = THETA(1) + ETA(1) + S + EPS(1)""",
+    "a subscript from the data": """
+        S = THETA(OCC)
+        Y = 3 + S*EXP(ETA(1)) + ETA(2)*X + EPS(1)""",
+    "counters": """
+        S = NDREC/LIREC + NIREC/10
+        Y = THETA(1) + ETA(1) + (THETA(2) + ETA(2))*S + EPS(1)""",
+    "a value that is set once": """
+        IF (NEWIND.EQ.0) S = THETA(2)**2
+        Y = THETA(1) + ETA(1) + (S + ETA(2))*X + EPS(1)""",
+    "EPS inside a function, with an ETA on it": """
+        S = THETA(1)*EXP(ETA(1)) + THETA(2)*X
+        Y = S*EXP(EPS(2)*EXP(ETA(2))) + THETA(3)*EPS(1)""",
+    "OMEGA and SIGMA in the code": """
+        S = (EXP(THETA(3)*ETA(1)/SQRT(OMEGA(1,1))) - 1)/THETA(3)
+        Y = THETA(1) + S + (THETA(2) + ETA(2))*X + OMEGA(2) + SIGMA(1,1) + EPS(1)""",
+}
+
+
+@pytest.mark.parametrize("name", PRED)
+def test_pred(check, name):
+    check(f"$PRED{PRED[name]}{PARAMETERS}", regression_data(), "S")
+
+
+def test_a_random_variable_is_zero_where_no_branch_assigns_it(check):
+    code = "$PRED\nIF (OCC.EQ.2) S = THETA(2) + ETA(2)\nY = THETA(1) + ETA(1) + S*X + EPS(1)"
+    check(code + PARAMETERS, regression_data(), "S", zeroed=["S"])
+
+
+@pytest.mark.parametrize("value", ["X/4", "THETA(2)*X", "S + 0.1"])
+def test_an_individual_inherits_what_the_one_before_left(check, value):
+    code = f"$PRED\nIF (SEX.GT.0) S = {value}\nY = THETA(1) + ETA(1) + S*EXP(ETA(2)) + EPS(1)"
+    with pytest.warns(DataWarning, match="Line 5: S is read before it is assigned, as for ID 2. As in NONMEM"):
+        check(code + PARAMETERS, regression_data(), "S")
+
+
+def test_what_cannot_be_inherited_is_said(read):
+    with pytest.warns(DataWarning, match="S is read before it is assigned, as for ID 2. It is 0 here"):
+        read(f"$PRED\nS = S/2 + ETA(2)\nY = THETA(1) + ETA(1) + S + EPS(1){PARAMETERS}", regression_data())
+
+
+@pytest.mark.parametrize("chosen", ["OCC.EQ.1", "X.LT.9"], ids=["occasions", "both at once"])
+def test_same_blocks(check, chosen):
+    code = f"""
+        $PRED
+        S = 0
+        IF ({chosen}) S = ETA(2) + ETA(3)*X/4
+        IF (OCC.GT.1) S = S + ETA(4) + ETA(5)*X/4
+        Y = THETA(1)*EXP(ETA(1)) + S + EPS(1)
+        $THETA (0,4)
+        $OMEGA 0.1
+        $OMEGA BLOCK(2) 0.3 0.1 0.2
+        $OMEGA BLOCK(2) SAME
+        $SIGMA 0.3"""
+    run = check(code, regression_data(), "S")
+    assert len(run.model.levels) == 1 + ("OCC" in chosen)
+    table = run.parameters(run.fit())
+    np.testing.assert_allclose(table.estimate, table.initial)
+
+
+SHARED_ERRORS = """
+    $PRED
+    S = THETA(1)*EXP(ETA(1)) + (THETA(2) + ETA(2))*X
+    W = {}
+    IF (MOD(NDREC,2).EQ.1) THEN
+      Y = S + W*EPS(1)
+    ELSE
+      Y = S + W*EPS(2) + EPS(3)
+    ENDIF
+    $THETA (0,4) 0.5
+    $OMEGA 0.1 0.05
+    $SIGMA BLOCK(2) 0.3 0.2 0.4
+    $SIGMA 0.1"""
+
+
+@pytest.mark.filterwarnings("ignore:The observations of an L2 group")
+@pytest.mark.parametrize("method", ["INTERACTION", "", "LAPLACE INTERACTION"])
+@pytest.mark.parametrize("scale", ["X/4", "S/5"])
+def test_records_of_an_l2_group_share_their_errors(check, scale, method):
+    check(SHARED_ERRORS.format(scale), regression_data().rename(columns={"OCC": "L2"}), method=method)
+
+
+@pytest.mark.parametrize("method", ["LAPLACE INTERACTION", "LAPLACE"])
+def test_f_flag_mixes_predictions_and_likelihoods(check, method):
+    code = """
+        $PRED
+        S = THETA(1)*EXP(ETA(1)) + (THETA(2) + ETA(2))*X
+        W = THETA(3)*S
+        F_FLAG = 0
+        Y = S + W*EPS(1)
+        IF (DV.LT.4.5) THEN
+          F_FLAG = 1
+          Y = PHI((4.5 - S)/W)
+        ELSE IF (X.GT.7) THEN
+          F_FLAG = 2
+          Y = 2*(S/3 - N*LOG(S/3) + GAMLN(N + 1))
+        ENDIF"""
+    check(code + PARAMETERS, regression_data(), method=method)
+
+
+@pytest.mark.parametrize(("option", "y", "flag"), [("LIKE", "EXP(S)", 1), ("-2LL", "-2*S", 2)])
+def test_y_as_a_likelihood(check, option, y, flag):
+    code = f"""
+        $PRED
+        IF (NEWIND.NE.2) BEFORE = 0
+        RATE1 = THETA(1)*EXP(ETA(1) + THETA(2)*BEFORE)
+        S = DV*LOG(RATE1) - RATE1 - GAMLN(DV + 1)
+        Y = {y}
+        BEFORE = DV
+        $THETA (0,2) 0.1
+        $OMEGA 0.2"""
+    data = regression_data()
+    check(code, data.assign(DV=data.N), method=f"LAPLACE {option}", flag=flag)
+
+
+def test_a_mixture_sums_its_classes_likelihoods(read):
+    line = "$PRED\nY = THETA({}) + ETA(1) + X/2 + EPS(1)\n$THETA 3 5 (0,0.3,1) 0 FIX\n$OMEGA 0.2\n$SIGMA 0.5\n"
+    mix = "$CONTR DATA=(SEX)\n$MIX\nNSPOP=2\nP(1)=THETA(3)*EXP(THETA(4)*SEX)\nMIXP(2)=1-P(1)\n$EST METHOD=1 MAXEVAL=0"
+    data = regression_data()
+    run = read(
+        line.replace("THETA({})", "M").replace("Y =", "M = THETA(1)\nIF (MIXNUM.EQ.2) M = THETA(2)\nY =") + mix, data
+    )
+    covariance = 0.2 + 0.5 * np.eye(6)
+    residuals = (data.DV - data.X / 2).to_numpy().reshape(3, 6) - np.array([3, 5])[:, None, None]
+    each = np.sum(residuals @ np.linalg.inv(covariance) * residuals, axis=2) + np.linalg.slogdet(covariance)[1]
+    assert run.fit().ofv == pytest.approx(-2 * logsumexp(-each / 2, axis=0, b=[[0.3], [0.7]]).sum(), abs=1e-6)
+    assert 'ifelse(MIX == "2"' in str(run.model.equations)
+
+
+# PREDPP
+
+ORAL = """
+    $SUBROUTINES ADVAN13 TOL=9
+    $MODEL COMP=(DEPOT) COMP=(CENTRAL)
+    {abbreviated}
+    $PK
+    CL = THETA(1)*(WT/70)**0.75*EXP(ETA(1))
+    V = THETA(2)
+    KA = THETA(3)
+    S2 = V
+    {pk}
+    $DES
+    INPUT = 0
+    {des}
+    DADT(1) = INPUT - KA*A(1)
+    DADT(2) = KA*A(1) - CL/V*A(2)
+    $ERROR
+    P = F
+    {error}
+    Y = P + (0.5 + P)*EPS(1)
+    $THETA (0,3) (0,20) (0,1.2) (0,0.5)
+    $OMEGA 0.1 0.05
+    $SIGMA 0.1"""
+PREDPP = {
+    "lagged additional doses take F from the next record": (
+        {"ADDL": 1, "II": 2.5},
+        {"pk": "ALAG1 = THETA(4)\nF1 = WT/80*EXP(ETA(2))"},
+    ),
+    "a modelled duration": ({"RATE": -2, "CMT": 2}, {"pk": "D2 = 3*THETA(4)*EXP(ETA(2)/9)\nF2 = 0.8"}),
+    "TIME is a step and T is not": ({}, {"pk": "G = TIME*EXP(ETA(2))", "des": "INPUT = G/3 + T/5 + TIME/7"}),
+    "a model event time": (
+        {},
+        {"pk": "MTIME(1) = 7*THETA(4)*EXP(ETA(2)/9)\nKA = KA*(1 - 0.8*MPAST(1))"},
+    ),
+    "an amount read in $PK": ({}, {"pk": "CL = CL*(1 + A(2)/100*EXP(ETA(2)))"}),
+    "initial amounts": ({}, {"pk": "IF (A_0FLG.EQ.1) THEN\nA_0(2) = WT*EXP(ETA(2))\nENDIF"}),
+    "the last dose, carried": (
+        {},
+        {
+            "pk": "IF (AMT.GT.0) TDOS = TIME\nIF (AMT.GT.0) DOSE = AMT\nF1 = 0\nKTR = THETA(4)*EXP(ETA(2))",
+            "des": "INPUT = DOSE*KTR**2*(T - TDOS)*EXP(-KTR*(T - TDOS))",
+            "error": "P = P + (TIME - TDOS)/9",
+        },
+    ),
+    "every dose, in arrays": (
+        {},
+        {
+            "abbreviated": "$ABBR DECLARE TDOS(9), DOSE(9), DOWHILE I, DOWHILE NDOSE",
+            "pk": """
+                IF (NEWIND.LT.2) NDOSE = 0
+                IF (AMT.GT.0) THEN
+                  NDOSE = NDOSE + 1
+                  TDOS(NDOSE) = TIME
+                  DOSE(NDOSE) = AMT
+                ENDIF
+                F1 = 0
+                KTR = THETA(4)*EXP(ETA(2))""",
+            "des": """
+                I = 1
+                DO WHILE (I.LE.NDOSE)
+                  IF (T.GE.TDOS(I)) INPUT = INPUT + DOSE(I)*KTR**3*(T - TDOS(I))**2*EXP(-KTR*(T - TDOS(I)))/2
+                  I = I + 1
+                ENDDO""",
+        },
+    ),
+    "a value that $ERROR hands to $PK": (
+        {},
+        {
+            "pk": "IF (NEWIND.NE.2) LAST = 0\nKA = KA*EXP(ETA(2))/(1 + LAST/9)",
+            "error": "LAST = F",
+        },
+    ),
+    "a switch in time that leaves out one instant": (
+        {},
+        {"pk": "G = EXP(ETA(2))", "des": "IF (T.LT.3) ON = 0\nIF (T.GT.3) ON = 1\nINPUT = ON*G"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PREDPP)
+def test_predpp(check, name):
+    doses, parts = PREDPP[name]
+    code = ORAL.format(**dict.fromkeys(("abbreviated", "pk", "des", "error"), "") | parts)
+    check(code, event_data(**doses), "CL P", central=2)
+
+
+def test_an_occasions_value_is_kept_into_the_next_occasion(check):
+    pk = """
+        IF (OCC.EQ.1) IOV = ETA(2)
+        IF (OCC.EQ.2) IOV = ETA(3)
+        IF (NEWIND.NE.2) KEPT = 0
+        KA = KA*EXP(KEPT)
+        KEPT = IOV"""
+    code = ORAL.format(abbreviated="", pk=pk, des="", error="").replace(
+        "0.1 0.05", "0.1\n$OMEGA BLOCK(1) 0.3\n$OMEGA BLOCK SAME"
+    )
+    check(code, event_data(), "KA", central=2)
+
+
+def test_a_reset_empties_the_compartments_but_no_variable(check):
+    data = event_data()
+    data.loc[[4, 12], "EVID"] = 4
+    pk = "IF (NEWIND.NE.2) N = 0\nN = N + 1\nA_0(2) = N*EXP(ETA(2))"
+    check(ORAL.format(abbreviated="", pk=pk, des="", error=""), data, "N", central=2)
+
+
+# Tables and simulation
+
+LINE = "$PRED\nS = THETA(1) + ETA(1) + (THETA(2) + ETA(2))*X\nY = S + EPS(1)\n"
+
+
+def test_a_value_saved_under_comact_is_at_eta_zero(read):
+    code = f"{LINE}IF (COMACT.EQ.1) PREDV = S\nRATIO = S/PREDV\nIF (COMACT.GT.0) OWN = S{PARAMETERS}"
+    run = read(f"{code}\n$EST METHOD=1 MAXEVAL=0\n$TABLE S PREDV RATIO OWN FILE=tab", regression_data())
+    table = run.tables(run.fit())["tab"]
+    np.testing.assert_allclose(table.PREDV, 4 + 0.5 * regression_data().X)
+    np.testing.assert_allclose(table[["RATIO", "OWN"]], np.c_[table.S / table.PREDV, table.S])
+    assert not np.allclose(table.S, table.PREDV)
+
+
+def test_a_column_that_cannot_be_computed_is_nan_and_says_so(read):
+    code = ORAL.format(abbreviated="", pk="", des="IF (A(2).GT.COM(1)) COM(1) = A(2)", error="AMAX = COM(1)")
+    run = read(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())
+    with pytest.warns(DataWarning, match="AMAX is not computed, and is NaN in tables. Line 15: COM.1. keeps"):
+        table = run.tables()["tab"]
+    assert table.AMAX.isna().all() and table.CL.notna().all()
+
+
+def test_infn_may_set_numbers(read):
+    infn = "$INFN\nIF (ICALL.EQ.1) HALF = 0.5\nIF (ICALL.EQ.3) WRITE (50,*) THETA\n"
+    with pytest.warns(DataWarning, match="line 6 would write a file"):
+        run = read(infn + LINE.replace("THETA(2)", "HALF") + PARAMETERS + "\n$TABLE X FILE=tab", regression_data())
+    np.testing.assert_allclose(run.tables()["tab"].PRED, 4 + 0.5 * regression_data().X)
+
+
+def test_call_random_simulates_a_binary_response(read):
+    code = """
+        $PRED
+        P = THETA(1)*EXP(ETA(1))
+        IF (ICALL.EQ.4) THEN
+          CALL RANDOM(2, R)
+          DV = 0
+          IF (R.LT.P) DV = 1
+          U = R
+        ENDIF
+        Y = DV*P + (1 - DV)*(1 - P)
+        $THETA 0.3
+        $OMEGA 0 FIX
+        $SIMULATION (1) (2 UNIFORM) ONLYSIM NOPREDICTION NSUB=2
+        $TABLE DV U NOAPPEND FILE=tab"""
+    table = read(code, pd.DataFrame({"ID": np.arange(2000) + 1, "DV": 0})).tables()["tab"]
+    assert table.U.is_unique and table.U.between(0, 1).all()
+    np.testing.assert_array_equal(table.DV, table.U < 0.3)
+    assert table.DV.mean() == pytest.approx(0.3, abs=0.025)
+
+
+# Refusals
+
+REFUSED = {
+    "S = SLOPE": "SLOPE is not a data item",
+    "S = FUNCA(X)": "FUNCA is neither one of NM-TRAN's functions",
+    "S = THETA(4)": "There is no THETA.4.",
+    "S = THETA(INT(THETA(1)))": "A subscript of THETA that depends on parameters",
+    "X = 1": "X is a data item",
+    "YLO = 1": "YLO .a likelihood that is conditional on a range",
+    "CORRL2(1,1) = 0.5": "An assignment to an element of CORRL2",
+    "CALL MINE(S)": "CALL MINE.S. is not supported",
+    '"S = 1': "Verbatim Fortran",
+    "DO WHILE (S.LT.THETA(1))\nS = S + 1\nENDDO": "A DO WHILE whose end depends on parameters",
+    "IF (ICALL.EQ.1) Q = X\nS = Q": "Q is set as the run begins",
+    "IF (ETA(1).GT.0) F_FLAG = 1": "F_FLAG must be 0, 1 or 2",
+}
+
+
+@pytest.mark.parametrize("statement", REFUSED)
+def test_refusals_name_the_cause_and_the_line(read, statement):
+    with pytest.raises(StreamError, match=f"line 6: {REFUSED[statement]}"):
+        read(f"$PRED\nS = 0\n{statement}\nY = S + ETA(1) + EPS(1){PARAMETERS}", regression_data())
+
+
+@pytest.mark.parametrize(
+    ("pk", "message"),
+    [
+        ("CALLFL = -2\nALAG1 = 1\nF1 = AMT/100", "AMT in a .PK that is also called at additional or lagged doses"),
+        ("ALAG1 = 1\nKA = KA + DOSTIM", "DOSTIM is not supported"),
+        ("F1 = 1/(1 + A(2))", "depends on a state"),
+        ("I_SS = 1", "I_SS .an initial steady state"),
+    ],
+)
+def test_refusals_in_pk(read, pk, message):
+    with pytest.raises(StreamError, match=message):
+        read(ORAL.format(abbreviated="", pk=pk, des="", error=""), event_data())
