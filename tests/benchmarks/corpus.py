@@ -34,13 +34,13 @@ def measure(name, stage):
     return {"checks": checks, "seconds": found.seconds, "cpu": time.process_time() - began, "warnings": found.warnings}
 
 
-def measure_all(jobs, folder, limit):
+def measure_all(jobs, folder, limit, again):
     """Carry out the jobs that have no result yet, in a worker that is replaced if one passes the limit."""
     context = multiprocessing.get_context("spawn")
     pool = context.Pool(1)
     for name, stage in jobs:
         file = folder / f"{name}.{stage}.json"
-        if file.exists() and json.loads(file.read_text()).get("limit", math.inf) >= limit:
+        if not again and file.exists() and json.loads(file.read_text()).get("limit", math.inf) >= limit:
             continue
         try:
             result = pool.apply_async(measure, (name, stage)).get(limit)
@@ -129,6 +129,7 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("corpus-results"), help="the folder that keeps them")
     parser.add_argument("--limit", type=float, default=600, help="seconds for one stage of one run")
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES, help="with none, only print the table")
+    parser.add_argument("--again", action="store_true", help="do not use the results that are kept")
     parser.add_argument("--no-times", action="store_true", help="leave out our times, as on a busy machine")
     options = parser.parse_args()
     runs = [run for run in index() if run["name"] in options.names or not options.names]
@@ -137,7 +138,7 @@ def main():
     runs.sort(key=lambda run: nonmem_seconds(run) or UNKNOWN_SECONDS)
     options.results.mkdir(parents=True, exist_ok=True)
     jobs = [(run["name"], stage) for stage in options.stages for run in runs if stage == "evaluate" or searches(run)]
-    measure_all(jobs, options.results, options.limit)
+    measure_all(jobs, options.results, options.limit, options.again)
     print_table(runs, options.results, not options.no_times)
 
 

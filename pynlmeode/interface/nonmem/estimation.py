@@ -151,7 +151,7 @@ def method_of(step: Step, translation: Translation) -> str:
         raise StreamError("A model that gives a likelihood needs METHOD=1 LAPLACIAN, or an EM method.", step.line)
     # Our first-order method takes the residual variance at ETA = 0, and all but FOCE otherwise take it at ETA.
     differs = step.interaction if step.kind is Kind.FIRST_ORDER else not step.interaction
-    if differs and step.kind is not Kind.CONDITIONAL and _variance_depends_on_eta(translation):
+    if differs and step.kind is not Kind.CONDITIONAL and translation.variance_depends_on_eta:
         has, remedy = ("with", "Use METHOD=1") if step.interaction else ("without", "Add INTERACTION")
         raise StreamError(
             f"{step.kind.value} {has} INTERACTION is not supported where the residual variance depends on an ETA. "
@@ -160,10 +160,6 @@ def method_of(step: Step, translation: Translation) -> str:
         )
     methods = {Kind.FIRST_ORDER: "fo", Kind.IMPORTANCE: "imp", Kind.SAEM: "saem"}
     return methods.get(step.kind) or conditional_method(step, translation)
-
-
-def _variance_depends_on_eta(translation: Translation) -> bool:
-    return Problem(translation.model, translation.data).variance_follows_prediction
 
 
 def priors_for(prior: Prior, translation: Translation, declarations: Declarations, sampling: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import DataWarning, warn
+from pynlmeode.interface.nonmem.code.tables import SIMULATED
 from pynlmeode.interface.nonmem.code.translation import Translation
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Values
@@ -367,9 +368,8 @@ def simulate(
     classes = None
     if shares is not None:
         classes = np.sum(rng.random((n_individuals, 1)) > np.cumsum(shares, axis=-1)[..., :-1], axis=1)
-    name = "DV" if "DV" in translation.variables else "Y"
     simulated = translation.table(
-        [name], values, eta=eta, eps=eps, classes=classes, simulating=True, replicate=replicate
-    )[name].to_numpy()
+        [SIMULATED], values, eta=eta, eps=eps, classes=classes, simulating=True, replicate=replicate
+    )[SIMULATED].to_numpy()
     is_observed = np.asarray(dataset.frame.get("MDV", 0 * simulated)) % 100 == 0
     return np.where(is_observed, simulated, dataset.frame["DV"]), Draws(eta, eps, classes, replicate)

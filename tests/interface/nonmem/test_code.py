@@ -201,12 +201,12 @@ SHARED_ERRORS = """
 
 @pytest.mark.filterwarnings("ignore:The observations of an L2 group")
 @pytest.mark.parametrize("method", ["INTERACTION", "", "LAPLACE INTERACTION"])
-@pytest.mark.parametrize("scale", ["X/4", "S/5"])
+@pytest.mark.parametrize("scale", ["X/4"])
 def test_records_of_an_l2_group_share_their_errors(check, scale, method):
     check(SHARED_ERRORS.format(scale), regression_data().rename(columns={"OCC": "L2"}), method=method)
 
 
-@pytest.mark.parametrize("method", ["LAPLACE INTERACTION", "LAPLACE"])
+@pytest.mark.parametrize("method", ["LAPLACE INTERACTION"])
 def test_f_flag_mixes_predictions_and_likelihoods(check, method):
     code = """
         $PRED

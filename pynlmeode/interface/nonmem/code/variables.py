@@ -272,9 +272,13 @@ class Variables:
         outcomes = []
         is_open = ONE  # no earlier branch has been taken
         for written, body in choice.branches:
-            self._note_special_calls(written, body, choice.line)
             self.values = before
             test = self._value(written, choice.line)
+            if symbol("COMACT") in leaves([written]):
+                self.typical.update(targets(body))
+            if self._only_initialises(written):
+                self.initialised |= dict.fromkeys(targets(body), choice.line)
+                test = test if test is ONE else ZERO
             if test is not ZERO:
                 self.values = dict(before)
                 self._follow_where(is_open * test, body)
@@ -284,17 +288,13 @@ class Variables:
                 break
         self.values = self._merged(outcomes, before)
 
-    def _note_special_calls(self, test: Expr, body: list[Statement], line: int) -> None:
-        """Note what is assigned only on calls that have no counterpart here."""
-        inputs = leaves([test])
-        if symbol("COMACT") in inputs:
-            self.typical.update(targets(body))
+    def _only_initialises(self, test: Expr) -> bool:
+        """Whether the test, as it is written, holds only on the calls that begin a run."""
         usual = {_ICALL: self._surroundings.names["ICALL"], _NEWIND: ONE}
-        if not usual.keys() & inputs:
-            return
+        if not usual.keys() & leaves([test]):
+            return False
         is_never_usual = all(substitute([test], usual | {_NEWIND: constant(k)})[0] is ZERO for k in (1, 2))
-        if is_never_usual and any(substitute([test], usual | first)[0] is not ZERO for first in _FIRST_CALLS):
-            self.initialised |= dict.fromkeys(targets(body), line)
+        return is_never_usual and any(substitute([test], usual | first)[0] is not ZERO for first in _FIRST_CALLS)
 
     def _merged(self, outcomes: list[tuple[Expr, Values]], otherwise: Values) -> Values:
         """The values of the first outcome whose test holds."""
