@@ -48,13 +48,11 @@ def as_python(code):
         line = re.sub(r"\.([A-Z]+)\.", lambda found: OPERATORS[found[1]], line)
         depth -= line.startswith(("ELSE", "END"))
         indent = " " * depth
-        if found := re.fullmatch(r"(IF|ELSEIF|DOWHILE)(\(.*\))(?:THEN|(?<=\))(?<!=))|ELSE", line):
-            if line.endswith(("THEN", "ELSE")) or line.startswith("DOWHILE"):
-                word = {"IF": "if", "ELSEIF": "elif", "DOWHILE": "while", None: "else"}[found[1]]
-                lines.append(f"{indent}{word} {found[2] or ''}:")
-                depth += 1
-                continue
-        if line.startswith("IF("):
+        if found := re.fullmatch(r"(IF|ELSEIF)(.*)THEN|(DOWHILE)(\(.*)|ELSE", line):
+            word = {"IF": "if", "ELSEIF": "elif", "DOWHILE": "while", None: "else"}[found[1] or found[3]]
+            lines.append(f"{indent}{word} {found[2] or found[4] or ''}:")
+            depth += 1
+        elif line.startswith("IF("):
             end = next(k for k in range(3, len(line)) if line[:k].count("(") == line[:k].count(")"))
             lines.append(f"{indent}if {line[2:end]}: {assignment(line[end:])}")
         elif not line.startswith("END"):

@@ -262,10 +262,12 @@ class Residual:
             program.variables[f"eps{i + 1}.mean"] = ifelse(is_measured, m[i] + g[i] * (_DV - mean) / variance, m[i])
         for i, j in combinations_with_replacement(linked, 2):
             program.variables[f"eps{i + 1}.cov{j + 1}"] = ifelse(is_measured, p[i, j] - g[i] * g[j] / variance, p[i, j])
-        program.notes.append(
-            "The observations of an L2 group are taken one by one, each given those before it, and so are the fit's "
-            "own predictions and residuals. The objective is NONMEM's unless the residual variance depends on an ETA."
-        )
+        if self.depends_on_eta():
+            program.notes.append(
+                f"Line {program.lines['Y']}: the residual variance depends on an ETA, and the records of an L2 group "
+                "share their EPSs. They are taken one by one, each given those before it. The model is the same, but "
+                "the objectives of FO and FOCE, which approximate it, differ a little from NONMEM's."
+            )
         return mean, variance
 
     # The formulas

@@ -25,9 +25,10 @@ from pynlmeode.interface.nonmem.code.values import ModelValues, covariance_matri
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
 from pynlmeode.interface.nonmem.records import Stream, StreamError
-from pynlmeode.model.language.expression import ZERO, Expr, constant, leaves, symbol
+from pynlmeode.model.language.equations import TIME
+from pynlmeode.model.language.expression import ZERO, Expr, constant, dependents, leaves, symbol
 from pynlmeode.model.language.formula import Terms
-from pynlmeode.model.language.history import CARRIED, calls, eta_of, name_in
+from pynlmeode.model.language.history import CARRIED, calls, eta_of
 from pynlmeode.model.model import Model
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
@@ -191,17 +192,20 @@ class Translation:
             mixture=mixture,
             **values.arguments(),
         )
-        self._refuse_misplaced_history()
+        self._refuse_what_cannot_be_solved()
 
-    def _refuse_misplaced_history(self) -> None:
-        """Some carried values cannot stand in an initial value, a dose's property or a steady state. Name the line."""
+    def _refuse_what_cannot_be_solved(self) -> None:
+        """Name the line, if a carried value or the time stands where a model cannot have it, as in a steady state."""
         program = self._program
-        read = [str(name_in(call)) for call in calls(program.equations.values(), CARRIED)]
-        if read and not self.model.mixture:
+        suspects = calls(program.equations.values(), CARRIED)
+        if program.events and program.events.is_steady_state() is not ZERO:
+            suspects += {TIME}.intersection(leaves(program.equations.values()))
+        if suspects and not self.model.mixture:
             try:
                 Problem(self.model, self.data, fitting=False)
             except ModelError as error:
-                lines = [program.lines[name] for name in read if name in program.lines]
+                reading = dependents(program.equations.values(), suspects) & program.assignments.keys()
+                lines = [program.assignments[value][1] for value in reading]
                 raise StreamError(str(error), min(lines, default=self._stream.all("PK")[0].line)) from None
 
     def _unread_items(self) -> set[str]:
