@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.algebra import clear, dot, sandwich, transform
+from pynlmeode.backend.algebra import clear, dot, transform
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.likelihood.linearised import Conditioning, condition
@@ -32,17 +32,16 @@ class MarginalInformation(Struct):
     in_omega: Floats2  # (q, q): the sum of S - D_eta D_eta' / 4, which is the objective's derivative in Omega
 
     cross: Floats2  # (p, q): the information between the coefficients and eta
-    weighted_cross: Floats  # (q): W times a row of that
-    explained: Floats2  # (q, q): M W M
+    row: Floats  # (q): one row of that, on its way to being whitened
+    whitened: Floats2  # (q, q): the rows of M, whitened
 
 
 @Kernel
 def marginal_information(w: MarginalInformation, unused: int) -> int:
     """The expected Hessian with eta integrated out: the sum of 2 (M_theta,theta - M_theta,eta W M_eta,theta)."""
     own = w.conditioning.own
-    covariance = w.conditioning.covariance
     p = len(w.cross)
-    q = len(covariance)
+    q = len(w.row)
     clear(w.information)
     clear(w.in_omega)
     for i in range(len(w.subjects)):
@@ -50,19 +49,33 @@ def marginal_information(w: MarginalInformation, unused: int) -> int:
         condition(w.conditioning, w.subjects[i])
         _add_runs(w, w.subjects[i], 2.0 * weight)
         for c in range(p):
-            transform(covariance, w.cross[c], q, w.weighted_cross)
+            _whiten(w, w.cross[c], w.cross[c])
             for e in range(c + 1):
-                w.information[c, e] -= 2.0 * weight * dot(w.weighted_cross, w.cross[e], q)
-        sandwich(own.information, covariance, q, 0.0, own.product, w.explained)
+                w.information[c, e] -= 2.0 * weight * dot(w.cross[c], w.cross[e], q)
+        for r in range(q):
+            _whiten(w, own.information[r], w.whitened[r])
         for r in range(q):
             for s in range(q):
-                precision = own.information[r, s] - w.explained[r, s]
+                precision = own.information[r, s] - dot(w.whitened[r], w.whitened[s], q)
                 w.precisions[i, r, s] = math.sqrt(weight) * precision
                 w.in_omega[r, s] += weight * (precision - 0.25 * own.gradient[r] * own.gradient[s])
     for c in range(p):
         for e in range(c):
             w.information[e, c] = w.information[c, e]
     return 0
+
+
+@helper
+def _whiten(w: MarginalInformation, b: Floats, out: Floats) -> None:
+    """out = inv(C) L' b, where H = C C'. The product of two such vectors is a' W b.
+
+    Going through W itself would lose every digit of M - M W M where the data all but fixes an effect, as in FREM.
+    """
+    q = len(w.row)
+    factor = w.conditioning.own.factor
+    transform(w.conditioning.omega.transposed, b, q, w.row)
+    for r in range(q):
+        out[r] = (w.row[r] - dot(factor[r], out, r)) / factor[r, r]
 
 
 @helper

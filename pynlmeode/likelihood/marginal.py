@@ -240,7 +240,7 @@ class MarginalLikelihood:
             precisions=np.zeros((n, q, q)),
             in_omega=np.zeros((q, q)),
             cross=np.zeros((p, q)),
-            weighted_cross=np.zeros(q),
-            explained=np.zeros((q, q)),
+            row=np.zeros(q),
+            whitened=np.zeros((q, q)),
         )
         return loop, runs, memory, omega_memory(density.omega, memory.precisions, memory.in_omega, memory.information)

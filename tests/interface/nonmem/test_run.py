@@ -196,3 +196,21 @@ def test_estimates_of_another_model_are_refused(read, tmp_path):
     shutil.copy(tmp_path / "line.csv", tmp_path / "other.ext")
     with pytest.raises(pn.DataError, match="no final estimates"):
         read("$EST", estimates=tmp_path / "other.ext")
+
+
+def test_an_error_far_below_the_variation_between_individuals(tmp_path):
+    """In FREM, covariates are observations with hardly any error. Their OMEGA is then their covariance matrix."""
+    rng = np.random.default_rng(0)
+    covariates = (rng.normal(size=(60, 3)) @ [[20, 9, 0.2], [0, 5, 0.05], [0, 0, 0.02]] + [80, 170, 2]).round(4)
+    rows = [f"{i + 1},{k + 1},{value}" for (i, k), value in np.ndenumerate(covariates)]
+    (tmp_path / "frem.csv").write_text("\n".join(rows))
+    code = "".join(f"IF (K.EQ.{k}) Y = THETA({k}) + ETA({k}) + EPS(1)\n" for k in (1, 2, 3))
+    values = "$THETA 70 160 1.9\n$OMEGA BLOCK(3) 300 10 100 0.1 0.1 0.05\n$SIGMA 1E-7 FIX\n"
+    steps = "$EST METHOD=1\n$COV MATRIX=R"
+    (tmp_path / "frem.mod").write_text(f"$PROB\n$INPUT ID K DV\n$DATA frem.csv\n$PRED\n{code}{values}{steps}")
+    run = pn.nonmem.read(tmp_path / "frem.mod")
+    found = run.parameters(run.fit())
+    covariance = np.cov(covariates.T, bias=True)
+    expected = np.r_[covariates.mean(axis=0), covariance[np.tril_indices(3)]]
+    np.testing.assert_allclose(found.estimate[:9], expected, rtol=2e-3)
+    np.testing.assert_allclose(found.se[:3], np.sqrt(np.diag(covariance) / 60), rtol=0.01)
