@@ -175,10 +175,18 @@ def _spread(measure: str, *effects: Expr) -> Expr:
     return symbol(spread_name(measure, list(map(str, names(effects))), None))
 
 
+def _covariance(first: Expr, second: Expr | None = None) -> Expr:
+    """``var(CL)`` or ``cov(CL, V)``, from the SDs and the correlation."""
+    if second is None:
+        return _spread("sd", first) ** 2
+    return _spread("cor", first, second) * _spread("sd", first) * _spread("sd", second)
+
+
 def _written_out(parameters: Parameters, text: str, given: set[str], columns: Sequence[str]) -> Expr:
     """The text as an expression in the rows of the parameter table and the ``given`` covariates."""
     model = parameters.model
-    functions = {"sd": partial(_spread, "sd"), "cor": partial(_spread, "cor"), **model.functions}
+    functions = {"sd": partial(_spread, "sd"), "cor": partial(_spread, "cor"), "var": _covariance, "cov": _covariance}
+    functions |= model.functions
     expr = model.system.resolve(parse(text, "derived", functions))
     as_columns = {call: symbol(name_in(call)) for call in calls([expr], RECORDED)}
     (expr,) = substitute([expr], dict.fromkeys(calls([expr], ETA), ZERO) | as_columns)

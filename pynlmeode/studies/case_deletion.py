@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -13,11 +14,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.errors import ConvergenceWarning, ModelError, warn
-from pynlmeode.estimators.at_optimum import AtOptimum, refuse_without_objective
+from pynlmeode.data.columns import group_codes
+from pynlmeode.errors import ConvergenceWarning, DataError, ModelError, warn
+from pynlmeode.estimators.at_optimum import AtOptimum, has_objective, refuse_without_objective, refuse_without_optimum
 from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
 from pynlmeode.estimators.quadratic_model import bounded_step
+from pynlmeode.estimators.refitting import fit_like
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.results.fit import Fit
@@ -42,10 +45,10 @@ def influence(
     Parameters
     ----------
     fit
-        A converged fit with standard errors, by FO, FOCE, Laplace's approximation or quadrature.
+        A converged fit with standard errors.
     refit
         False takes one Newton step in place of each fit. That costs less than one fit in all, but understates a large
-        influence.
+        influence. It takes fits by FO, FOCE, Laplace's approximation or quadrature.
     n_jobs, checkpoint, progress
         As in ``pn.bootstrap``.
 
@@ -53,8 +56,8 @@ def influence(
     -------
     DataFrame
         A row for each subject. ``cook`` is sqrt(d' inv(C) d), for the change d in the estimates and their covariance C.
-        ``delta_ofv`` is how much better the other subjects are fitted without this one, and ``converged`` is that
-        fit's. Then comes the change in each parameter, in standard errors.
+        ``delta_ofv`` is how much better the other subjects are fitted without this one (NaN for ``"lb"``), and
+        ``converged`` is that fit's. Then comes the change in each parameter, in standard errors.
 
     Examples
     --------
@@ -64,7 +67,10 @@ def influence(
     >>> int(pn.influence(fit)["CL"].idxmax())
     1
     """
-    refuse_without_objective(fit, "influence")
+    if refit:
+        refuse_without_optimum(fit, "influence")
+    else:
+        refuse_without_objective(fit, "influence with refit=False")
     if not fit.problem.observations.grouping or fit.problem.n_subjects < 2:
         raise ModelError('influence needs several subjects. If the data has them, name the column: groups="Subject".')
     if not np.any(np.diag(fit.estimate.covariance) > 0):
@@ -120,10 +126,29 @@ def _after_one_step(optimum: AtOptimum) -> list[list[float]]:
 
 
 def _task(fit: Fit, first: int) -> Callable[[], Any]:
-    return partial(_after_fits, fit, range(first, min(first + TASK, fit.problem.n_subjects)))
+    job = _after_searches if has_objective(fit.settings) else _after_fits
+    return partial(job, fit, range(first, min(first + TASK, fit.problem.n_subjects)))
 
 
 def _after_fits(fit: Fit, subjects: range) -> list[list[float]]:
+    """A worker's job, for a method that minimises no one function: fit the data without each of these subjects."""
+    problem = fit.problem
+    model = fit.model.following(fit.model_for(None).old_rules)
+    codes = group_codes(fit.data, problem.observations.grouping[:1])
+    code_of_subject = dict(zip(problem.layout.subject, codes[problem.schedule.row], strict=True))
+    rows = []
+    for subject in subjects:
+        row = [math.nan, 0.0, *[math.nan] * len(fit.estimate.values)]
+        with suppress(ModelError, DataError):
+            others = fit_like(fit, model, fit.data[codes != code_of_subject[subject]], threads=1, progress=False)
+            if others.problem.parameters.names == problem.parameters.names:  # else a level has gone with the subject
+                fall = fit.ofv - fit.estimate.subject_ofv[subject] - others.ofv
+                row = [float(fall), float(others.converged), *others.estimate.values.tolist()]
+        rows.append(row)
+    return rows
+
+
+def _after_searches(fit: Fit, subjects: range) -> list[list[float]]:
     """A worker's job: search from the fit's estimates and modes, without each of these subjects."""
     optimum = AtOptimum(fit)
     settings = replace(NONSMOOTH_SEARCH if optimum.objective.nonsmooth else SEARCH, max_iter=fit.settings.max_iter)

@@ -26,6 +26,13 @@ def test_a_parameter_has_its_row_of_the_estimates(fit):
     pd.testing.assert_frame_equal(fit.derived(texts, level=0.9), fit.intervals(0.9), rtol=1e-6)
 
 
+def test_variances_and_covariances(fit):
+    sd_ka, sd_cl, correlation = fit.estimates["estimate"][["sd(ka)", "sd(CL)", "cor(ka, CL)"]]
+    found = fit.derived(["var(CL)", "cov(CL, ka)"])
+    np.testing.assert_allclose(found["estimate"], [sd_cl**2, correlation * sd_ka * sd_cl])
+    assert found.loc["var(CL)", "upper"] == pytest.approx(fit.estimates.loc["sd(CL)", "upper"] ** 2)
+
+
 def test_it_has_the_errors_of_a_fit_that_follows_r():
     by_lb = pn.fit(THEOPH.update(random="CL ~ 1"), theoph(), "lb")
     pd.testing.assert_frame_equal(by_lb.derived(["CL", "ka"]), by_lb.estimates.iloc[:2], rtol=1e-6)

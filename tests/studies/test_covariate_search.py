@@ -84,6 +84,17 @@ def test_the_usual_forms(data):
     assert steps["df"].tolist() == [1, 2, 1, 1, 2, 1, 1]
 
 
+def test_time_is_no_category_and_a_name_is_no_covariate(data):
+    model = BASE.update(equations=BOLUS + "k = CL / V")
+    fit = pn.fit(model, data.assign(TIME=data["TIME"].round(), NAME="patient " + data["ID"].astype(str)))
+    steps = pn.search.covariates(fit, {"CL + V": "TIME"}).steps
+    assert steps[["parameter", "term"]][:2].to_numpy().tolist() == [["CL", "I(TIME - 4)"], ["V", "I(TIME - 4)"]]
+    with pytest.raises(pn.DataError, match="NAME has 40 different labels"):
+        pn.search.covariates(fit, ["NAME"])
+    with pytest.raises(pn.ModelError, match="No observation depends on k"):
+        pn.search.covariates(fit, {"k": "WT"})
+
+
 def test_forms_of_one_column_compete(base):
     found = pn.search.covariates(base, {"V": ["I(WT > 70)", "WT", "pmin(WT - 70, 0) + pmax(WT - 70, 0)"]})
     assert found.selected == {("V", "WT")}

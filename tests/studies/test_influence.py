@@ -12,7 +12,8 @@ LINE = pn.Model("y ~ a + b * x", random=pn.PdDiag("a + b ~ 1"), start={"a": 3, "
 def assert_as_refitted(fit, subject):
     found = pn.influence(fit).loc[subject].astype(float)
     without = pn.refit(fit, fit.data[fit.data["ID"] != subject])
-    assert found["delta_ofv"] == pytest.approx(fit.ofv - fit.subject_ofv[subject] - without.ofv, abs=2e-3)
+    fall = fit.ofv - fit.subject_ofv[subject] - without.ofv  # which "lb" does not have
+    assert found["delta_ofv"] == pytest.approx(fall, abs=2e-3, nan_ok=fit.method == "lb")
     np.testing.assert_allclose(found.iloc[3 : 3 + len(fit.params)], (without.params - fit.params) / fit.bse, atol=0.01)
     return found, without
 
@@ -22,6 +23,11 @@ def test_it_is_what_a_refit_gives(fit, subject):
     found, without = assert_as_refitted(fit, subject)
     change = without.estimate.values - fit.estimate.values
     assert found["cook"] == pytest.approx(np.sqrt(change @ np.linalg.solve(fit.estimate.covariance, change)), rel=0.02)
+
+
+def test_it_takes_a_fit_as_rs_nlme_makes_it():
+    data = lines(groups=12)
+    assert_as_refitted(pn.fit(LINE, data.iloc[::-1], "lb"), 4)
 
 
 def test_it_takes_priors_and_mixtures():

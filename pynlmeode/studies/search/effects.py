@@ -57,10 +57,11 @@ class CovariateEffect(NamedTuple):
 def read_candidates(fit: Fit, candidates: Candidates) -> tuple[list[CovariateEffect], list[CovariateEffect]]:
     """The effects that the user's ``candidates`` stand for, and those of them that the fit has already."""
     model = fit.initial_model
-    by_parameter = candidates if isinstance(candidates, Mapping) else dict.fromkeys(_varying(model), candidates)
+    by_key = candidates if isinstance(candidates, Mapping) else dict.fromkeys(_varying(model), candidates)
+    by_parameter = [(name.strip(), listed) for key, listed in by_key.items() for name in _parameters_in(key)]
     effects = []
     present = []
-    for parameter, listed in by_parameter.items():
+    for parameter, listed in by_parameter:
         owner = _owner(model, parameter, fit.data.columns)
         texts = [listed] if isinstance(listed, str) else listed
         if not (np.iterable(texts) and all(isinstance(text, str) for text in texts)):
@@ -75,6 +76,11 @@ def read_candidates(fit: Fit, candidates: Candidates) -> tuple[list[CovariateEff
     if not effects:
         raise ModelError(f"There are no candidates. Give columns by parameter, as in {_EXAMPLE}.")
     return list(dict.fromkeys(effects)), list(dict.fromkeys(present))
+
+
+def _parameters_in(key: Any) -> list[str]:
+    """A key may name several parameters, as ``"CL + V"`` or ``("CL", "V")``."""
+    return list(map(str, key)) if isinstance(key, tuple) else str(key).split("+")
 
 
 def _varying(model: Model) -> list[str]:
@@ -149,16 +155,22 @@ def _usual_form(name: str, problem: Problem) -> Factor:
     if n_values < 2:
         raise DataError(f"The candidate {name} has the same value on every row. Leave it out.")
     as_it_is = Factor(name, "column", symbol(name))
+    cases = problem.layout.subject if problem.observations.grouping else np.arange(len(rows))
     if columns.is_text(name):
+        if n_values > max(MOST_CODES, (cases.max() + 1) / 2):
+            raise DataError(
+                f"The candidate {name} has {n_values} different labels, nearly one for each subject. "
+                f'Make numbers of it, or group its labels; or give "factor({quoted(name)})" if that is meant.'
+            )
         return as_it_is
 
     values = columns.finite(symbol(name), rows, name)
-    cases = problem.layout.subject if problem.observations.grouping else np.arange(len(rows))
+    is_time = name == problem.observations.events.roles.get("TIME")
     is_coded = np.all(values % 1 == 0) and n_values <= min(MOST_CODES, (cases.max() + 1) / 2)
     if np.isin(values, (0, 1)).all():
         return as_it_is
     columns.refuse_missing_code(name, rows)
-    if n_values == 2 or is_coded:
+    if (n_values == 2 or is_coded) and not is_time:
         text = f"factor({quoted(name)})"
     else:
         median = pd.Series(values).groupby(cases).median().median()  # each subject counts once

@@ -102,7 +102,14 @@ class Stepwise:
     def bind_candidates(self) -> None:
         """Bind the model with every candidate to the data, which refuses any that cannot be computed."""
         model = self._builder.model(self._plan.candidates, self.fit)
-        self._everything = Problem(model, self.fit.data, markov=self.fit.settings.estimator.markov)
+        everything = Problem(model, self.fit.data, markov=self.fit.settings.estimator.markov)
+        for effect in self._plan.candidates:
+            if effect.owner not in everything.used:
+                raise ModelError(
+                    f"No observation depends on {effect.parameter}, so no effect on it can be tested. Take a name that "
+                    "the prediction uses; fit.model.equations shows them."
+                )
+        self._everything = everything
 
     def run(self, runner: Runner) -> None:
         """Add effects for as long as one is significant, and then remove them for as long as one is not."""

@@ -98,6 +98,12 @@ class StructureSearch:
         Returns
         -------
         Fit
+
+        Examples
+        --------
+        >>> found = pn.search.structure(data, absorption="first-order", compartments=1, elimination="linear")
+        >>> found.fit(2).converged
+        True
         """
         if whole_number(rank, "rank") > len(self._sound):
             raise ModelError(f"The ranking has {len(self._sound)} models, so none is number {rank}.")
