@@ -271,7 +271,7 @@ class Individual:
         >>> patient = model.individualize(pd.DataFrame({"TIME": [0, 8], "AMT": [1000, 0], "DV": [None, 7.0]}))
         >>> dose = patient.dose_for(trough=(10, 20), every=12, step=250)
         >>> dose.amount
-        2250.0
+        2500.0
         """
         model = self._problem.model
         if not model.states:

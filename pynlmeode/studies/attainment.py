@@ -98,8 +98,8 @@ def attainment(
     >>> arms = pn.regimen({"low": 1000, "high": 1500}, [12], every=12, steady_state=True)
     >>> print(pn.attainment(model, arms, "trough > 10").probability.round(2))
     regimen
-    low     0.39
-    high    0.70
+    low     0.38
+    high    0.68
     Name: probability, dtype: float64
     """
     if not isinstance(source, Source):

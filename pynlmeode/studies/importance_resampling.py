@@ -5,8 +5,8 @@ proposal is then fitted to the weighted draws, and the next round is drawn from 
 2017, An automated sampling importance resampling procedure for estimating parameter uncertainty). Here the draws of
 every round count, each weighted against the mixture of all the rounds' proposals.
 
-A likelihood is no density until a scale is chosen on which to integrate it. ``_log_measure`` chooses the one that keeps
-the percentiles close to the profile likelihood's limits, however the model's parameters are written.
+A likelihood is no density until a scale is chosen on which to integrate it. ``_Measure`` is the one that keeps the
+percentiles close to the profile likelihood's limits, however the model's parameters are written.
 """
 
 from __future__ import annotations
@@ -38,6 +38,9 @@ TASK = 250  # the draws that a worker is given at once
 DF = 7  # of the proposal, which is Student's t so that its tails are heavier than the likelihood's
 PROPOSAL_WEIGHT = 2  # in an update, the last proposal counts as so many effective draws for each parameter
 MEDIAN_DF = 2 / 3  # the median of chi-square is about so much below its degrees of freedom
+# For correlated effects. These two were chosen by the agreement with profiles, in studies of 12 to 20 subjects.
+LOADING_POWER = 1 / 3  # of an entry below the diagonal of the Cholesky factor
+CORRELATION_POWER = 1 / 2  # of an SD, for each correlation that its effect has
 OFV_NOISE = 0.5  # a draw may be this much better than the fit without showing that to be no optimum
 SAME_POINT = 1e-4  # in standard errors
 
@@ -270,6 +273,7 @@ def _evaluated(fit: Fit, points: NDArray) -> list[list[float]]:
     optimum = AtOptimum(fit)
     parameters = optimum.parameters
     impossible = [-math.inf, math.inf, *[math.nan] * len(parameters.names)]
+    measure = _Measure(optimum)
     rows = []
     with np.errstate(all="ignore"):
         for point in points:
@@ -279,22 +283,44 @@ def _evaluated(fit: Fit, points: NDArray) -> list[list[float]]:
             if values is None or not math.isfinite(objective):
                 rows.append(impossible)
                 continue
-            log_density = _log_measure(optimum, theta) - 0.5 * objective
+            log_density = measure.log_density(theta, values) - 0.5 * objective
             row = [log_density, objective, *parameters.natural(values).tolist()]
             rows.append(row if math.isfinite(log_density) else impossible)
     return rows
 
 
-def _log_measure(optimum: AtOptimum, theta: NDArray) -> float:
-    """The log of the density that multiplies the likelihood at theta, the point last evaluated.
+class _Measure:
+    """The density that multiplies the likelihood.
 
     It is Jeffreys' sqrt(det information), which is the same for CL as for log CL, times SD^(-2/3) for each random
     effect. Under Jeffreys' alone, n (estimate / SD)^2 is chi-square on n degrees of freedom, whose median is near
-    n - 2/3. The second factor adds those 2/3, so that the median of an SD is its estimate. It levels off near zero.
+    n - 2/3. The second factor adds those 2/3, so that the median of an SD is its estimate. Each correlation costs its
+    two SDs further degrees of freedom, which further powers give back. All the powers level off near zero.
     """
-    slopes = optimum.coordinates.slope(theta)
-    _, log_determinant = np.linalg.slogdet(optimum.objective.information() * np.outer(slopes, slopes))
-    return float(0.5 * log_determinant - MEDIAN_DF * np.log(slopes).sum())
+
+    def __init__(self, optimum: AtOptimum) -> None:
+        self._optimum = optimum
+        parameters = optimum.parameters
+        self._theta_powers = np.zeros(parameters.size)
+        self._value_powers = np.zeros(len(parameters.names))
+        for block, part in zip(parameters.blocks, parameters.parts, strict=True):
+            uncorrelated, scales = block.coordinates((np.arange(len(block.names)) < block.size).astype(float))
+            is_diagonal = ~np.isclose(uncorrelated, 0)
+            self._theta_powers[part] = np.where(is_diagonal, MEDIAN_DF, LOADING_POWER) * (scales > 0)
+            correlations_of_each = 2 * np.sum(~is_diagonal) / block.size
+            for name in block.names[: block.size]:
+                self._value_powers[parameters.names.index(name)] = CORRELATION_POWER * correlations_of_each
+        _, jacobian = parameters.values(optimum.theta)
+        self._errors = np.linalg.norm(np.nan_to_num(jacobian) * optimum.coordinates.scale, axis=1)
+
+    def log_density(self, theta: NDArray, values: NDArray) -> float:
+        """At theta, which must be the point last evaluated; ``values`` are the parameters' there."""
+        optimum = self._optimum
+        slopes = optimum.coordinates.slope(theta)
+        _, log_determinant = np.linalg.slogdet(optimum.objective.information() * np.outer(slopes, slopes))
+        is_sd = self._value_powers > 0
+        log_sds = np.log(np.hypot(values, self._errors)[is_sd])
+        return float(0.5 * log_determinant - self._theta_powers @ np.log(slopes) - self._value_powers[is_sd] @ log_sds)
 
 
 def _values_if_allowed(optimum: AtOptimum, theta: NDArray) -> NDArray | None:

@@ -167,9 +167,13 @@ def sir(options):
     theoph = pn.datasets.load("theoph", events=True)
     intravenous = library.infusion() + library.compartments(1) + library.linear_elimination()
     model, data = reference_case()
+    start = {"ka": 1.2, "CL": 4, "V": 40, "sigma": 0.15, "sd(CL)": 0.3, "sd(V)": 0.25, "cor(CL, V)": 0.5}
+    correlated = BASE.update(random="CL + V ~ 1", start=start)
+    design = pn.regimen(100, [0.5, 2, 6, 12, 24], subjects=20)
     studies = {
+        "20 subjects, correlated": (correlated, pn.simulate(correlated, design, seed=11)),
         "theophylline": (BASE.update(random=pn.PdDiag("ka + CL + V ~ 1"), error="combined"), theoph),
-        "theophylline, correlated": (BASE.update(random="ka + CL + V ~ 1", error="additive"), theoph),
+        "theophylline, a singular covariance": (BASE.update(random="ka + CL + V ~ 1", error="additive"), theoph),
         "phenobarbital": (
             BASE.update(equations=intravenous, fixed="CL + V ~ log(Wt / 1.3)", error="additive"),
             pn.datasets.load("phenobarb", events=True),
