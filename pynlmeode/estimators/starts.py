@@ -305,7 +305,11 @@ class Start:
             # Where the data hardly responds, the parameter's own size is the limit, or 1 if that is more.
             typical = {c.owner: abs(self.theta[k]) for k, c in enumerate(self._fixed) if self.is_intercept[k]}
             largest = np.array([max(typical.get(owner, 0), 1) for owner in owners]) * scales
-            scales = np.where(untransformed, np.clip(1 / sensitivity, LEAST_SCALE * largest, largest), scales)
+            # However precise the observations, a change within the variation between subjects is not large.
+            given = [pair for one in self._parameters.blocks for pair in zip(one.effects, one.given, strict=False)]
+            sds = {effect.parameter: sd for effect, sd in given if not effect.column.name}
+            least = np.fmax(LEAST_SCALE * largest, np.array([sds.get(owner, 0.0) for owner in owners]) * scales)
+            scales = np.where(untransformed, np.maximum(np.minimum(1 / sensitivity, largest), least), scales)
         return scales[:p], scales[p:]
 
     def _least_folded_scale(self, c: Coefficient) -> float:
