@@ -18,6 +18,7 @@ from tests.reference.nonmem import CORPUS, index
 
 STAGES = ("evaluate", "search")
 AT_ESTIMATES = "objective at NONMEM's estimates"
+AT_START = "objective at the initial values"  # compared only if the estimates are rounded
 FROM_START = "objective from the initial values"
 UNKNOWN_SECONDS = 100  # stands for NONMEM's time where its listing gives none, in ordering the runs
 
@@ -101,15 +102,15 @@ def print_table(runs, folder, with_times):
         file = folder / f"{name}.{stage}.json"
         return json.loads(file.read_text()) if file.exists() else None
 
-    heading = ["Run", "Methods", "At NONMEM's estimates", "Tables", "From the initial values"]
+    heading = ["Run", "Methods", "At NONMEM's estimates", "At the initial values", "Tables", "From the initial values"]
     heading += ["Our CPU seconds"] * with_times + ["NONMEM's seconds, on other machines"]
-    print(f"\n| {' | '.join(heading)} |\n|---|---|--:|---|{'--:|' * (len(heading) - 4)}")
+    print(f"\n| {' | '.join(heading)} |\n|---|---|--:|--:|---|{'--:|' * (len(heading) - 5)}")
     counts = {stage: Counter() for stage in STAGES}
     for run in sorted(runs, key=lambda run: run["name"]):
         evaluated, searched = (kept(run["name"], stage) for stage in STAGES)
         counts["evaluate"][verdict(evaluated)] += 1
         cells = [f"`{run['name']}`", ", ".join(run["methods"]), objective_cell(evaluated, AT_ESTIMATES)]
-        cells += [tables_cell(evaluated), ""]
+        cells += [objective_cell(evaluated, AT_START), tables_cell(evaluated), ""]
         if searches(run):
             counts["search"][verdict(searched)] += 1
             cells[-1] = objective_cell(searched, FROM_START)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ SAME_ESTIMATE = 0.25  # standard errors
 SAME_ESTIMATE_WITHOUT_ERROR = 0.05  # of its size
 SAME_ERROR = 0.1  # of a standard error; NONMEM's come from differences of a function that it computes to few digits
 _LISTINGS = (".lst", ".res", ".out")
+_FIRST_OBJECTIVE = re.compile(r"ITERATION NO\.: +0 +OBJECTIVE VALUE: +(-?[0-9]*\.[0-9]+(?:E[-+][0-9]+)?)")
 _SAMPLED = (Kind.IMPORTANCE, Kind.SAEM, Kind.BAYES)
 
 
@@ -85,6 +88,8 @@ def verify(path: Path, evaluate: bool = True, search: bool = True, **options: An
         if evaluate or not searches:
             at_estimates = read_problem(path, problems, 1, reported.values) if reported and searches else run
             found.checks += _at_estimates(at_estimates, reported, not searches, options)
+            if searches and reported and reported.digits <= 3:
+                found.checks += _at_initial_values(run, options)
         if search and searches and reported:
             began = time.process_time()
             *_, estimation = run.estimations(options)
@@ -158,6 +163,23 @@ def _at_estimates(run: Run, reported: Reported | None, is_exact: bool, options: 
     if is_precise:
         checks += _table_checks(run, items, ~better)
     return checks
+
+
+def _at_initial_values(run: Run, options: dict[str, Any]) -> list[Check]:
+    """A listing rounds the estimates, but the objective of its iteration 0 is at values that are known exactly."""
+    listing = next(file for suffix in _LISTINGS if (file := run.path.with_suffix(suffix)).is_file())
+    first_step = "".join(listing.read_text(encoding="utf-8", errors="replace").split("#METH:")[:2])
+    printed = _FIRST_OBJECTIVE.search(first_step)
+    if printed is None:
+        return []
+    (estimation,) = replace(run, steps=run.steps[:1]).estimations(options | {"max_iter": 0})
+    theirs = Decimal(printed[1])
+    difference = estimation.objective - float(theirs)
+    finding = _beside(estimation.objective, float(theirs))
+    agrees: bool | None = abs(difference) <= SAME_OBJECTIVE + 10.0 ** int(theirs.as_tuple().exponent)
+    if not agrees and run.steps[0].kind is not Kind.FIRST_ORDER:
+        agrees, finding = None, f"{finding}; without a .phi file, it cannot be told whether the modes are the same"
+    return [Check("objective at the initial values", agrees, finding, difference)]
 
 
 def _better_modes(run: Run, estimation: Estimation, items: TableItems) -> tuple[NDArray, float]:
