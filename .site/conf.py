@@ -34,6 +34,8 @@ default_role = "literal"
 toc_object_entries_show_parents = "hide"
 smartquotes = False
 html_theme = "furo"
+html_static_path = ["static"]
+html_css_files = ["manual.css"]
 html_show_copyright = html_copy_source = False
 html_math_renderer = "mathml"
 

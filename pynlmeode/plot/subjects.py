@@ -96,6 +96,8 @@ def individuals(
     count = len(shown) * len(chosen)
     subjects_across = max(round(min(count**0.5 + 0.5, MOST_ACROSS) / len(chosen)), 1)
     trellis = Trellis(count, len(chosen) * subjects_across, scales=len(chosen))
+    if periods.are_several:
+        _explain_lines(trellis.axes[0])
     tables = []
     for column, k in enumerate(chosen):
         curves, curve_stretch = _curves(fit, grid, k)
@@ -122,8 +124,6 @@ def individuals(
         if periods.are_several and "period" not in curves.columns:
             curves = curves.assign(period=periods.number[curve_stretch])
         tables.append(curves)
-    if periods.are_several:
-        _explain_lines(trellis.axes[0])
     marks.name_shared_axes(trellis.axes, marks.axis_name(observed, x) + page_note, fit.model, chosen * len(shown))
     style.finish(trellis.figure, pd.concat(tables, ignore_index=True), trellis.axes)
     return trellis.packed()

@@ -54,7 +54,7 @@ class Observed:
 
     @cached_property
     def primary(self) -> str:
-        """The column to plot along: the time or, failing that, the one covariate that varies within subjects."""
+        """The column to plot along: the time or, failing that, the one number that varies within subjects."""
         time = self.observations.events.roles.get("TIME")
         if time:
             return time
@@ -64,6 +64,8 @@ class Observed:
         covariates = [name for name in self.model.data_names() if name in frame.columns and name not in taken]
         if len(covariates) > 1:
             covariates = [name for name in covariates if frame[name].groupby(self.subject).nunique().max() > 1]
+        if len(covariates) > 1:
+            covariates = [name for name in covariates if pd.api.types.is_numeric_dtype(frame[name])]
         if len(covariates) != 1:
             raise DataError("The data has no TIME column. Say which column to use in its place, with x=.")
         return covariates[0]

@@ -120,6 +120,12 @@ KINDS = {
     ),
     "lme": (nested, "Measurements and fitted curves"),
     "gls": (lambda: pn.gls("uptake ~ Type + Treatment", pn.datasets.load("co2")), "Predictions and residuals"),
+    "gnls": (
+        lambda: pn.gnls(
+            "uptake ~ SSasympOff(conc, A, lrc, c0)", pn.datasets.load("co2"), params=["A ~ Type", "lrc + c0 ~ 1"]
+        ),
+        "Visual predictive check",
+    ),
     "sequential": (sequential, "Pulse: visual predictive check"),
     "saem": (lambda: pn.refit(on_bolus(start={"sigma": 0.2}), method="saem", seed=1), "The search"),
     "control stream": (lambda: pn.nonmem.read(pn.nonmem.example()).fit(), "Measurements and fitted curves"),
