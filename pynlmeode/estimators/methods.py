@@ -122,7 +122,8 @@ def refuse_unserved(problem: Problem, settings: Settings) -> None:
 
 def _able_to_fit(features: Sequence[Feature]) -> str:
     """The methods that have all these features, as text; empty if there is none."""
-    return _quoted([method.name for method in METHODS.values() if method.features.issuperset(features)])
+    able = [method for method in METHODS.values() if method.features.issuperset(features)]
+    return _quoted([method.name for method in able if method.is_suggested])
 
 
 def _advice(needed: Sequence[Feature]) -> str:

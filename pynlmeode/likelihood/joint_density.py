@@ -201,16 +201,18 @@ class ExpandedDensity(JointDensity):
         self.expansion = expansion
         super().__init__(evaluator)
         problem = self.problem
+        self._solved_at = np.zeros(0)  # the theta of the solution at eta = 0
         self._is_linear = expansion is Expansion.EVERYTHING
         if self._is_linear:
             self._population = evaluator
             self.eta = np.zeros_like(evaluator.eta)
             self.pool = copy(evaluator.pool)  # nothing is solved for a new eta, so fewer threads may pay
         else:
-            self._population = Evaluator(problem, 1, evaluator.numerics)
+            copies = evaluator.copies if evaluator.theta.ndim > 1 else None
+            self._population = Evaluator(problem, 1, evaluator.numerics, copies=copies)
             self.evaluators.append(self._population)
         n_random = evaluator.basis.random
-        design = problem.design
+        design = evaluator.design
         self.design = design.replace(
             offset=np.pad(design.offset, ((0, 0), (n_random, 0))),
             theta_direction=design.theta_direction + n_random,
@@ -220,10 +222,22 @@ class ExpandedDensity(JointDensity):
         self._sources["directions"] = self._directions.values
         self._sources["population_jets"] = self._population.flat_jets
 
+    def for_points(self, count: int, order: int) -> JointDensity:
+        copies = copies_at_once(self.problem, order, count)
+        return ExpandedDensity(Evaluator(self.problem, order, self.evaluator.numerics, copies=copies), self.expansion)
+
     def set_theta(self, theta: NDArray) -> None:
         super().set_theta(theta)
+        self._solve_population()
+
+    def evaluate_copies(self, count: int) -> None:
+        if not np.array_equal(self._solved_at, self.theta):  # those who place points write theta directly
+            self._solve_population()
+        super().evaluate_copies(count)
+
+    def _solve_population(self) -> None:
         population = self._population
-        population.theta[:] = theta
+        population.theta[:] = self._solved_at = self.theta.copy()
         population.eta[:] = 0.0
         population.pool.run(population.solve_some)
 

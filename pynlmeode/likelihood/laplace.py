@@ -23,9 +23,10 @@ from pynlmeode.backend.native.structs import Floats2, Floats3, Struct
 from pynlmeode.likelihood.axes import FLATTEST, Curvature, DensityAtPoints, find_axes
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.information import without_jumps
-from pynlmeode.likelihood.joint_density import JointDensity
+from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.subject import subject_derivatives
+from pynlmeode.likelihood.terms import Expansion
 
 # Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
 CENTRAL_STEP = 2e-3
@@ -193,6 +194,8 @@ class Laplace(MarginalLikelihood):
         ]
 
 
-def laplace(evaluator: Evaluator) -> Laplace:
-    """Laplace's approximation, which serves any distribution."""
-    return Laplace(JointDensity(evaluator))
+def laplace(evaluator: Evaluator, interaction: bool = True) -> Laplace:
+    """Laplace's approximation, for any distribution. Without ``interaction``, a normal variance is taken at eta = 0."""
+    if interaction or not evaluator.problem.variance_follows_prediction:
+        return Laplace(JointDensity(evaluator))
+    return Laplace(ExpandedDensity(evaluator, Expansion.VARIANCE))

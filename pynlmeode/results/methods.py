@@ -56,6 +56,7 @@ class Method:
 
     # What it can fit
     features: frozenset[Feature]
+    is_suggested: bool = True  # where another cannot fit a model; otherwise it is only there to match NONMEM
 
     # How it runs
     algorithm: Algorithm = Algorithm.CONDITIONAL
@@ -96,6 +97,14 @@ FOCEI = Method("focei", "FOCE with interaction", _FOCEI_FEATURES)
 FOCE = Method("foce", "FOCE", _FOCE_FEATURES, interaction=False)
 FO = Method("fo", "the first-order method", _FO_FEATURES, uses_modes=False, interaction=False)
 LAPLACE = Method("laplace", "Laplace's approximation", _LAPLACE_FEATURES, exact_hessian=True)
+LAPLACE_NOINTER = Method(
+    "laplace_nointer",
+    "Laplace's approximation without interaction",
+    _FO_FEATURES | {Feature.NON_NORMAL},
+    interaction=False,
+    exact_hessian=True,
+    is_suggested=False,
+)
 AGQ = Method("agq", "adaptive Gaussian quadrature", _LAPLACE_FEATURES, exact_hessian=True, uses_points=True)
 IMP = Method("imp", "importance sampling", _LAPLACE_FEATURES, algorithm=Algorithm.IMPORTANCE, is_sampled=True)
 SAEM = Method("saem", "SAEM", _LAPLACE_FEATURES, algorithm=Algorithm.SAEM, is_sampled=True, tries_rivals=False)
@@ -111,7 +120,9 @@ LINDSTROM_BATES = Method(
     covariances=("hessian",),
 )
 
-METHODS = {method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, IMP, SAEM, LINDSTROM_BATES)}
+METHODS = {
+    method.name: method for method in (FOCEI, FOCE, FO, LAPLACE, AGQ, IMP, SAEM, LINDSTROM_BATES, LAPLACE_NOINTER)
+}
 
 
 def default_method(censored: bool, model: Model | None = None) -> Method:

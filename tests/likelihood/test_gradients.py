@@ -57,6 +57,10 @@ def test_gradient_of_each_method(method, changes):
     assert_gradient(THEOPH.update(**changes), data.assign(OCC=data.TIME > 6), method)
 
 
+def test_gradient_of_laplace_without_interaction():
+    assert_gradient(THEOPH.update(error="combined", random="ka + CL ~ 1"), theoph(), "laplace_nointer")
+
+
 def test_focei_gradient_with_correlated_residuals_that_follow_the_prediction():
     assert_gradient(THEOPH.update(error="combined", correlation=pn.CorAR1(-0.3)), theoph(), "focei")
 

@@ -137,7 +137,7 @@ def _values_by_draw(posterior: Posterior, translation: Translation) -> list[Valu
 def conditional_method(step: Step, translation: Translation) -> str:
     """The method that finds the individuals' modes under this step."""
     if step.kind is Kind.LAPLACIAN or not all(endpoint.is_normal for endpoint in translation.model.endpoints):
-        return "laplace"
+        return "laplace" if step.interaction or not translation.variance_depends_on_eta else "laplace_nointer"
     return "focei" if step.interaction else "foce"
 
 
@@ -149,9 +149,9 @@ def method_of(step: Step, translation: Translation) -> str:
     is_normal = all(endpoint.is_normal for endpoint in model.endpoints)
     if step.kind is Kind.FIRST_ORDER and not is_normal:
         raise StreamError("A model that gives a likelihood needs METHOD=1 LAPLACIAN, or an EM method.", step.line)
-    # Our first-order method takes the residual variance at ETA = 0, and all but FOCE otherwise take it at ETA.
+    # Our first-order method takes the residual variance at ETA = 0, and those that sample take it at ETA.
     differs = step.interaction if step.kind is Kind.FIRST_ORDER else not step.interaction
-    if differs and step.kind is not Kind.CONDITIONAL and translation.variance_depends_on_eta:
+    if differs and step.kind not in (Kind.CONDITIONAL, Kind.LAPLACIAN) and translation.variance_depends_on_eta:
         has, remedy = ("with", "Use METHOD=1") if step.interaction else ("without", "Add INTERACTION")
         raise StreamError(
             f"{step.kind.value} {has} INTERACTION is not supported where the residual variance depends on an ETA. "

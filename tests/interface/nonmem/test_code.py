@@ -206,7 +206,7 @@ def test_records_of_an_l2_group_share_their_errors(check, scale, method):
     check(SHARED_ERRORS.format(scale), regression_data().rename(columns={"OCC": "L2"}), method=method)
 
 
-@pytest.mark.parametrize("method", ["LAPLACE INTERACTION"])
+@pytest.mark.parametrize("method", ["LAPLACE INTERACTION", "LAPLACE"])
 def test_f_flag_mixes_predictions_and_likelihoods(check, method):
     code = """
         $PRED

@@ -193,6 +193,7 @@ class Translation:
             **values.arguments(),
         )
         self._refuse_what_cannot_be_solved()
+        self._note_long_lags(usage)
 
     def _refuse_what_cannot_be_solved(self) -> None:
         """Name the line, if a carried value or the time stands where a model cannot have it, as in a steady state."""
@@ -202,11 +203,27 @@ class Translation:
             suspects += {TIME}.intersection(leaves(program.equations.values()))
         if suspects and not self.model.mixture:
             try:
-                Problem(self.model, self.data, fitting=False)
+                Problem(self.model, self.data, fitting=False).compile(0, "auto")
             except ModelError as error:
                 reading = dependents(program.equations.values(), suspects) & program.assignments.keys()
                 lines = [program.assignments[value][1] for value in reading]
                 raise StreamError(str(error), min(lines, default=self._stream.all("PK")[0].line)) from None
+
+    def _note_long_lags(self, usage: Usage) -> None:
+        """PREDPP's steady state assumes that a lag is shorter than the interval, and does not check it."""
+        program = self._program
+        if not program.events or program.events.is_steady_state() is ZERO or "II" not in self.data:
+            return
+        interval = self.data["II"].to_numpy()
+        is_steady = (self.data["SS"].to_numpy() > 0) & (interval > 0)
+        for number in np.unique(program.events.dosed[is_steady]):
+            name = f"ALAG{number}"
+            is_long = usage.values(program.variables.get(name, ZERO)) > interval
+            if np.any(is_long & is_steady & (program.events.dosed == number)):
+                self.notes.append(
+                    f"Line {program.lines[name]}: {name} is longer than II for some steady-state doses. Ours is the "
+                    "state that repeating them leads to. NONMEM's is not, and may be negative."
+                )
 
     def _unread_items(self) -> set[str]:
         """The data items whose names are free for parameters."""
