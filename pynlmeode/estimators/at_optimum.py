@@ -27,6 +27,7 @@ from pynlmeode.results.methods import default_method
 LEAST_CURVATURE = 1e-300  # keeps a divisor above zero
 DIFFERENCE = 0.03  # of a standard error, for the Hessian
 MAX_DIFFERENCE = 0.01  # of a value's size, or of 1
+_NO_MINIMUM = "There are no standard errors: the objective curves downwards at these values, so they are no minimum."
 
 
 def has_objective(settings: Settings) -> bool:
@@ -121,6 +122,9 @@ def with_standard_errors(fit: Fit) -> Fit:
             hessian = at.objective.hessian(at.theta, steps)
         scores = scores_for_covariance(kind, evaluation)
         found = diagnose(at.parameters, at.theta, coordinates, hessian, at.information, scores, kind)
+    if found.saddle:
+        unknown = np.full_like(found.covariance, np.nan)
+        found = found._replace(covariance=unknown, messages=[_NO_MINIMUM])
     for message in found.messages:
         warn(message, ConvergenceWarning)
     estimate = replace(fit.estimate, covariance=found.covariance, messages=(*fit.estimate.messages, *found.messages))

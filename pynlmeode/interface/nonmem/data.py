@@ -50,6 +50,7 @@ _TRANSLATION = re.compile(r"(TIME|II)/([0-9]+\.?([0-9]*)|\.([0-9]+))(?:/([0-9]{1
 _SEPARATOR = re.compile(r" ?[,\t] ?| ")
 _FORTRAN_NUMBER = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[ED]([-+]?[0-9]+)|([-+][0-9]+))?", re.I)
 _NULLS = ("", ".")
+_NO_VALUES = (*_NULLS, "-")
 
 
 @dataclass(frozen=True)
@@ -129,16 +130,24 @@ class _Cells:
         self._items = items
         self._null = request.null
         marks = (*request.comment_marks, "#")
-        rows = []
+        self._skips_words = "@" in marks
+        self.header: list[str] = []  # the cells of the last comment above the first record
+        self.widest = 0  # the most items that a record has
+        rows: list[list[str]] = []
         lines = []
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 line = line.rstrip("\n\x1a")
-                if line.strip() and not _is_comment(line, marks):
-                    rows.append(self._split(line, number))
-                    lines.append(number)
-                    if len(rows) * len(items) > MOST_CELLS:
-                        raise DataError(f"{path.name} has more than {MOST_CELLS:,} values.")
+                if not line.strip():
+                    continue
+                if _is_comment(line, marks):
+                    if not rows:
+                        self.header = _SEPARATOR.split(re.sub(" +", " ", line.upper().replace('"', "")).strip("# "))
+                    continue
+                rows.append(self._split(line, number))
+                lines.append(number)
+                if len(rows) * len(items) > MOST_CELLS:
+                    raise DataError(f"{path.name} has more than {MOST_CELLS:,} values.")
         self.text = np.array(rows, object).reshape(len(rows), len(items))
         self.lines = np.array(lines, int)
 
@@ -152,6 +161,7 @@ class _Cells:
                 f"{self.path.name}, line {number}: there is a comma in a number between tabs, which would be read as "
                 "two items. Save the file with decimal points, and no separator of thousands."
             )
+        self.widest = max(self.widest, len(cells))
         return cells[:width] + [""] * (width - len(cells))
 
     def keep(self, rows: NDArray | slice) -> None:
@@ -182,19 +192,20 @@ class _Cells:
                 values[k] = np.nan
             if not np.isfinite(values[k]):
                 line = self.lines[rows][np.argmax(codes == k)]
+                remedy = _remedy(text, line == self.lines[0] and not self._skips_words)
                 raise DataError(
                     f"{self.path.name}, line {line}: {self._items[column].label} (item {column + 1}) is "
-                    f"{text[:40]!r}, which is not {what}. {_remedy(text, line == self.lines[0])}"
+                    f"{text[:40]!r}, which is not {what}. {remedy}"
                 )
         return values[codes]
 
 
-def _remedy(text: str, is_first_record: bool) -> str:
+def _remedy(text: str, may_be_header: bool) -> str:
     if ";" in text or "|" in text:
         return "Items must be separated by commas, spaces or tabs."
     if '"' in text:
         return "Save the file without quotes."
-    if is_first_record:
+    if may_be_header:
         return "If the line is a header, give $DATA the option IGNORE=@."
     return "Write '.' for a missing value, or DROP the item, or IGNORE the record."
 
@@ -370,12 +381,31 @@ def _warn_of_other_spellings(texts: NDArray, value: str, condition: str, line: i
 
 
 def _leave_out_empty_records(cells: _Cells) -> None:
-    """Spreadsheets save an empty row as commas, which is no record."""
-    is_empty = (cells.text == "").all(axis=1)
+    """Spreadsheets save an empty row as commas, which is no record. Nor is a row of dots or dashes."""
+    is_empty = np.isin(cells.text[:, 0], _NO_VALUES)
+    is_empty[is_empty] = np.isin(cells.text[is_empty], _NO_VALUES).all(axis=1)
     if is_empty.any():
         first = cells.lines[is_empty][0]
         warn(f"{cells.path.name}: left out {is_empty.sum()} lines with no values, from line {first}.", DataWarning)
         cells.keep(~is_empty)
+
+
+def _warn_of_misplaced_items(cells: _Cells, items: list[Item]) -> None:
+    """Items are known by their position alone, so ``$INPUT`` may not fit the file without any error."""
+    kept = {k: item for k, item in enumerate(items) if not item.dropped}
+    if absent := [item.label for k, item in kept.items() if k >= cells.widest]:
+        message = f"{cells.path.name} has {cells.widest} columns, and $INPUT more. So these are 0: {', '.join(absent)}."
+        warn(message, DataWarning)
+    header = cells.header
+    labels = {item.label for item in kept.values()}
+    for k, item in kept.items():
+        if k < len(header) and header[k] in labels - {item.name, item.label} and item.label in header:
+            warn(
+                f"{cells.path.name} calls its column {k + 1} {header[k]}, but it is read as {item.label}. As in "
+                "NONMEM, only the order of $INPUT counts.",
+                DataWarning,
+            )
+            return
 
 
 def _hours(text: str) -> float:
@@ -442,6 +472,7 @@ def read_data(
         if not item.dropped:
             values = cells.numbers(k, {"TIME": _hours, "II": _interval}.get(item.name, fortran_number))
             columns[item.name] = np.where(np.isin(values, request.missing), 0.0, values)
+    _warn_of_misplaced_items(cells, items)
     if not stream.all("PRED"):
         _add_event_items(columns)
     ids = columns.get("ID", np.zeros(len(cells.lines)))

@@ -30,7 +30,7 @@ from pynlmeode.results.posterior import Posterior
 
 _RELATIVE_STEP = 1e-4  # of a standard error, in the delta method's differences
 _SHARED_WITH_SAMPLER = ("seed", "rtol", "solver", "threads", "progress")
-ONLY_FOR_SAMPLER = ("draws", "chains", "warmup", "thin")
+ONLY_FOR_SAMPLER = ("draws", "chains", "warmup", "thin", "start")
 _ONLY_FOR_SEARCH = ("max_iter", "covariance", "multistart", "ofv_error", "points")
 
 
@@ -226,7 +226,7 @@ def estimate(
     if prior is not None and step.uses_prior:
         own["priors"] = priors_for(prior, translation, declarations, sampling)
     if sampling:
-        options = own | options
+        options = own | {"start": {}} | options  # as in NONMEM, the chains begin at the initial values
         posterior = sample(translation.model, translation.data, **options)
         draws = _values_by_draw(posterior, translation)
         means = Values(*(np.mean(part, axis=0) for part in zip(*draws, strict=True)))

@@ -61,6 +61,14 @@ def test_a_header_in_quotes(read, options):
     assert read("ID DV", '"ID","DV"\n# note\n1,2', options).frame.DV.tolist() == [2]
 
 
+@pytest.mark.parametrize(
+    ("lines", "cause"), [("ID,WT,DV\n1,70,2", "column 2 WT, but it is read as DV"), ("1,2", "these are 0: WT")]
+)
+def test_a_file_that_does_not_fit_input_is_warned_of(read, lines, cause):
+    with pytest.warns(pn.DataWarning, match=cause):
+        read("ID DV WT", lines, "IGNORE=@")
+
+
 def test_dates_and_clock_times(read):
     lines = "1 10-1-86 9:15 0\n1 10-1-86 14:40 0\n1 10-2-86 8:30 0\n2 10-12 8 0\n2 10-14 10 0"
     assert read("ID DATE=DROP TIME DV", lines).frame.TIME.tolist() == [0, 5.42, 23.25, 0, 50]
