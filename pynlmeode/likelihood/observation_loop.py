@@ -18,9 +18,10 @@ from pynlmeode.backend.codegen import OUT, Module, X
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Rows, Struct, generated, rows
-from pynlmeode.model.language.expression import ZERO, Expr, leaves, symbol
+from pynlmeode.model.language.expression import ZERO, Expr, dependents, leaves, symbol, walk
 
 IDLE = -1  # a lane that has no run
+CHEAP = ("add", "sub", "mul", "neg")  # operations that cost no more than reading their result would
 
 
 class Source(Enum):
@@ -35,6 +36,9 @@ class Source(Enum):
     def column(self, index: int) -> Expr:
         """The symbol for one column of this array."""
         return symbol((self, index))
+
+
+BY_RUN = (Source.DIRECTIONS, Source.RUN_INPUTS)
 
 
 class Result(NamedTuple):
@@ -67,21 +71,34 @@ class Program:
             else:
                 self.covariates.append(leaf)
         inputs = [source.column(index) for source in Source for index in self.columns[source]] + self.covariates
-        self.n_inputs = len(inputs)
-
         places = {leaf: (X, row) for row, leaf in enumerate(inputs)}
+
+        # What is the same throughout a run, such as exp(log CL), is computed as it begins, and kept after the inputs.
+        of_run = {source.column(index) for source in BY_RUN for index in self.columns[source]}
+        varying = dependents(row_of, set(inputs) - of_run)
+
+        def is_kept(node: Expr) -> bool:
+            return bool(node.args) and node.op not in CHEAP and node not in varying
+
+        kept = filter(is_kept, walk(row_of, lambda node: node in places or is_kept(node)))
+        once = dict(enumerate(kept, start=len(inputs)))
+        self.n_inputs = len(inputs) + len(once)
+        functions = {"once": (once, dict(places))} if once else {}
+        places |= {expr: (X, row) for row, expr in once.items()}
+
         outputs = {}
         for expr, row in row_of.items():
             total_so_far = symbol(("total", row))
             places[total_so_far] = (OUT, row)
             outputs[row] = total_so_far + expr if summed else expr
-        self.module = Module({"terms": (outputs, places)})
+        self.module = Module(functions | {"terms": (outputs, places)})
 
 
 class LoopMemory(Struct):
     """One thread's view of a loop. The inputs are laid out in the order of ``Source``, and then the covariates."""
 
     function: int
+    once_function: int  # for when a run begins; or 0
     summed: int
     runs: Ints  # those to evaluate
     first_output: Ints  # (runs + 1)
@@ -118,6 +135,7 @@ def run_loop(w: LoopMemory, count: int) -> int:
         w.lane_run[lane] = IDLE
     while True:
         busy = False
+        taken_before = taken
         for lane in range(LANES):
             while w.lane_run[lane] == IDLE and taken < count:
                 _begin_run(w, lane, w.runs[taken])
@@ -128,6 +146,8 @@ def run_loop(w: LoopMemory, count: int) -> int:
                 busy = True
         if not busy:
             return 0
+        if w.once_function and taken > taken_before:
+            generated(w.once_function, w.inputs, w.inputs, w.inputs, w.inputs)
         generated(w.function, w.inputs, w.inputs, w.inputs, w.outputs)
         for lane in range(LANES):
             if w.lane_run[lane] != IDLE:
@@ -228,6 +248,7 @@ class ObservationLoop:
 
         self._shared = LoopMemory(
             function=program.module.addresses["terms"],
+            once_function=program.module.addresses.get("once", 0),
             summed=program.summed,
             jet_columns=program.columns[Source.JETS],
             previous_columns=program.columns[Source.PREVIOUS_JETS],
