@@ -169,6 +169,10 @@ class Evaluator:
         self._solve_runs(worker, runs)
         return runs
 
+    def place_some(self, worker: int, subjects: NDArray) -> NDArray:
+        """As ``solve_some``, when only residual parameters have changed that the solver does not read."""
+        return self._directions.update(worker, subjects)
+
     def _solve_runs(self, worker: int, runs: NDArray) -> None:
         if self._taylor is not None:
             self._taylor.fill(runs)

@@ -18,11 +18,13 @@ One *sweep* (``Sampler.sweep``) makes five moves in turn, each of which leaves t
 5. ``coefficient_move``: all the coefficients by a Hamiltonian trajectory, along which eta follows its conditional mean.
 
 Moves 2 and 3 mix well when the data says much about each subject, and moves 4 and 5 when it says little. Only move 5
-changes a coefficient that has no random effect.
+changes a coefficient that has no random effect. Where it is not needed, most sweeps make the cheaper
+``residual_move`` in its place.
 
 ``sampling`` is the entry point. ``target`` says what is sampled and under which priors, ``chains`` holds the positions
-and gets their likelihood, and ``hamiltonian`` and ``metric`` are what the trajectories share. ``start`` places the
-chains and ``warmup`` tunes the moves; nothing is tuned after that.
+and gets their likelihood, and ``hamiltonian`` and ``metric`` are what the trajectories share. ``chain_starts`` chooses
+where the chains begin, with ``other_modes``, and ``start`` takes them from there. ``warmup`` tunes the moves; nothing
+is tuned after that.
 """
 
 from pynlmeode.estimators.mcmc.sampling import sample

@@ -267,6 +267,15 @@ class Chains:
 
         self.density.pool.run(job)
 
+    def evaluate_residuals(self, is_moved: NDArray) -> None:
+        """The same for all rows, when only residual parameters have changed in those that are not ``is_moved``."""
+
+        def job(worker: int, rows: NDArray) -> None:
+            self.density.solve_some(worker, rows[is_moved[rows]])
+            self._sums.run(worker, self.density.evaluator.place_some(worker, rows))
+
+        self.density.pool.run(job)
+
     def evaluate_proposed(self) -> None:
         """Bring the proposed position's deviance and score up to date."""
         _submit_all(self.state)

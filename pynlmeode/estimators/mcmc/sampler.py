@@ -11,12 +11,13 @@ from pynlmeode.estimators.mcmc.centred_move import CentredMove
 from pynlmeode.estimators.mcmc.chains import Chains
 from pynlmeode.estimators.mcmc.coefficient_move import CoefficientMove
 from pynlmeode.estimators.mcmc.effects_move import EffectsMove
-from pynlmeode.estimators.mcmc.hamiltonian import normals_needed
+from pynlmeode.estimators.mcmc.hamiltonian import QUARTER_TURN, normals_needed
 from pynlmeode.estimators.mcmc.metric import factor_eta_precisions, new_metric
 from pynlmeode.estimators.mcmc.noncentred import NoncentredMove
 from pynlmeode.estimators.mcmc.omega import evaluate_omega, new_omega
 from pynlmeode.estimators.mcmc.omega_move import OmegaMove, normals_needed_for_omega
 from pynlmeode.estimators.mcmc.random_numbers import RandomSupply
+from pynlmeode.estimators.mcmc.residual_move import ResidualMove
 from pynlmeode.estimators.mcmc.scoring import Scoring
 from pynlmeode.estimators.mcmc.target import Point, Target
 from pynlmeode.likelihood.evaluator import Numerics
@@ -38,23 +39,42 @@ class Sampler:
 
         most_per_move = normals_needed(chains.n_rows, chains.q) + normals_needed(n_chains, chains.p)
         most_per_move += normals_needed_for_omega(n_chains, len(target.omega_names))
-        random = RandomSupply(rng, most_per_move)
+        self._random = random = RandomSupply(rng, most_per_move)
         self.effects_move = EffectsMove(chains, metric, random)
         self.centred_move = CentredMove(chains, metric, target.coefficient_priors, target.pairings, random)
         self.omega_move = OmegaMove(self.omega, metric, random)
         self.noncentred_moves: list[NoncentredMove] = []  # the warm-up chooses them
         self.coefficient_move = CoefficientMove(chains, metric, target.coefficient_priors, random)
         self.scoring = Scoring(chains, self.coefficient_move, target.n_fixed)
+        self._coefficient_period = 1  # the coefficients' move is made in one of so many sweeps
+        self._residual_move: ResidualMove | None = None  # in the others
+        self.sweeps_made = 0
 
     def sweep(self) -> None:
-        """Make each move once, in every chain."""
+        """Make the moves in turn, in every chain."""
+        moves_coefficients = self.sweeps_made % self._coefficient_period == 0
         self.effects_move.run()
+        if self._residual_move and not moves_coefficients:
+            self._residual_move.run()
         self.centred_move.run()
         if self.chains.q:
             self.omega_move.update(draw=True)
         for move in self.noncentred_moves:
             self._run_noncentred(move)
-        self.coefficient_move.run()
+        if moves_coefficients:
+            self.coefficient_move.run()
+        self.sweeps_made += 1
+
+    def spare_coefficient_move(self, period: int) -> None:
+        """From now on, make that move in one sweep of so many. In the others, move only the residual parameters."""
+        target = self.target
+        self._coefficient_period = period
+        if self.chains.p > target.n_fixed:
+            (step_size,), (n_steps,) = self.coefficient_move.step_size, self.coefficient_move.n_steps
+            step_size = max(step_size, min(n_steps * step_size, QUARTER_TURN))  # fewer dimensions allow a longer step
+            self._residual_move = ResidualMove(
+                self.chains, self.metric, target.coefficient_priors, target.n_fixed, step_size, self._random
+            )
 
     def _run_noncentred(self, move: NoncentredMove) -> None:
         """One Metropolis-Hastings step in Omega and eta together. ``omega.log_density`` must be up to date."""
@@ -85,6 +105,8 @@ class Sampler:
         self.metric.information[:, :q, q:] = 0
         self.metric.information[:, q:, :q] = 0
         self.noncentred_moves = []
+        self._coefficient_period = 1
+        self.omega_move.set_autocorrelation(0.0)
 
     # Setting and reading the position
 

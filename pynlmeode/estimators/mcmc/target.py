@@ -97,6 +97,7 @@ class Target:
 
         # A given coefficient that is paired with a sampled effect only moves the mean of that effect's distribution.
         paired = [pairing.coefficient for pairing in self.pairings]
+        self.has_unpaired = not np.isin(self.coefficients[: self.n_fixed], paired).all()  # sampled fixed effects
         n_absorbed = len(np.union1d(self.coefficients, paired))
         self.likelihood_has_given = n_absorbed < len(parameters.free) or any(
             effect.parameter in given_effects for block in parameters.blocks for effect in block.effects

@@ -49,6 +49,11 @@ MAX_WIDTH = 2.0  # the steps grow as the square of the width, so this bounds the
 # Omega, the residual variance and eta hold one another in place. Steps to the far side of the mean loosen that hold.
 OVER_RELAXATION = -0.8  # the autocorrelation of Omega's conjugate updates: well below 0, but not so near -1 as to cycle
 OVER_RELAXED_STEP = 2.0  # the coefficients' longest step, whose autocorrelation is cos(2) = -0.4
+MILD_OVER_RELAXATION = -0.4  # Omega's, where the trace of a position must fade quickly whatever its sign
+
+# Where centred moves serve every fixed effect and all of Omega, the fixed effects mix faster than Omega without the
+# coefficients' move. It is then made in only one of so many sweeps.
+COEFFICIENT_PERIOD = 3
 
 # Without random effects, the metric's covariance is a mean of the draws' own and of the inverse information, which
 # counts as so many draws for each coefficient. Its diagonal gains a small share, in case it is singular.
@@ -202,6 +207,11 @@ def tune(
 
     if may_over_relax:
         sampler.omega_move.set_autocorrelation(OVER_RELAXATION)
+    elif vary_given:
+        sampler.omega_move.set_autocorrelation(MILD_OVER_RELAXATION)
+    target = sampler.target
+    if target.omega.is_sampled.any() and not (target.has_unpaired or sampler.noncentred_moves or target.problem.noise):
+        sampler.spare_coefficient_move(COEFFICIENT_PERIOD)
 
 
 def _set_metric_from_draws(sampler: Sampler, coefficients: NDArray) -> None:

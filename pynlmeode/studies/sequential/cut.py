@@ -122,7 +122,9 @@ class PDStage:
         climb(sampler)
         if sampler.target.likelihood_has_given:
             self._sweeps_by_own_metric = self._metrics_differ()
-            self._follows_by_own_metric = self._sweeps_by_own_metric or _has_unpaired(sampler.target)
+            # Without a random effect's normal density, a tail may flatten, as when a parameter on the log scale nears
+            # zero. The force there is small, and only the information at that place shows how far out a chain is.
+            self._follows_by_own_metric = self._sweeps_by_own_metric or sampler.target.has_unpaired
         disperse(sampler)
         tune(sampler, sweeps, advance, self.set_random_pk_draws)
 
@@ -148,6 +150,7 @@ class PDStage:
     def set_pk_draws(self, draws: NDArray) -> None:
         """Give each chain the PK draw with this number, and take it to its place in the posterior given that draw."""
         sampler = self._sampler
+        sampler.sweeps_made = 0
         by_own_metric = self._follows and self._follows_by_own_metric
         usual_information = sampler.metric.information
         if by_own_metric:
@@ -234,16 +237,6 @@ class PDStage:
             if may_give_up and len(final) in check_after and not has_settled():
                 return None, False
         return ChainValues.stacked(final), has_settled()
-
-
-def _has_unpaired(target: Target) -> bool:
-    """Whether a sampled fixed effect has no random effect, whose normal density would keep its tails steep.
-
-    Where a tail flattens, as when a parameter on the log scale nears zero, the force is small. Only the information at
-    that very place then shows how far out a chain is.
-    """
-    paired = [pairing.coefficient for pairing in target.pairings]
-    return not np.isin(target.coefficients[: target.n_fixed], paired).all()
 
 
 def _differs(first: NDArray, second: NDArray) -> NDArray:

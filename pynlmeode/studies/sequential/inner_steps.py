@@ -49,7 +49,7 @@ class Pilot(NamedTuple):
         variogram = np.array([np.mean((settled[lag:] - settled[:-lag]) ** 2, axis=(0, 1)) / 2 for lag in lags])
         is_long = lags >= len(settled) / 2
         within = np.average(variogram[is_long], axis=0, weights=len(settled) - lags[is_long]) + TINY
-        autocorrelations = np.where(variogram > 0, 1 - variogram / within, 0)
+        autocorrelations = np.where(variogram > 0, np.abs(1 - variogram / within), 0)
         first = np.argmax(autocorrelations < FADED, axis=0)
         at_first = np.maximum(np.take_along_axis(autocorrelations, first[None], axis=0)[0], NOISE)
 
