@@ -146,7 +146,7 @@ def _imputed(
 ) -> list[Imputation | str]:
     """For each of ``count`` draws of the PK parameters: the PD fit there, or why it failed."""
     rng = np.random.default_rng(options["seed"])
-    quiet_options: dict[str, Any] = options | {"progress": False}
+    quiet_options: dict[str, Any] = options | {"progress": False, "method": pd.method}
     outcomes: list[Imputation | str] = []
     with Progress("imputations", " fits", count, options.get("progress", True)) as bar, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
