@@ -25,7 +25,8 @@ from pynlmeode.problem.responses import is_normal
 from pynlmeode.problem.routes import with_routes
 from pynlmeode.results.dosing import finding
 from pynlmeode.results.dosing.plan import plan_for
-from pynlmeode.results.dosing.window import endpoint_to_follow
+from pynlmeode.results.dosing.quantity import endpoint_to_follow
+from pynlmeode.results.dosing.sobol import sobol_normals
 from pynlmeode.results.further_doses import with_further_doses
 from pynlmeode.results.grid import Grid
 from pynlmeode.results.prediction import (
@@ -39,7 +40,7 @@ from pynlmeode.results.prediction import (
 )
 from pynlmeode.results.signs import SignCheck
 
-DRAWS = 2000  # of the random effects, for an interval
+DRAWS = 2048  # of the random effects, for an interval
 _MODE_TOLERANCE = 1e-10  # one patient is cheap, so their mode is found more finely than in a fit
 _FAR_STARTS = (4, -4, 8, -8)  # in SDs. A level far below its prediction pulls too weakly to be followed from nearby
 _IMPLAUSIBLE = 1e-6  # the share of the population whose measurements are so far from the model that a dose is in doubt
@@ -279,8 +280,10 @@ class Individual:
         if model.system.lines["diffusion"]:
             raise ModelError("dose_for leaves out system noise, so it cannot take a model with diffusion.")
         target = finding.target_among(trough=trough, peak=peak, auc=auc)
-        plan = plan_for(self.grid_with(None), every, at, count, duration, rate, into, dict(covariates or {}))
-        forecast = finding.Forecast(self, plan, auc_over, output, endpoint_to_follow(model, output, endpoint), seed)
+        grid = self.grid_with(None)
+        followed = endpoint_to_follow(model, grid.observations, output, endpoint)
+        plan = plan_for(grid, every, at, count, duration, rate, into, dict(covariates or {}))
+        forecast = finding.Forecast(self, plan, auc_over, output, followed, seed)
         self._warn_if_implausible()
         return finding.dose_for(forecast, target, probability, step)
 
@@ -314,13 +317,14 @@ class Individual:
         """
         omega_root, _ = problem.layout.root(self.predictor.theta)
         if self._modes is None:
-            return rng.standard_normal((DRAWS, problem.n_effects)) @ omega_root.T, np.ones(DRAWS)
+            return sobol_normals(DRAWS, problem.n_effects, rng) @ omega_root.T, np.ones(DRAWS)
 
         sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self.predictor.numerics)), rng)
         with np.errstate(all="ignore"):
             sampled.adapt(self.predictor.theta, self._modes.u)
             _, u, log_weights = sampled.weighted_draws(self.predictor.theta, DRAWS)
-        draws = rng.standard_normal((len(u), problem.n_effects)) @ omega_root.T
+        # The order is random, or these evenly spread draws would be in step with those of u.
+        draws = rng.permutation(sobol_normals(len(u), problem.n_effects, rng)) @ omega_root.T
         conditional_draws = u @ self._modes.density.omega.root.T
         own_place = self._own_places(problem)
         is_measured = own_place >= 0

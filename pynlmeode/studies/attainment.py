@@ -16,7 +16,9 @@ from pynlmeode.estimators.progress import Progress
 from pynlmeode.likelihood.evaluator import copies_at_once
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import is_latent
-from pynlmeode.results.dosing.window import Span, Window, dose_times, endpoint_to_follow, last_stretches
+from pynlmeode.results.dosing.quantity import endpoint_to_follow
+from pynlmeode.results.dosing.sobol import sobol_normals
+from pynlmeode.results.dosing.window import Span, Window, dose_times, last_stretches
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.grid import Grid
 from pynlmeode.results.inference import fraction
@@ -163,7 +165,8 @@ def _simulator(source: Source, records: pd.DataFrame) -> Simulator:
         return simulator_for(source, records)
     except (ModelError, DataError) as error:
         fitted = () if isinstance(source, Model) else source.data.columns
-        lacking = [name for name in model_of(source).data_names() if name in fitted and name not in records.columns]
+        model = model_of(source)
+        lacking = [name for name in model.data_names() if name in fitted and name not in (*records, *model.grouping)]
         if not any(repr(name) in str(error) for name in lacking):
             raise
         raise DataError(
@@ -205,7 +208,7 @@ class _Population:
         )
 
         predictor = Predictor(self._parameters, np.zeros(0), {}, self._numerics)
-        followed = endpoint_to_follow(model, output, endpoint)
+        followed = endpoint_to_follow(model, grid.observations, output, endpoint)
         window = Window(predictor, _without_samples(grid), self._spans, self._measures, output, followed)
         self._is_latent = is_latent(model, simulator.problem.data)
         self._windows = [window.in_class(k) for k in range(len(model.mixture))] if self._is_latent else [window]
@@ -214,7 +217,7 @@ class _Population:
 
         smallest = min(len(members) for _, members in self._strata)
         copies = 2 ** math.ceil(math.log2(max(subjects / smallest, 1)))
-        self._normals = _sobol_normals(copies, len(self._spans), window.problem.n_effects, seed)
+        self._normals = _normals_by_subject(copies, len(self._spans), window.problem.n_effects, seed)
 
     def _exposures(self, theta: NDArray, estimates: NDArray) -> Iterator[tuple[float, dict[str, NDArray]]]:
         """For each class of a mixture: its share, and by measure the (copies, subjects) values."""
@@ -352,14 +355,9 @@ def _without_samples(grid: Grid) -> Grid:
     return Grid(model, data.iloc[np.unique(events.row[needed])])
 
 
-def _sobol_normals(copies: int, n_subjects: int, n_effects: int, seed: int) -> NDArray:
+def _normals_by_subject(copies: int, n_subjects: int, n_effects: int, seed: int) -> NDArray:
     """Standard normal numbers, (copies, subjects, effects). Each subject's copies are a balanced run of points."""
-    from scipy.stats import norm, qmc
-
     count = copies * n_subjects
     if count * max(n_effects, 1) > MAX_VALUES:
         raise ModelError(f"{count:,} subjects are past the limit. Ask for fewer, or take fewer strata.")
-    if not n_effects:
-        return np.zeros((copies, n_subjects, 0))
-    points = qmc.Sobol(n_effects, bits=53, seed=int(seed)).random_base2(math.ceil(math.log2(count)))[:count]
-    return norm.ppf(points).reshape(n_subjects, copies, n_effects).swapaxes(0, 1)
+    return sobol_normals(count, n_effects, int(seed)).reshape(n_subjects, copies, n_effects).swapaxes(0, 1)

@@ -129,7 +129,7 @@ def test_saturable_elimination():
     rate = dose.amount / 24
     assert rate == pytest.approx(20 * 200**0.5 / (4 + 200**0.5), rel=1e-5)
     below = stats.norm.cdf(np.log(rate * (4 + np.array([10, 20])) / [10, 20] / 20) / 0.25)
-    assert dose.probability == pytest.approx(below[0] - below[1], abs=0.025)
+    assert dose.probability == pytest.approx(below[0] - below[1], abs=0.003)
     assert dose.exposure.upper["trough"] == np.inf
 
 
@@ -177,7 +177,7 @@ def test_the_probability_spans_a_mixtures_classes():
     model = PUBLISHED.update(mixture={"fast": 0.7, "slow": 0.3}, fixed="CL ~ MIX", start={"CL.MIX[T.slow]": -1})
     dose = model.individualize(UNMEASURED).dose_for(auc=400, every=12)
     assert dose.amount == pytest.approx(400 * CL, rel=1e-6)
-    assert dose.probability == pytest.approx(0.7 * 0.5 + 0.3 * stats.norm.cdf(1 / OMEGA), abs=0.025)
+    assert dose.probability == pytest.approx(0.7 * 0.5 + 0.3 * stats.norm.cdf(1 / OMEGA), abs=0.003)
     assert model.individualize(RECORDS).classes["fast"] > 0.99
 
 
@@ -216,6 +216,15 @@ def test_logarithms_in_the_data_leave_the_targets_scale_open(mean):
         model.individualize(UNMEASURED).dose_for(trough=2, every=12)
     dose = model.individualize(UNMEASURED).dose_for(trough=2, every=12, output="cp")
     assert dose.amount == pytest.approx(2 / unit_trough(0), rel=1e-6)
+
+
+@pytest.mark.parametrize("mean", ["ifelse(FLAG == 2, effect, cp)", "(FLAG - 1) * effect + (2 - FLAG) * cp"])
+def test_one_formula_for_two_kinds_of_record_leaves_the_targets_quantity_open(mean):
+    model = PUBLISHED.update(formula=f"DV ~ {mean}", equations=BOLUS + "\neffect = 2 * cp")
+    patient = model.individualize(RECORDS.assign(FLAG=[1, 1, 2, 2], DV=np.nan))
+    with pytest.raises(pn.ModelError, match="depends on a record's FLAG"):
+        patient.dose_for(trough=2, every=12)
+    assert patient.dose_for(trough=2, every=12, output="cp").amount == pytest.approx(2 / unit_trough(0), rel=1e-6)
 
 
 def test_an_effect_that_a_dose_lowers_has_a_floor():

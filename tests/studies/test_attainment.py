@@ -124,6 +124,21 @@ def test_a_fit_agrees_with_simulation():
     assert row.upper - row.lower == pytest.approx(np.ptp(by_replicate.quantile([0.025, 0.975])), rel=0.3)
 
 
+def test_a_fits_covariates_are_asked_for_and_sir_gives_the_uncertainty():
+    fixed = "CL ~ log(Wt / 70)"
+    model = pn.Model("DV ~ cp", ORAL, fixed=fixed, random="CL ~ 1", transform="log", start={"CL": 3, "V": 30})
+    fit = pn.fit(model, pn.datasets.load("theoph", events=True))
+    design = pn.regimen(300, [12], **STEADY)
+    with pytest.raises(pn.DataError, match="The model uses Wt, which the regimen lacks"):
+        pn.attainment(fit, design, "trough > 5")
+    resampled = pn.sir(fit, 50, seed=1)
+    by_result, by_table = (
+        pn.attainment(fit, design.assign(Wt=70), "trough > 5", uncertainty=draws, n=10)
+        for draws in (resampled, resampled.draws())
+    )
+    pd.testing.assert_frame_equal(by_result, by_table)
+
+
 def test_subjects_without_a_steady_state_are_above_any_target():
     with pytest.warns(pn.DataWarning, match="19% of subjects eliminate less"):
         table = pn.attainment(SATURABLE, pn.regimen(16 * 12, [12], duration=12, **STEADY), "trough > 20")

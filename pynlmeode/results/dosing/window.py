@@ -13,8 +13,7 @@ from pynlmeode.backend.kernels.engine import NO_STEADY_STATE
 from pynlmeode.data.events import Events
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator, copies_at_once
-from pynlmeode.model.language.expression import ZERO, Expr, evaluate, label, names, substitute, symbol
-from pynlmeode.model.model import Endpoint, Model
+from pynlmeode.model.language.expression import ZERO, evaluate, substitute
 from pynlmeode.problem.classes import in_classes
 from pynlmeode.problem.left_sides import left_values
 from pynlmeode.problem.problem import Problem
@@ -25,7 +24,6 @@ from pynlmeode.results.response_scale import response_giving
 STEPS = 128  # between one dose, or end of an infusion, and the next. It must be even
 JUST_BEFORE = 1e-9  # relative to the time: early enough to precede a dose, and too little to change the curve
 MAX_POINTS = 5_000_000  # for all the subjects together
-LOGARITHMS = ("log", "log10", "log2", "log1p")
 
 
 class Span(NamedTuple):
@@ -77,45 +75,6 @@ def _nodes(breaks: NDArray, steps: int) -> tuple[NDArray, NDArray]:
     times = breaks[:-1, None] + lengths[:, None] * u**2
     times[:, -1] = just_before(breaks[1:], lengths)
     return times.ravel(), np.outer(lengths, 2 * u * simpson).ravel()
-
-
-def endpoint_to_follow(model: Model, output: str | None, endpoint: Any) -> int | None:
-    """The place of the endpoint whose prediction is meant; None if an ``output`` is."""
-    keys = [one.key for one in model.endpoints]
-    if output is not None:
-        if endpoint is not None or not isinstance(output, str):
-            raise ModelError("Give either one output, such as 'cp', or one endpoint.")
-        return None
-    is_only_one = endpoint is None and len(keys) == 1
-    if not is_only_one and (endpoint is None or label(endpoint) not in keys):
-        choice = f"endpoint= one of {keys}, or " if len(keys) > 1 else ""
-        raise ModelError(f"Say what the target is for: {choice}output= a quantity of the model, such as 'cp'.")
-    place = 0 if is_only_one else keys.index(label(endpoint))
-    _refuse_logarithms(model, model.endpoints[place])
-    return place
-
-
-def _refuse_logarithms(model: Model, endpoint: Endpoint) -> None:
-    """With logarithms in the data, as NONMEM needs them, a target of 2 might mean 2 or exp(2)."""
-    if endpoint.response is not symbol(endpoint.column):
-        return
-    for logarithm in _cases(endpoint.mean):
-        if logarithm.op in LOGARITHMS and not set(model.states).isdisjoint(names([logarithm])):
-            definitions = [
-                name for name in model.system.lines["name"] if model.system.resolve(symbol(name)) is logarithm.args[0]
-            ]
-            example = f"output={definitions[0]!r}" if definitions else "output= the concentration"
-            raise ModelError(
-                f"The model predicts a logarithm for {endpoint.column}, so it is not clear on which scale the target "
-                f"is. Say what it is for, as with {example}."
-            )
-
-
-def _cases(expr: Expr) -> list[Expr]:
-    """What the expression may be, through any ``ifelse``, ``max`` or ``min``."""
-    if expr.op != "select":
-        return [expr]
-    return [case for arg in expr.args[1:] for case in _cases(arg)]
 
 
 class Window:
