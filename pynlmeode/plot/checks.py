@@ -339,7 +339,7 @@ def predictive_check(source: Source, *arguments: Any, log: bool = False, **optio
         names = [", ".join(map(label, key)) or "All subjects" for key in rows[groups].to_numpy(object)]
         ax.set_xticks(places, list(map(style.text, names)))
         ax.set_xlim(-0.7, len(rows) - 0.3)
-        key = label(keys[model.endpoint]) if keys else model.endpoints[0].key
+        key = label(keys[str(model.endpoint)]) if keys else model.endpoints[0].key
         exposure = describe_exposure(model, name, key, options.get("x") or time)
         x_caption = ", ".join(describe(model, group).caption for group in groups)
         y_caption = exposure.with_unit(f"{exposure.words}, {options.get('summary', 'median')}")

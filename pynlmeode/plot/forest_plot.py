@@ -134,7 +134,7 @@ def _rows(ax: Axes, model: Model, rows: pd.DataFrame, level: float) -> None:
     ax.set_ylim(len(rows) - 0.3, -0.7)
     ax.spines["left"].set_visible(False)
     ax.tick_params("y", length=0)
-    for place, row in zip(places, rows.itertuples(), strict=True):
+    for place, row in enumerate(rows.itertuples()):
         interval = "no interval" if np.isnan(row.lower) else f"{number(row.lower, 3)} to {number(row.upper, 3)}"
         words = f"{number(row.estimate, 3)} ({interval})"
         ax.text(1.02, place, words, transform=ax.get_yaxis_transform(), va="center", fontsize=8)

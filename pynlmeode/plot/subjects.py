@@ -107,7 +107,7 @@ def individuals(
         measured, measured_stretch = _measured(observed, grid, on_page, k)
         axes = trellis.axes[column :: len(chosen)]
         for ax, i in zip(axes, shown, strict=True):
-            for stretch in np.flatnonzero(periods.subject == codes[i]):
+            for stretch in np.flatnonzero(periods.subject == codes[i]).tolist():
                 members = measured[measured_stretch == stretch]
                 points = curve_stretch == stretch
                 dots, individual, population = periods.looks(stretch)

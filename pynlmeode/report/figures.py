@@ -34,7 +34,7 @@ class Planned(NamedTuple):
     section: str
     title: str
     reading: str
-    draw: Callable[[], Figure]
+    draw: Callable[..., Figure]
 
 
 class Picture(NamedTuple):
@@ -139,7 +139,7 @@ class Plan:
     def _goodness_of_fit(self, k: int) -> Iterator[Planned]:
         fit = self._fit
         endpoint = fit.model.endpoints[k]
-        options = {"x": self._x, "log": self._is_logarithmic(k)}
+        options: dict[str, Any] = {"x": self._x, "log": self._is_logarithmic(k)}
         planned = partial(Planned, "Goodness of fit")
         if not endpoint.distribution.has_cdf:
             return
