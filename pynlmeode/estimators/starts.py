@@ -18,7 +18,7 @@ from pynlmeode.estimators.optimizer import Optimum
 from pynlmeode.estimators.pooled import PooledLeastSquares, PooledLikelihood, endpoint_spreads, rms_of_nonzero
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
-from pynlmeode.model.transforms import FOLDED, IDENTITY, Kind
+from pynlmeode.model.transforms import FOLDED, IDENTITY, LOG, Kind
 from pynlmeode.problem.parameters import Coefficient
 
 # A parameter's scale is a large change in it: 1 for a logarithm, and otherwise what moves the curve by its spread.
@@ -228,7 +228,8 @@ class Start:
             theta[part] = values
             folded[part] = sizes > 0
             scale[part] = np.where(folded[part], SD_SCALE * sizes, 1.0)
-        self.coordinates = Coordinates(scale, folded, self._parameters.limits())
+        log_sds = tuple(k for k, c in self._residual if c.transform is LOG and c.kind is Kind.SIGMA)
+        self.coordinates = Coordinates(scale, folded, self._parameters.limits(), log_sds)
         theta[:] = np.clip(theta, *self.coordinates.limits)
 
     def _choose_residual_parameters(self) -> None:

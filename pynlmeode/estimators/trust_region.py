@@ -34,8 +34,14 @@ SHARP_SHRINK = 0.25
 # Near the optimum even a bad step shows the curvature, if it lost less than this many times ``scoring_gain``.
 # Without that update some fits take twice the evaluations.
 INFORMATIVE_LOSS = 10.0
+# Scoring crawls where the information overstates the curvature, as it does for binary data with large random effects.
+# So if a step has met less than this share of the curvature that the new information expects, that is updated too.
+CRAWLING = 0.5
 # After a long step the objective may be found less precisely, to within this share of what the step promised.
 ERROR_AFTER_STEP = 3e-3
+
+# A scoring step is aimed at no less than this share of a variance, since the other parameters may still be far off.
+LEAST_VARIANCE_LEFT = 0.15
 
 # Along a flat valley a parameter can run off towards zero or infinity for next to no gain, until the equations are too
 # stiff to solve. It goes no further once it is this far from its start, in x, and a long step in it gains this little.
@@ -70,6 +76,18 @@ class Proposal(NamedTuple):
     step: NDArray  # in x
     length: float
     gain: float  # the fall in the objective that the quadratic model promises
+
+
+def _secant_share(fall: float) -> float:
+    """The multiple of the information in log(SD) with which a step takes the variance down by the share ``fall``.
+
+    Fisher scoring in a variance is nearly exact in one step. In log(SD) its step is -fall / 2, where it should be
+    log(1 - fall) / 2: so it would crawl down from a large start, and overshoot from a small one.
+    """
+    logarithm = -math.log1p(-min(fall, 1 - LEAST_VARIANCE_LEFT))
+    if not (logarithm and math.isfinite(logarithm)):
+        return 1.0
+    return min(fall / logarithm, 1.0) if fall > 0 else fall / logarithm
 
 
 class TrustRegion:
@@ -165,9 +183,11 @@ class TrustRegion:
                 self._stop_runaways(step)
 
         near_optimum = promised < self._scoring_gain and -gained < INFORMATIVE_LOSS * self._scoring_gain
+        is_informative = ratio > BAD or near_optimum
         if taken and gained > self._scoring_gain:
             self.matrix[:] = self._information()
-        elif ratio > BAD or near_optimum:
+            is_informative = self._scoring_gain > 0 and curvature < CRAWLING * step.dot(self.matrix.dot(step))
+        if is_informative:
             self._model.step[:] = step
             bfgs_update(self._model)
         self._resize(length, ratio)
@@ -196,10 +216,20 @@ class TrustRegion:
         slopes = self._slope * self._slope[:, None]
         information = self._objective.information() * slopes
         if self._curvature is None:
-            return information
+            return self._aimed_at_variances(information)
         corrected = information + self._curvature * slopes
         try:
             np.linalg.cholesky(corrected - LEAST_SEEN_CURVATURE * information)
         except np.linalg.LinAlgError:
             return information
         return corrected
+
+    def _aimed_at_variances(self, information: NDArray) -> NDArray:
+        """The information, with the row and column of each SD scaled by the root of its ``_secant_share``."""
+        gradient = self.x_gradient.tolist()
+        diagonal = information.diagonal().tolist()
+        roots = np.ones(len(gradient))
+        for k, log_slope in self._coordinates.log_sd_slopes(self.theta).items():
+            if diagonal[k] > 0:
+                roots[k] = math.sqrt(_secant_share(2 * log_slope * gradient[k] / diagonal[k]))
+        return information * roots * roots[:, None]

@@ -130,7 +130,11 @@ def _add_outer_product(total: Floats2, multiple: float, a: Floats, b: Floats) ->
 
 @helper
 def _add_positive_curvature(w: OmegaInformation, first: int) -> None:
-    """Where a variance wants to grow, the curvature is negative, and a step almost without it is the safer one."""
+    """Where a variance wants to grow, the curvature is negative, and a step almost without it is the safer one.
+
+    Where one wants to shrink, a step without it is the truer one, unless the variance is bound for zero. So only its
+    excess over the first term is added. As they are scaled, the two terms sum to 1.
+    """
     n = len(w.scale)
     for k in range(n):
         w.scale[k] = math.sqrt(abs(w.curvature[k, k]) + abs(w.information[first + k, first + k]) + TINY)
@@ -140,7 +144,7 @@ def _add_positive_curvature(w: OmegaInformation, first: int) -> None:
     _diagonalise(w.curvature, w.eigenvectors)
     for i in range(n):
         eigenvalue = w.curvature[i, i]
-        positive = -NEGATIVE_CURVATURE_KEPT * eigenvalue if eigenvalue < 0.0 else eigenvalue
+        positive = -NEGATIVE_CURVATURE_KEPT * eigenvalue if eigenvalue < 0.0 else max(2.0 * eigenvalue - 1.0, 0.0)
         vector = w.eigenvectors[i]
         for k in range(n):
             for j in range(n):

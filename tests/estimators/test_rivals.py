@@ -175,7 +175,7 @@ def test_an_sd_that_vanished_on_the_way_is_revived():
         random="x ~ 1",
         start={"ke": 0.5, "b": 0.31623, "sd(x)": 0.2},
     )
-    assert quietly(model, data).ofv == pytest.approx(-4.34, abs=0.01)
+    assert quietly(model, data, "focei").ofv == pytest.approx(-4.34, abs=0.01)
 
 
 def test_lindstrom_bates_settles_with_a_tiny_residual_error():
