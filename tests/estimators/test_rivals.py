@@ -170,12 +170,12 @@ def test_an_sd_that_vanished_on_the_way_is_revived():
     second = [9.8938, 6.5049, 9.8908, 6.9557, 10.234, 6.4488, 9.9882, 6.7112, 9.6736, 6.6402]
     data = pd.DataFrame({"ID": np.repeat(range(10), 2), "TIME": [0, 1] * 10, "DV": first + second})
     model = pn.Model(
-        "DV ~ Normal(f, abs(b * f))",
+        "DV ~ Normal(f, b * f)",
         "f = 10 * exp(-ke * exp(eta(x)) * TIME)",
         random="x ~ 1",
         start={"ke": 0.5, "b": 0.31623, "sd(x)": 0.2},
     )
-    assert quietly(model, data, "focei").ofv == pytest.approx(-4.34, abs=0.01)
+    assert quietly(model, data).ofv == pytest.approx(-4.34, abs=0.01)
 
 
 def test_lindstrom_bates_settles_with_a_tiny_residual_error():
