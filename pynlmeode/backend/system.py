@@ -15,6 +15,7 @@ from pynlmeode.backend.codegen import CONSTANTS, INPUTS, Module, Place, X
 from pynlmeode.backend.dose_history import with_dose_history
 from pynlmeode.backend.dynamics import CLOCK, Dosing, Dynamics, paces, smoothed
 from pynlmeode.backend.elimination import elimination
+from pynlmeode.backend.guards import is_idle
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.backend.kalman import with_covariance
 from pynlmeode.backend.kernels.engine import DOSE_PROPERTIES, LAG, Elimination, Propagator, Tables
@@ -247,7 +248,9 @@ class System:
         self.kinked = directions_of(timing)
         self.shifting = directions_of(timing)  # the same, but for tests of a state, which are mostly guards
         for node in walk(means):
-            if node.op in ("lt", "le") and not set(leaves([node])) <= set(dynamics.directions):
+            if node.op not in ("lt", "le") or set(leaves([node])) <= set(dynamics.directions):
+                continue
+            if not is_idle(node, dynamics):
                 self.kinked |= directions_of(leaves([node]))
                 if set(dynamics.states).isdisjoint(leaves([node])):
                     self.shifting |= directions_of(leaves([node]))
