@@ -81,7 +81,10 @@ def usual_dose(problem: Problem) -> float:
     """The median amount, or 1 if there is none."""
     schedule = problem.schedule
     amounts = problem.observations.events.amt[schedule.event[schedule.dose]]
-    return float(np.median(amounts) or 1.0) if len(amounts) else 1.0
+    if not len(amounts):
+        return 1.0
+    amounts.sort()  # which is several times quicker than np.median
+    return float(amounts[len(amounts) // 2] + amounts[(len(amounts) - 1) // 2]) / 2 or 1.0
 
 
 class LinearKinetics:
@@ -106,10 +109,13 @@ class LinearKinetics:
             values[dynamics.states[i]] = self.dose if amounts is None else amounts[k]
         return values
 
+    def linearised_at(self, directions: NDArray) -> dict[Expr, NDArray | float]:
+        """The states at which the rates are taken; none, if they do not matter."""
+        return {} if self.compartments.is_linear else self.states(directions)
+
     def table(self, roots: list[Expr], directions: NDArray) -> NDArray:
         """(points, expressions), where the system is linearised."""
-        states = {} if self.compartments.is_linear else self.states(directions)
-        return self.subject.table(roots, directions, states)
+        return self.subject.table(roots, directions, self.linearised_at(directions))
 
     def matrix(self, directions: NDArray) -> NDArray:
         """A, as (points, drug states, drug states)."""

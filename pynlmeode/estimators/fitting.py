@@ -306,7 +306,7 @@ def _refuse_pooled_replicates(problem: Problem) -> None:
 def _corrected_for_small_samples(evaluator: Evaluator, outcome: Outcome) -> Estimate:
     """The estimate, with its covariance enlarged and its degrees of freedom added."""
     estimate = outcome.estimate
-    df, factors = small_sample.correction(evaluator, outcome.theta, estimate)
+    df, factors = small_sample.correction(evaluator, outcome.theta, estimate, outcome.between)
     return replace(
         estimate,
         covariance=estimate.covariance * np.sqrt(np.outer(factors, factors)),

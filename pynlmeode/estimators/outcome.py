@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numpy.typing import NDArray
 
 from pynlmeode.estimators.coordinates import Coordinates
+from pynlmeode.estimators.small_sample import Units
 from pynlmeode.results.convergence import Status
 from pynlmeode.results.estimate import Estimate
 
@@ -20,6 +21,7 @@ class Outcome(NamedTuple):
     doubtful: bool  # whether another start is worth trying
     coordinates: Coordinates  # of the search
     information: NDArray  # the expected Hessian of the objective in theta
+    between: list[Units] | None = None  # what ``between_subjects`` gives, if the search has worked that out
 
 
 def failure_messages(status: Status, max_iter: int, nonsmooth: bool) -> list[str]:

@@ -118,10 +118,10 @@ class PooledLeastSquares:
 
     def _at_current_curve(self) -> tuple[float, NDArray]:
         fitted = self._evaluator.jets[:, MEAN, 0]
-        in_theta, _ = self._evaluator.slopes()
+        in_theta = self._evaluator.theta_slopes()
         residuals = self._response - np.arcsinh(fitted / self._knees)
-        self._jacobian = in_theta[:, : self._n_fixed] / np.hypot(self._knees, fitted)[:, None]
-        self._variance = np.mean(residuals**2) + LEAST_VARIANCE
+        self._jacobian = in_theta[:, : self._n_fixed] / np.sqrt(self._knees**2 + fitted**2)[:, None]
+        self._variance = np.einsum("j,j", residuals, residuals) / len(residuals) + LEAST_VARIANCE
         gradient = -2 / self._variance * np.einsum("j,jk->k", residuals, self._jacobian)
         return len(fitted) * np.log(self._variance), gradient
 

@@ -29,6 +29,7 @@ FEWEST_FOR_SANDWICH = 10
 # A fixed effect is between subjects if a random effect can mimic this share of its sum of squares. It is a little
 # under 1 so that a covariate that drifts within subjects, such as weight, still counts.
 BETWEEN_SHARE = 0.99
+AT_MODES = 1e-3  # of the largest effect: slopes from so near the modes serve for those at them
 LEAST_DATA_WEIGHT = 1e-6  # keeps the degrees of freedom finite for a parameter that only its prior determines
 
 
@@ -39,7 +40,7 @@ class Correction(NamedTuple):
     variance_factors: NDArray
 
 
-class _Units(NamedTuple):
+class Units(NamedTuple):
     """The n units from which one variance is estimated, and the fixed effects that are fitted to them."""
 
     n: int
@@ -50,8 +51,10 @@ class _Units(NamedTuple):
         return max(self.n - int(np.count_nonzero(self.fixed_effects)), 1)
 
 
-def correction(evaluator: Evaluator, theta: NDArray, estimate: Estimate) -> Correction:
-    """The correction for this estimate, whose parameter vector is ``theta``."""
+def correction(
+    evaluator: Evaluator, theta: NDArray, estimate: Estimate, between: list[Units] | None = None
+) -> Correction:
+    """The correction for this estimate, whose parameter vector is ``theta``. See ``between_subjects``."""
     problem = evaluator.problem
     parameters = problem.parameters
     groups = _group_counts(problem)
@@ -60,21 +63,21 @@ def correction(evaluator: Evaluator, theta: NDArray, estimate: Estimate) -> Corr
     unplaced = np.isfinite(np.diag(estimate.covariance)[free])
 
     # Going inwards, each level's random effects take the fixed effects that are fitted to its groups.
-    by_level: list[list[_Units]] = []
+    by_level: list[list[Units]] = []
     for level, count in enumerate(groups):
         if level == 0:
-            found = _between_subjects(evaluator, theta, estimate.eta)
+            found = between or between_subjects(evaluator, theta, estimate.eta)
         else:
             n = max(count - groups[level - 1], 1)
-            found = [_Units(n, _coefficients_of(parameters, effect)) for effect in parameters.effects(level)]
-        by_level.append([_Units(units.n, units.fixed_effects & unplaced) for units in found])
+            found = [Units(n, _coefficients_of(parameters, effect)) for effect in parameters.effects(level)]
+        by_level.append([Units(units.n, units.fixed_effects & unplaced) for units in found])
         for units in found:
             unplaced = unplaced & ~units.fixed_effects
     of_random_effects = [units for level_units in by_level for units in level_units]
 
     # Each random effect of each group uses up an observation, but even sparse data has one for each subject.
     predicted = sum(count * len(parameters.effects(level)) for level, count in enumerate(groups))
-    observations = _Units(max(len(problem.rows) - predicted, *groups[:1], 1), unplaced)
+    observations = Units(max(len(problem.rows) - predicted, *groups[:1], 1), unplaced)
 
     df = np.empty(len(parameters.table))
     factors = np.empty(len(parameters.table))
@@ -85,7 +88,7 @@ def correction(evaluator: Evaluator, theta: NDArray, estimate: Estimate) -> Corr
         elif entry.kind in (Kind.SD, Kind.CORRELATION):
             bearing = [by_level[parameters.blocks[entry.block].level][effect] for effect in entry.effects]
         elif entry.kind is Kind.SHARE:
-            bearing = [_Units(observed_subjects(problem), np.ones(1, bool))]  # a share is a mean over the subjects
+            bearing = [Units(observed_subjects(problem), np.ones(1, bool))]  # a share is a mean over the subjects
         weakest = min(bearing, key=lambda units: units.df, default=observations)
         df[row] = weakest.df
         factors[row] = weakest.n / weakest.df
@@ -110,7 +113,7 @@ def _group_counts(problem: Problem) -> list[int]:
     """How many groups have an observation, at each level that has random effects."""
     events = problem.schedule.event[problem.schedule.output]
     levels = problem.observations.groups[: len(problem.model.levels)]
-    return [len(np.unique(codes[events])) for codes in levels]
+    return [int(np.count_nonzero(np.bincount(codes[events]))) for codes in levels]
 
 
 def _coefficients_of(parameters: Parameters, effect: Effect) -> NDArray:
@@ -118,7 +121,7 @@ def _coefficients_of(parameters: Parameters, effect: Effect) -> NDArray:
     return np.array([c.owner == effect.parameter for c in parameters.free[: parameters.n_fixed]], bool)
 
 
-def _between_subjects(evaluator: Evaluator, theta: NDArray, eta: NDArray) -> list[_Units]:
+def between_subjects(evaluator: Evaluator, theta: NDArray, eta: NDArray) -> list[Units]:
     """For each outermost random effect: the subjects that it acts on, and the fixed effects fitted to them.
 
     A fixed effect is fitted to the subjects if, within each one, the predictions' slope in it is a multiple of their
@@ -126,20 +129,30 @@ def _between_subjects(evaluator: Evaluator, theta: NDArray, eta: NDArray) -> lis
     formula or in the equations. One that moves no prediction, as in a written likelihood, goes by its parameter.
     """
     problem = evaluator.problem
-    variance = evaluator.evaluate(theta, eta)[:, VARIANCE, :1]
+    is_near = np.abs(evaluator.eta - eta).max(initial=0) <= AT_MODES * np.abs(eta).max(initial=0)
+    if is_near and np.array_equal(evaluator.theta, theta):
+        evaluator.revise(theta)
+    else:
+        evaluator.evaluate(theta, eta)
+    variance = evaluator.jets[:, VARIANCE, :1]
     sd = np.sqrt(np.where(variance > 0, variance, 1))  # a stated distribution need not have one
-    in_theta, in_eta = map(np.nan_to_num, evaluator.slopes())
-    x = in_theta[:, : problem.parameters.n_fixed] / sd
-    total = np.sum(x**2, axis=0)
-    first_rows = np.unique(problem.first_output)[:-1]  # of each subject that has any
+    effects = problem.parameters.effects(0)
+    in_theta, in_eta = evaluator.slopes()
+    x = _finite(in_theta[:, : problem.parameters.n_fixed] / sd)
+    z = _finite(in_eta[:, : len(effects)] / sd)
+    total = np.einsum("jc,jc->c", x, x)
+    first_rows = problem.first_output[:-1][np.diff(problem.first_output) > 0]  # of each subject that has any
+    squares = np.add.reduceat(z * z, first_rows)
+    inverse_squares = 1 / np.where(squares > 0, squares, np.inf)
     found = []
-    for k, effect in enumerate(problem.parameters.effects(0)):
-        z = in_eta[:, [k]] / sd
-        squares = np.add.reduceat(z**2, first_rows)
-        products = np.add.reduceat(z * x, first_rows)
-        acted_on = squares[:, 0] > 0
-        explained = np.sum(products[acted_on] ** 2 / squares[acted_on], axis=0)
-        subjects = int(np.count_nonzero(acted_on)) or len(first_rows)  # all, if it acts on no prediction
+    for k, effect in enumerate(effects):
+        products = np.add.reduceat(z[:, k, None] * x, first_rows)
+        explained = np.einsum("sc,sc,s->c", products, products, inverse_squares[:, k])
+        subjects = int(np.count_nonzero(squares[:, k])) or len(first_rows)  # all, if it acts on no prediction
         between = np.where(total > 0, explained > BETWEEN_SHARE * total, _coefficients_of(problem.parameters, effect))
-        found.append(_Units(subjects, between))
+        found.append(Units(subjects, between))
     return found
+
+
+def _finite(slopes: NDArray) -> NDArray:
+    return np.where(np.isfinite(slopes), slopes, 0.0)

@@ -267,21 +267,22 @@ class Start:
                 sds = np.full(block.size, sds.mean())
             usual = np.concatenate([sds, np.zeros(len(block.pairs))])  # uncorrelated
             values, sizes = block.coordinates(np.where(np.isnan(block.given), usual, block.given))
-            _, usual_sizes = block.coordinates(usual)
             # An SD that starts near zero says nothing of its scale.
-            starts.append((values, np.maximum(sizes, SD_SCALE * usual_sizes)))
+            starts.append((values, np.maximum(sizes, SD_SCALE * block.scales(sds))))
         return starts
 
     # Scales
 
     def rescaled(self, coordinates: Coordinates, theta: NDArray) -> Coordinates:
-        """The coordinates with the fixed effects' scales made to suit ``theta``, which was the last point evaluated."""
+        """The coordinates with the fixed effects' scales made to suit ``theta``."""
         if not self._untransformed.any():
             return coordinates
         self.theta = theta
         if self._states_distribution:
             self._pooled.theta[:] = theta
             self._pooled.evaluate(theta[: len(self._fixed)])
+        else:
+            self._evaluator.evaluate(theta)
         scale = coordinates.scale.copy()
         of_beta, _ = self._scales()
         p = len(of_beta)

@@ -7,6 +7,7 @@ model combines them. Nothing is integrated, so that takes about a millisecond.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
@@ -22,6 +23,7 @@ DIFFERENCE = 1e-6  # for the derivatives of the residuals
 MAX_STEPS = 30
 LONGEST_STEP = 3.0  # in any logarithm
 SOLVED = 1e-4  # residuals are logarithms of ratios, so this is a relative error
+NEGLIGIBLE = 1e-7  # residuals of this size need no further step
 STALLED = 0.9  # a step makes progress if it leaves less than this share of the least residual so far
 PATIENCE = 2  # steps without progress
 SINGULAR = 1e-5  # a direction with so small a share of the largest singular value is left alone
@@ -51,26 +53,25 @@ class TypicalSubject:
             [not c.column.name or (c.owner not in has_intercept and c.column.expr.op == "level") for c in self._fixed],
             bool,
         )
-        self.movable = np.unique(self._direction_of[self._is_typical_value])  # directions with a free typical value
+        self.movable = self.directions_of(self._is_typical_value)  # the directions with a free typical value
 
     def directions(self, beta: NDArray) -> NDArray:
         """(1, directions), for these fixed effects."""
         design = self.problem.design
-        directions = design.offset[self._run].copy()
-        np.add.at(directions, self._direction_of, design.x[self._run, : len(beta)] * beta)
-        return directions[None]
+        offset = design.offset[self._run]
+        return (offset + np.bincount(self._direction_of, design.x[self._run, : len(beta)] * beta, len(offset)))[None]
 
     def directions_of(self, chosen: NDArray) -> NDArray:
         """The movable directions of the ``chosen`` fixed effects, which is a mask."""
-        return np.unique(self._direction_of[chosen & self._is_typical_value])
+        return np.flatnonzero(np.bincount(self._direction_of[chosen & self._is_typical_value]))
 
     def values(self, roots: Sequence[Expr], directions: NDArray, given: Mapping[Expr, NDArray | float]) -> list:
         """Each expression's value. ``given`` has the states, the time, and any covariate that is not to be read."""
         done: dict[Expr, NDArray | float] = dict(zip(self.problem.layout.directions, directions.T, strict=True))
         done.update(given)
-        for node in _in_order(tuple(roots)):
-            if node.op in OPERATIONS:
-                done[node] = OPERATIONS[node.op](*[done[arg] for arg in node.args])
+        for node, operation in _in_order(tuple(roots)):
+            if operation:
+                done[node] = operation(*map(done.__getitem__, node.args))
             elif node not in done:
                 done[node] = node.value if node.op == "const" else self._covariate(node)
         return [done[root] for root in roots]
@@ -125,7 +126,7 @@ class TypicalSubject:
                 solved[own] *= np.exp(shift)
             else:
                 solved[own & self._is_typical_value] += shift
-        return np.clip(solved, *self._limits)
+        return solved.clip(*self._limits)
 
     def is_at_bound(self, beta: NDArray) -> bool:
         return bool(np.any(beta == self._limits))
@@ -145,12 +146,12 @@ def gauss_newton(residuals: Residuals, start: NDArray) -> NDArray:
         table = table[:, usable]
         if not (table.size and len(start) and np.isfinite(table).all()):
             break
-        size = float(np.linalg.norm(table[0]))
+        size = math.sqrt(table[0].dot(table[0]))
         stalls = 0 if size < STALLED * least else stalls + 1
         if size < least:
             best = point
             least = size
-        if stalls >= PATIENCE or size < SOLVED**2:
+        if stalls >= PATIENCE or size < NEGLIGIBLE:
             break
         jacobian = (table[1:] - table[0]).T / DIFFERENCE
         step = np.linalg.lstsq(jacobian, -table[0], rcond=SINGULAR)[0]
@@ -172,8 +173,8 @@ def outputs_by_endpoint(problem: Problem) -> list[tuple[Expr, ...]]:
 
 
 @lru_cache(maxsize=256)
-def _in_order(roots: tuple[Expr, ...]) -> list[Expr]:
-    return walk(roots, lambda node: node.op == "level")
+def _in_order(roots: tuple[Expr, ...]) -> list[tuple[Expr, Callable[..., NDArray] | None]]:
+    return [(node, OPERATIONS.get(node.op)) for node in walk(roots, lambda node: node.op == "level")]
 
 
 @lru_cache(maxsize=128)

@@ -247,14 +247,18 @@ class Evaluator:
         self.pool.run(job)
         return self.jets
 
-    def typical_means(self, theta: NDArray, subjects: NDArray) -> tuple[NDArray, NDArray]:
-        """The places of these subjects' observations, and their predictions with no random effects."""
+    def solve_typical(self, theta: NDArray, subjects: NDArray) -> NDArray:
+        """Fill these subjects' ``jets``, with no random effects. Give the places of their observations."""
         if self.numerics.meter:
             self.numerics.meter.count_evaluation()
         self.theta[:] = theta
         self.eta[:] = 0.0
-        rows = np.flatnonzero(np.isin(self.problem.run, self.solve_some(0, subjects)))
-        return rows, self.jets[rows, MEAN, 0]
+        runs = self.solve_some(0, subjects)
+        if self._variances:
+            self._variances.run(0, runs)
+        is_solved = np.zeros(len(self.directions), bool)
+        is_solved[runs] = True
+        return np.flatnonzero(is_solved[self.problem.run])
 
     def revise(self, theta: NDArray) -> None:
         """Bring the variances up to date after a change in the residual parameters alone."""
@@ -273,12 +277,18 @@ class Evaluator:
 
     def slopes(self) -> tuple[NDArray, NDArray]:
         """Each prediction's derivatives in the free coefficients and residual parameters, and in its subject's eta."""
+        return self.theta_slopes(), self.eta_slopes()
+
+    def theta_slopes(self) -> NDArray:
+        """The first of ``slopes``."""
         design = self.design
-        run = self.problem.run
-        along_directions = self.jets[:, MEAN, 1:]
-        in_theta = along_directions[:, design.theta_direction] * design.x[run]
-        in_eta = along_directions[:, design.eta_direction] * design.z[run]
-        return in_theta, in_eta
+        return self.jets[:, MEAN].take(1 + design.theta_direction, axis=1) * design.x.take(self.problem.run, axis=0)
+
+    def eta_slopes(self, rows: NDArray | slice = slice(None)) -> NDArray:
+        """The second of ``slopes``, for these observations."""
+        design = self.design
+        z = design.z.take(self.problem.run[rows], axis=0)
+        return self.jets[rows, MEAN].take(1 + design.eta_direction, axis=1) * z
 
     def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         """Raise an error that says where and why, if the last solution has an output that cannot be used.

@@ -7,6 +7,7 @@ exact for FO and FOCE; Laplace's approximation and quadrature take one term of i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -89,8 +90,11 @@ class MarginalLikelihood:
             meter.count_evaluation()
         self.evaluations += 1
         self._density.set_theta(theta)
-        if self._fill(start) and np.isfinite(self.values).all() and np.isfinite(self.scores).all():
-            return float(self.values.sum()), self.scores.sum(axis=0)
+        if self._fill(start):
+            value = float(self.values.sum())
+            gradient = self.scores.sum(axis=0)
+            if math.isfinite(value + sum(gradient.tolist())):
+                return value, gradient
         return np.inf, np.full(len(theta), np.nan)
 
     def accept(self) -> None:

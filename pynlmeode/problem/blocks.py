@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -183,20 +184,30 @@ class Block:
                 f"The values of {', '.join(self.names[self.size :])} are not a correlation matrix. One that is not "
                 "given starts at 0: give it a start that suits the others."
             )
-        correlation = self.correlation(correlations)
         if self._free is not None:
-            angles = self._angles(correlation)
+            angles = self._angles(self.correlation(correlations))
             sds_and_angles = np.array([*sd, *(angles[pair] for pair in self.pairs)])
-            is_sd = self._free < self.size
-            return sds_and_angles[self._free], np.where(is_sd, values[self._free], 0.0)
+            return sds_and_angles[self._free], self.scales(sd)
+        root = self.structure.root(self.correlation(correlations) * np.outer(sd, sd)) if self.pairs else np.diag(sd)
+        return self._dual_basis @ root.ravel(), self.scales(sd)
 
-        # The E_k are orthogonal, so theta_k = <E_k, L> / <E_k, E_k>.
-        root = self.structure.root(correlation * np.outer(sd, sd))
-        dual_basis = self._basis / np.sum(self._basis**2, axis=(1, 2), keepdims=True)
-        theta = np.sum(dual_basis * root, axis=(1, 2))
-        # Row i of L is in the units of effect i. A parameter's scale is the mean SD of the rows that it is in.
-        row_weights = np.abs(self._basis).sum(axis=2)
-        return theta, row_weights @ sd / row_weights.sum(axis=1)
+    def scales(self, sd: NDArray) -> NDArray:
+        """Each parameter's scale, given the effects' SDs."""
+        if self._free is not None:
+            return np.concatenate([sd, np.zeros(len(self.pairs))])[self._free]
+        return self._row_shares @ sd
+
+    @cached_property
+    def _dual_basis(self) -> NDArray:
+        """(count, size^2). The E_k are orthogonal, so theta_k = <E_k, L> / <E_k, E_k>."""
+        flat = self._basis.reshape(len(self._basis), -1)
+        return flat / (flat * flat).sum(axis=1, keepdims=True)
+
+    @cached_property
+    def _row_shares(self) -> NDArray:
+        """Row i of L is in the units of effect i. A parameter's scale is the mean SD of the rows that it is in."""
+        weights = np.abs(self._basis).sum(axis=2)
+        return weights / weights.sum(axis=1, keepdims=True)
 
     def _angles(self, correlation: NDArray) -> NDArray:
         """The matrix of angles from which ``_correlation_root`` gives this correlation matrix."""

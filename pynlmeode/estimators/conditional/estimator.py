@@ -15,6 +15,7 @@ from pynlmeode.estimators.diagnosis import diagnose
 from pynlmeode.estimators.optimizer import Optimum, SearchSettings, minimize
 from pynlmeode.estimators.outcome import Outcome, Report, failure_messages
 from pynlmeode.estimators.penalties import prior_weights, scores_for_covariance
+from pynlmeode.estimators.small_sample import between_subjects
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
 from pynlmeode.likelihood.penalised import Penalised
@@ -57,7 +58,10 @@ def conditional(
 ) -> Outcome:
     """Minimise the method's objective from ``theta``, and diagnose the point that is reached."""
     objective = conditional_objective(evaluator, settings)
-    return outcome_of(objective, evaluator.problem.parameters, theta, coordinates, settings, report, carried)
+    outcome = outcome_of(objective, evaluator.problem.parameters, theta, coordinates, settings, report, carried)
+    if settings.max_iter and settings.covariance == "conservative":  # now, while the model is solved at the modes
+        return outcome._replace(between=between_subjects(evaluator, outcome.theta, outcome.estimate.eta))
+    return outcome
 
 
 def outcome_of(
@@ -164,12 +168,15 @@ def _search(
             status = optimum.status
             hessian = optimum.hessian
             history += optimum.history[1:]
-            value, gradient = objective.evaluate(theta)  # the search's last evaluation may have been elsewhere
+            value, gradient = optimum.value, optimum.gradient
+            if hessian is None or not np.array_equal(objective.theta, theta):  # or it was just evaluated there
+                value, gradient = objective.evaluate(theta)
             if not np.isfinite(value):
                 raise ModelError("The model fails close to the estimates. Try other starts, or a smaller rtol.")
         elif settings.max_iter:  # the last review found better modes, and no step is left to follow them
             status = Status.MAX_ITER
         at_optimum = objective.last_evaluation()
+        value = float(at_optimum.values.sum() + at_optimum.penalty)
         lower = review(theta) if rounds_left else None
         if not lower:
             break

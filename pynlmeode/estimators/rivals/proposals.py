@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.estimators.compartments import LinearKinetics, compartments_of, phase_rates
+from pynlmeode.estimators.compartments import phase_rates
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.guesses import times_after_dose
 from pynlmeode.estimators.outcome import Outcome
@@ -47,6 +47,7 @@ OTHER_SHAPE = (2.0, -2.0)  # scales from the start, for a correlation or a varia
 ALIKE = 0.75  # a share of the observations
 ENOUGH_OBSERVATIONS = 160  # to judge that share by,
 ENOUGH_SUBJECTS = 12  # if they are from at least so many subjects
+CURVE_SUBJECTS = 50  # enough to show how a twin's random effects act
 SAME_SLOPES = 1e-6  # a share of their sum of squares
 LEAST_TWIN_SD = 0.03  # as a share of the SD's scale, so that a twin's search does not start at a saddle
 
@@ -63,10 +64,9 @@ class Rival(NamedTuple):
 
 
 class _Curve(NamedTuple):
-    """The typical predictions at some theta."""
+    """The typical predictions' slopes at some theta."""
 
     theta: NDArray
-    mean: NDArray  # (observations,)
     slopes: NDArray  # (observations, effects): in eta, over the residual SD where there is one
 
 
@@ -81,10 +81,6 @@ class Proposals:
         self._parameters = evaluator.problem.parameters
         self._p = self._parameters.n_fixed
         self._scale = start.coordinates.scale[: self._p]  # at the model's own start
-
-    @cached_property
-    def _kinetics(self) -> LinearKinetics:
-        return LinearKinetics(self._subject, compartments_of(self._evaluator.problem))
 
     def from_beta(self, beta: NDArray | None) -> Rival:
         """A start from these fixed effects, with variances chosen as for any other. None keeps the latest start."""
@@ -114,7 +110,7 @@ class Proposals:
         """Whether a random effect varies so much that it may be making up for a wrong typical curve."""
         random = slice(len(self._parameters.free), None)
         usual = outcome.coordinates.scale[random] / SD_SCALE
-        return bool(np.any(outcome.coordinates.folded[random] & (np.abs(outcome.theta[random]) > LARGE_SD * usual)))
+        return bool((outcome.coordinates.folded[random] & (np.abs(outcome.theta[random]) > LARGE_SD * usual)).any())
 
     # Twins
 
@@ -135,7 +131,7 @@ class Proposals:
             is_exact_swap = twin.exact and twin.phases == 2  # as in one compartment, where ka and ke change places
             rival = self._with_matching_variances(outcome, before, after, may_predict=is_exact_swap)
             yield rival._replace(is_twin=twin.exact, is_close=twin.exact)
-        kinetics = self._kinetics
+        kinetics = self._phases.kinetics
         n_peripherals = len(kinetics.compartments.peripherals)
         if n_peripherals > MAX_PERIPHERALS:
             return
@@ -148,29 +144,31 @@ class Proposals:
 
     def _curve(self, outcome: Outcome, beta: NDArray) -> _Curve:
         theta = np.concatenate([beta, outcome.theta[self._p :]])
-        jets = self._evaluator.evaluate(theta)
-        variance = jets[:, VARIANCE, 0]
+        rows = self._evaluator.solve_typical(theta, self._sample(CURVE_SUBJECTS))
+        variance = self._evaluator.jets[rows, VARIANCE, 0]
         weights = 1 / np.sqrt(np.where(variance > 0, variance, 1.0))
-        _, in_eta = self._evaluator.slopes()
-        return _Curve(theta, jets[:, MEAN, 0].copy(), in_eta * weights[:, None])
+        return _Curve(theta, self._evaluator.eta_slopes(rows) * weights[:, None])
+
+    def _sample(self, enough: int) -> NDArray:
+        """Evenly spaced subjects that stand for a large study: at least so many, with ENOUGH_OBSERVATIONS."""
+        problem = self._evaluator.problem
+        step = min(len(problem.y) // ENOUGH_OBSERVATIONS, problem.n_subjects // enough)
+        return np.arange(0, problem.n_subjects, max(step, 1))
 
     def _is_alike(self, outcome: Outcome, beta: NDArray) -> bool:
-        """Whether at most observations the outcome's typical curve is nearer to that of ``beta`` than to the data.
-
-        Evenly spaced subjects stand for a large study.
-        """
-        problem = self._evaluator.problem
-        step = min(len(problem.y) // ENOUGH_OBSERVATIONS, problem.n_subjects // ENOUGH_SUBJECTS)
-        subjects = np.arange(0, problem.n_subjects, max(step, 1))
-        rows, before = self._evaluator.typical_means(outcome.theta, subjects)
-        _, after = self._evaluator.typical_means(np.concatenate([beta, outcome.theta[self._p :]]), subjects)
-        nearer = np.abs(after - before) < np.abs(problem.y[rows] - before)
+        """Whether at most observations the outcome's typical curve is nearer to that of ``beta`` than to the data."""
+        evaluator = self._evaluator
+        subjects = self._sample(ENOUGH_SUBJECTS)
+        rows = evaluator.solve_typical(outcome.theta, subjects)
+        before = evaluator.jets[rows, MEAN, 0]
+        evaluator.solve_typical(np.concatenate([beta, outcome.theta[self._p :]]), subjects)
+        nearer = np.abs(evaluator.jets[rows, MEAN, 0] - before) < np.abs(evaluator.problem.y[rows] - before)
         return bool(nearer.mean() > ALIKE)
 
     def _with_matching_variances(
         self, outcome: Outcome, before: _Curve, after: _Curve, may_predict: bool = False
     ) -> Rival:
-        """A start on the curve ``after``, the last evaluated, whose random effects act as nearly as they can as before.
+        """A start on the curve ``after``, whose random effects act as nearly as they can as before.
 
         With Z and Z* the two curves' slopes in eta, least squares gives Z = Z* J. Then eta* = J eta, and its covariance
         is J Omega J', of which each block takes what its structure can hold.
@@ -242,11 +240,13 @@ class Proposals:
                 free = np.array([d for d in subject.movable if symbols[d] in leaves([time])], int)
                 if not len(free):
                     continue
-                now = self._kinetics.table([time], subject.directions(beta))[0, 0]
+                now = self._phases.kinetics.table([time], subject.directions(beta))[0, 0]
                 if not np.any(np.abs(times_after_dose(problem) - now) < AT_SAMPLE * now):
                     continue
                 for factor in OTHER_EVENT_TIMES:
-                    yield self._with_residuals(outcome, self._kinetics.with_value(beta, time, factor * now, free))
+                    yield self._with_residuals(
+                        outcome, self._phases.kinetics.with_value(beta, time, factor * now, free)
+                    )
 
     # Parts of the model that have collapsed
 
@@ -269,7 +269,7 @@ class Proposals:
 
         Its phase overlaps with its neighbours', and can share the curve with them in more than one way.
         """
-        kinetics = self._kinetics
+        kinetics = self._phases.kinetics
         if not 1 < len(kinetics.compartments.peripherals) <= MAX_PERIPHERALS:
             return
         beta = outcome.theta[: self._p]
@@ -283,7 +283,7 @@ class Proposals:
 
     def _compartments_placed(self, collapsed: NDArray, beta: NDArray, weak: NDArray) -> Iterator[NDArray]:
         """``beta`` with a weak peripheral compartment as the fastest phase, as the slowest, and between the two."""
-        kinetics = self._kinetics
+        kinetics = self._phases.kinetics
         subject = self._subject
         peripherals = kinetics.compartments.peripherals
         symbols = subject.problem.layout.directions

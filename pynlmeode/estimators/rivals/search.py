@@ -163,22 +163,23 @@ class Search:
         if not self.outcomes:
             raise failures[0]
 
-    def _mended_if_better(self) -> NDArray:
+    def _mended_if_better(self) -> NDArray | None:
         """A pooled fit's fixed effects, unless the method's own objective is lower at the given ones.
 
-        Where subjects differ much, the typical curve is far from the data even at the optimum.
+        Where subjects differ much, the typical curve is far from the data even at the optimum. None says that the
+        ``Start`` has been left at the better of the two.
         """
         start = self._start
-        mended = start.mended(self._given, has_one_optimum=self._is_generalised_linear)
+        given = self._proposals.from_beta(None)
+        beta = start.mended(self._given, has_one_optimum=self._is_generalised_linear)
         has_modes = self._routine is conditional and self._problem.n_effects
         if start.was_guessed or self._is_generalised_linear or not has_modes:
-            return mended
-
-        def objective_at(beta: NDArray) -> float:
-            theta = self._proposals.from_beta(beta).theta
-            return conditional_objective(self.evaluator, self._settings).evaluate(theta)[0]
-
-        return min(mended, self._given, key=objective_at)
+            return beta
+        mended = self._proposals.from_beta(beta)
+        objective = conditional_objective(self.evaluator, self._settings)
+        if objective.evaluate(given.theta)[0] < objective.evaluate(mended.theta)[0]:
+            start.theta, start.coordinates = given.theta, given.coordinates
+        return None
 
     def _finish(self, rival: Rival) -> None:
         """Search from here to the end."""

@@ -62,6 +62,10 @@ class Phases:
         self.subject = subject
         self._branches: dict[bytes, tuple[int, bool]] = {}
 
+    @cached_property
+    def kinetics(self) -> LinearKinetics:
+        return LinearKinetics(self.subject, compartments_of(self.subject.problem))
+
     def rates(self, directions: NDArray) -> NDArray:
         """(points, rates): those of each of the ``trades`` in turn."""
         return np.zeros((len(directions), 0))
@@ -102,9 +106,10 @@ class Phases:
             rates, curve = self.rates_and_curve(directions, own)
             curves.append(curve[0])
             in_rates = np.log(rates[:, trade.rates] / wanted)
-            in_curve = (curve - curves[0])[:, np.isfinite(curves[0])]
-            errors.append(np.abs(np.concatenate([in_rates[0], in_curve[0]])).max())
-            return np.hstack([in_rates, CURVE_WEIGHT * in_curve])
+            table = np.concatenate([in_rates, (curve - curves[0])[:, np.isfinite(curves[0])]], axis=1)
+            errors.append(np.abs(table[0]).max())
+            table[:, len(wanted) :] *= CURVE_WEIGHT
+            return table
 
         solved = subject.solve(residuals, beta, subject.movable)
         if not errors[-1] < EXACT or subject.is_at_bound(solved):
@@ -167,8 +172,7 @@ class _SystemPhases(Phases):
     def __init__(self, subject: TypicalSubject, beta: NDArray) -> None:
         super().__init__(subject)
         problem = subject.problem
-        compartments = compartments_of(problem)
-        self._kinetics = LinearKinetics(subject, compartments)
+        compartments = self.kinetics.compartments
         self.is_linear = compartments.drug_is_linear
         drug = compartments.drug
         self._outputs = [output for outputs in outputs_by_endpoint(problem) for output in outputs]
@@ -192,7 +196,7 @@ class _SystemPhases(Phases):
         An effect compartment or a response is driven by the dosed state but takes nothing from it, so its gain follows
         its own rate (ke0 / V) and not the other's. A depot's follows ka: it is a multiple, such as ka F / V, or a term.
         """
-        compartments = self._kinetics.compartments
+        compartments = self.kinetics.compartments
         rates = compartments.rates
         first_dosed = next(k for k, trade in enumerate(self.trades) if trade.is_dosed)
         depot = compartments.drug[self._blocks[2 * first_dosed][0]]
@@ -201,7 +205,7 @@ class _SystemPhases(Phases):
         n = directions.shape[1]
         nudged = directions + NUDGE * np.eye(n + 1, n, -1) * np.where(directions, directions, 1)
         roots = [rates[depot][depot], rates[following][following], rates[following][depot]]
-        minus_ka, minus_ke, gain = self._kinetics.table(roots, nudged).T
+        minus_ka, minus_ke, gain = self.kinetics.table(roots, nudged).T
 
         def parameters_of(values: NDArray) -> set[int]:
             return set(np.flatnonzero(np.abs(values[1:] - values[0]) > ROUNDING * abs(values[0])))
@@ -216,48 +220,49 @@ class _SystemPhases(Phases):
 
     def _may_have(self, phases: NDArray, trade: Trade, beta: NDArray) -> bool:
         """The curve fixes the rates at which peripheral compartments empty, and one lies between each two phases."""
-        compartments = self._kinetics.compartments
+        compartments = self.kinetics.compartments
         block = [compartments.drug[k] for k in self._blocks[2 * self.trades.index(trade) + 1]]
         k_out = [one.k_out for one in compartments.peripherals if one.state in block]
         if not (k_out and compartments.is_linear and len(k_out) == len(block) - 1):
             return True
-        between = np.sort(self._kinetics.table(k_out, self.subject.directions(beta))[0])
+        between = np.sort(self.kinetics.table(k_out, self.subject.directions(beta))[0])
         return bool(np.all(phases[:-1] < between) and np.all(between < phases[1:]))
 
     def rates(self, directions: NDArray) -> NDArray:
-        return self._rates_of(self._kinetics.matrix(directions)) if self.trades else super().rates(directions)
+        return self._rates_of(self.kinetics.matrix(directions)) if self.trades else super().rates(directions)
 
     def _rates_of(self, matrix: NDArray) -> NDArray:
-        return np.hstack([phase_rates(matrix[:, block[:, None], block]) for block in self._blocks])
+        return np.concatenate([phase_rates(matrix[:, block[:, None], block]) for block in self._blocks], axis=1)
 
     def rates_and_curve(self, directions: NDArray, rates: NDArray) -> tuple[NDArray, NDArray]:
         """The curve is fixed by its Laplace transform: the outputs of the states s inv(s I - A) F dose, at several s.
 
         What an output has without drug, such as a baseline, is kept too.
         """
-        kinetics = self._kinetics
+        kinetics = self.kinetics
         subject = self.subject
         matrix = kinetics.matrix(directions)
         points, n, _ = matrix.shape
-        s = np.concatenate([[0.3 * rates.min()], np.sort(rates), [3 * rates.max()]])[:, None, None, None]
-        doses = np.zeros((points, n, len(self._dosed)))
-        doses[:, self._dosed, range(len(self._dosed))] = kinetics.dose * kinetics.table(self._fractions, directions)
+        in_order = sorted(rates.tolist())
+        s = np.array([0.3 * in_order[0], *in_order, 3 * in_order[-1]])[:, None, None, None]
+        doses = np.zeros((1, points, n, len(self._dosed)))
+        for k, fraction in enumerate(subject.values(self._fractions, directions, kinetics.linearised_at(directions))):
+            doses[0, :, self._dosed[k], k] = kinetics.dose * fraction
+        amounts = np.zeros((n, 1 + len(s) * len(self._dosed), points))  # with no drug first
         try:
-            transformed = s * np.linalg.solve(s * np.eye(n) - matrix, doses[None])  # (s, points, states, doses)
+            transformed = s * np.linalg.solve(s * np.eye(n) - matrix, doses)  # (s, points, states, doses)
+            amounts[:, 1:] = transformed.transpose(2, 0, 3, 1).reshape(n, -1, points)
         except np.linalg.LinAlgError:
-            transformed = np.full((len(s), *doses.shape), np.nan)
-        amounts = transformed.transpose(2, 0, 3, 1).reshape(n, -1, points)
-        amounts = np.concatenate([np.zeros((n, 1, points)), amounts], axis=1)  # with no drug first
+            amounts[:, 1:] = np.nan
 
-        curve = []
-        for output in subject.values(self._outputs, directions, kinetics.states(directions, amounts)):
-            values = np.broadcast_to(output, amounts.shape[1:])
-            baseline = values[:1]
-            if np.isfinite(baseline).all():
-                curve += [np.log(np.abs(baseline)), np.log(np.abs(values[1:] - baseline))]
-            else:  # the output is a logarithm already
-                curve += [baseline, values[1:]]
-        return self._rates_of(matrix), np.vstack(curve).T
+        curve = np.empty((len(self._outputs), *amounts.shape[1:]))
+        outputs = subject.values(self._outputs, directions, kinetics.states(directions, amounts))
+        for values, output in zip(curve, outputs, strict=True):
+            values[:] = output
+            if np.isfinite(values[0]).all():  # or else the output is a logarithm already
+                values[1:] -= values[0]
+                np.log(np.abs(values), out=values)
+        return self._rates_of(matrix), curve.reshape(-1, points).T
 
 
 @lru_cache(maxsize=128)
