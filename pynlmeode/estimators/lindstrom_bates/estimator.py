@@ -35,7 +35,7 @@ def lindstrom_bates(
     has_optimum = settings.max_iter > 0 and math.isfinite(ofv)
     if has_optimum:
         steps.lme.ensure_evaluated(steps.point.variances)
-    eta_covariances = steps.lme.blocks.eta_covariances.copy()
+    eta_covariances = steps.lme.least_squares.eta_covariances.copy()
     hessian = None
     information = np.full((len(theta), len(theta)), np.nan)
     if has_optimum:

@@ -10,10 +10,18 @@ from __future__ import annotations
 
 import math
 
-from pynlmeode.backend.algebra import cholesky, clear, dot, invert, multiply, sandwich, transform
+from pynlmeode.backend.algebra import cholesky, clear, dot, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
+from pynlmeode.estimators.lindstrom_bates.row_algebra import (
+    Wide,
+    add_row,
+    clear_row,
+    multiply_rows,
+    solve_backwards,
+    solve_forwards,
+)
 
 ALIASED = 1e-11  # a pivot below this share of its diagonal entry is rounding error: the others determine that effect
 HUGE_PIVOT = 1e150  # takes its place, which gives that fixed effect no step and no variance
@@ -28,7 +36,8 @@ class Linearisation(Struct):
     mean: int  # the place of the mean, f, on that middle axis
     y: Floats  # (n,)
     eta: Floats2  # (subjects, q)
-    matrix: Floats2  # (n, q + p + 1): the result, [Z X w], not yet weighted
+    p: int
+    matrix: Floats2  # (n, q + p + 1 or more): the result, [Z X w], not yet weighted
 
 
 @Kernel
@@ -36,7 +45,7 @@ def linearise(point: Linearisation, unused: int) -> int:
     """Z = df/deta, X = df/dbeta, and the working response w = y - f + Z eta."""
     design = point.design
     q = len(design.eta_direction)
-    p = len(point.matrix[0]) - q - 1
+    p = point.p
     for subject in range(len(point.eta)):
         for run in range(design.first_run[subject], design.first_run[subject + 1]):
             for j in range(design.first_output[run], design.first_output[run + 1]):
@@ -55,17 +64,17 @@ class LinearBlocks(Struct):
 
     # Given
     first_row: Ints  # (subjects + 1,): where each subject's rows begin
-    matrix: Floats2  # (n, q + p + 1): [Z X w] before weighting
+    matrix: Wide  # (n, q + p + 1): [Z X w] before weighting
     weights: Floats  # (n,)
     root: Floats2  # (q, q): L
     root_transposed: Floats2  # (q, q)
     step: Floats  # (p,): b
-    covariance: Floats2  # (p, p): of b, inv(X' inv(V) X)
+    covariance: Floats2  # (p, p or more): of b, inv(X' inv(V) X)
     reml: int
     # From ``eliminate``
-    cross: Floats3  # (subjects, q, q + p + 1): Z'[Z X w]
-    eta_covariances: Floats3  # (subjects, q, q): W = L inv(H) L', of eta given the data, with H = I + L'Z'Z L
-    solved: Floats3  # (subjects, q, q + p + 1): W Z'[Z X w]
+    cross: Wide  # (subjects times q, q + p + 1): Z'[Z X w]
+    eta_covariances: Wide  # (subjects times q, q): W = L inv(H) L', of eta given the data, with H = I + L'Z'Z L
+    solved: Wide  # (subjects times q, q + p + 1): W Z'[Z X w]
     # From ``substitute``
     eta: Floats2  # (subjects, q): W Z'(w - X b)
     u: Floats2  # (subjects, q)
@@ -84,17 +93,18 @@ class Chunk(Struct):
     blocks: LinearBlocks
     subjects: Ints  # a kernel's second argument says how many of these are in use
     # For ``eliminate``
-    reduced: Floats2  # (p + 1, p + 1): the sum of [X w]' inv(V) [X w]
+    reduced: Wide  # (p + 1, q + p + 1): after the first q columns, the sum of [X w]' inv(V) [X w]
     log_determinant: Floats  # (1,): the sum of log|V|, which equals log|H|
-    h_factor: Floats2  # (q, q): H, and then its Cholesky factor
-    h_inverse: Floats2  # (q, q)
-    half_product: Floats2  # (q, q): A B, on the way to A B A'
-    spherical: Floats2  # (q, q + p + 1): L'Z'[Z X w], and then inv(H) times that
+    h_factor: Floats2  # (q, q): H, and then its Cholesky factor C
+    root_transposed: Wide  # (q, q)
+    half_covariance: Wide  # (q, q): inv(C) L', whose square is W
+    spherical: Wide  # (q, q + p + 1): L'Z'[Z X w], and then inv(H) times that
     # For ``substitute``
     squares: Floats  # (1,): the sum of e'e + u'u
+    products: Wide  # (1, q): e'Z; and for ``differentiate``, a row of Z times W
     # For ``differentiate``
     omega_gradient: Floats2  # (q, q): the sum of the derivatives of -2 log-likelihood in Omega = L L'
-    marginal_cross: Floats2  # (q, q + p): Z' inv(V) [Z X]
+    marginal_cross: Wide  # (q, q + p + 1): Z' inv(V) [Z X w]
     x_row: Floats  # (p,): a row of inv(V) X, or of Z' inv(V) X
     x_row_solved: Floats  # (p,): that row times the covariance of b
 
@@ -107,75 +117,65 @@ def eliminate(chunk: Chunk, count: int) -> int:
     error of W would outweigh their difference. So W is applied through the Cholesky factor of H.
     """
     blocks = chunk.blocks
-    reduced = chunk.reduced
+    reduced = chunk.reduced.vectors
+    spherical = chunk.spherical
     q = len(blocks.root)
-    size = len(reduced)
-    clear(reduced)
+    clear(chunk.reduced.numbers)
+    for r in range(q):
+        for s in range(q):
+            chunk.root_transposed.numbers[r, s] = blocks.root_transposed[r, s]
     log_determinant = 0.0
     for i in range(count):
         subject = chunk.subjects[i]
-        cross = blocks.cross[subject]
-        clear(cross)
-        for j in range(blocks.first_row[subject], blocks.first_row[subject + 1]):
-            row = blocks.matrix[j]
-            weight = blocks.weights[j] * blocks.weights[j]
-            for r in range(q):
-                if row[r] != 0.0:  # with nested groups, most of Z is zero
-                    for c in range(q + size):
-                        cross[r, c] += weight * row[r] * row[c]
-            for r in range(size):
-                weighted = weight * row[q + r]
-                if weighted != 0.0:  # with a factor of many levels, so is most of X
-                    for c in range(size):
-                        reduced[r, c] += weighted * row[q + c]
-
-        sandwich(blocks.root_transposed, cross, q, 1.0, chunk.half_product, chunk.h_factor)
+        _add_cross_products(blocks, subject, chunk.reduced)
+        multiply_rows(blocks.root_transposed, blocks.cross.vectors, subject * q, spherical.vectors, 0)
+        for r in range(q):
+            for s in range(r + 1):
+                chunk.h_factor[r, s] = dot(spherical.numbers[r], blocks.root_transposed[s], q)
+            chunk.h_factor[r, r] += 1.0
         log_determinant += cholesky(chunk.h_factor, q)
-        invert(chunk.h_factor, q, chunk.h_inverse)
-        sandwich(blocks.root, chunk.h_inverse, q, 0.0, chunk.half_product, blocks.eta_covariances[subject])
+        _fill_eta_covariance(chunk, subject)
 
-        spherical = chunk.spherical
-        multiply(blocks.root_transposed, cross, q, q + size, spherical)
-        _solve_forwards(chunk.h_factor, q, spherical)
+        solve_forwards(chunk.h_factor, spherical.vectors)
         for k in range(q):
-            for r in range(size):
-                for c in range(size):
-                    reduced[r, c] -= spherical[k, q + r] * spherical[k, q + c]
-        _solve_backwards(chunk.h_factor, q, spherical)
-        multiply(blocks.root, spherical, q, q + size, blocks.solved[subject])
+            for r in range(len(reduced)):
+                add_row(reduced[r], -spherical.numbers[k, q + r], spherical.vectors[k])
+        solve_backwards(chunk.h_factor, spherical.vectors)
+        multiply_rows(blocks.root, spherical.vectors, 0, blocks.solved.vectors, subject * q)
     chunk.log_determinant[0] = log_determinant
     return 0
 
 
 @helper
-def _solve_forwards(factor: Floats2, n: int, b: Floats2) -> None:
-    """Overwrite the matrix b with inv(C) b, for the lower triangular ``factor`` C."""
-    for i in range(n):
-        for k in range(i):
-            _subtract_row(b, i, factor[i, k], k)
-        _scale_row(b, i, 1.0 / factor[i, i])
+def _add_cross_products(blocks: LinearBlocks, subject: int, reduced: Wide) -> None:
+    """Fill the subject's Z'[Z X w], and add its [X w]'[Z X w] to ``reduced``."""
+    cross = blocks.cross.vectors
+    q = len(blocks.root)
+    for r in range(q):
+        clear_row(cross[subject * q + r])
+    for j in range(blocks.first_row[subject], blocks.first_row[subject + 1]):
+        row = blocks.matrix.numbers[j]
+        whole_row = blocks.matrix.vectors[j]
+        weight = blocks.weights[j] * blocks.weights[j]
+        for r in range(q):
+            add_row(cross[subject * q + r], weight * row[r], whole_row)
+        for r in range(len(reduced.vectors)):
+            add_row(reduced.vectors[r], weight * row[q + r], whole_row)
 
 
 @helper
-def _solve_backwards(factor: Floats2, n: int, b: Floats2) -> None:
-    """Overwrite the matrix b with inv(C') b."""
-    for i in range(n - 1, -1, -1):
-        for k in range(i + 1, n):
-            _subtract_row(b, i, factor[k, i], k)
-        _scale_row(b, i, 1.0 / factor[i, i])
-
-
-@helper
-def _subtract_row(b: Floats2, row: int, multiple: float, other: int) -> None:
-    if multiple != 0.0:
-        for c in range(len(b[row])):
-            b[row, c] -= multiple * b[other, c]
-
-
-@helper
-def _scale_row(b: Floats2, row: int, multiple: float) -> None:
-    for c in range(len(b[row])):
-        b[row, c] *= multiple
+def _fill_eta_covariance(chunk: Chunk, subject: int) -> None:
+    half = chunk.half_covariance
+    q = len(chunk.h_factor)
+    for r in range(q):
+        clear_row(half.vectors[r])
+        add_row(half.vectors[r], 1.0, chunk.root_transposed.vectors[r])
+    solve_forwards(chunk.h_factor, half.vectors)
+    for r in range(q):
+        row = chunk.blocks.eta_covariances.vectors[subject * q + r]
+        clear_row(row)
+        for k in range(q):
+            add_row(row, half.numbers[k, r], half.vectors[k])
 
 
 class NormalEquations(Struct):
@@ -184,7 +184,7 @@ class NormalEquations(Struct):
     reduced: Floats2  # (p + 1, p + 1): [X w]' inv(V) [X w], over all subjects
     factor: Floats2  # (p, p): the Cholesky factor of X' inv(V) X
     log_determinant: Floats  # (1,): log|X' inv(V) X|
-    covariance: Floats2  # (p, p): inv(X' inv(V) X)
+    covariance: Wide  # (p, p): inv(X' inv(V) X)
     solution: Floats  # (p,): the best b, covariance X' inv(V) w
 
 
@@ -204,12 +204,13 @@ def solve_normal_equations(equations: NormalEquations, unused: int) -> int:
         for i in range(j + 1, p):
             factor[i, j] /= factor[j, j]
     equations.log_determinant[0] = log_determinant
-    clear(equations.covariance)
+    covariance = equations.covariance
+    clear(covariance.numbers)
     for j in range(p):
-        equations.covariance[j, j] = 1.0
-    _solve_forwards(factor, p, equations.covariance)  # by whole rows, which is quicker than ``invert`` for a large p
-    _solve_backwards(factor, p, equations.covariance)
-    transform(equations.covariance, reduced[p], p, equations.solution)
+        covariance.numbers[j, j] = 1.0
+    solve_forwards(factor, covariance.vectors)
+    solve_backwards(factor, covariance.vectors)
+    transform(covariance.numbers, reduced[p], p, equations.solution)
     return 0
 
 
@@ -220,29 +221,31 @@ def substitute(chunk: Chunk, count: int) -> int:
     step = blocks.step
     q = len(blocks.root)
     p = len(step)
+    n_steps = p if dot(step, step, p) else 0
     total = 0.0
     for i in range(count):
         subject = chunk.subjects[i]
         eta = blocks.eta[subject]
         eta_score = blocks.eta_scores[subject]
-        solved = blocks.solved[subject]
         for r in range(q):
-            eta_score[r] = 0.0
-            eta[r] = solved[r, q + p]
-            for c in range(p):
-                eta[r] -= solved[r, q + c] * step[c]
+            solved = blocks.solved.numbers[subject * q + r]
+            eta[r] = solved[q + p]
+            for c in range(n_steps):
+                eta[r] -= solved[q + c] * step[c]
+        clear_row(chunk.products.vectors[0])
 
         squares = 0.0
         for j in range(blocks.first_row[subject], blocks.first_row[subject + 1]):
-            row = blocks.matrix[j]
+            row = blocks.matrix.numbers[j]
             residual = row[q + p] - dot(row, eta, q)
-            for c in range(p):
+            for c in range(n_steps):
                 residual -= row[q + c] * step[c]
             residual *= blocks.weights[j]
             blocks.residuals[j] = residual
             squares += residual * residual
-            for r in range(q):
-                eta_score[r] += row[r] * blocks.weights[j] * residual
+            add_row(chunk.products.vectors[0], blocks.weights[j] * residual, blocks.matrix.vectors[j])
+        for r in range(q):
+            eta_score[r] = chunk.products.numbers[0, r]
 
         u = blocks.u[subject]
         transform(blocks.root_transposed, eta_score, q, u)  # at the minimum u = L'Z'e, even where L is singular
@@ -284,21 +287,24 @@ def _differentiate_rows(chunk: Chunk, subject: int, restricted: int) -> None:
     blocks = chunk.blocks
     q = len(blocks.root)
     p = len(blocks.step)
-    solved = blocks.solved[subject]
-    eta_covariance = blocks.eta_covariances[subject]
+    solved = blocks.solved.numbers
+    first = subject * q
+    times_covariance = chunk.products.numbers[0]
     x_row = chunk.x_row
     x_row_solved = chunk.x_row_solved
     for j in range(blocks.first_row[subject], blocks.first_row[subject + 1]):
-        row = blocks.matrix[j]
-        leverage = 0.0
-        for c in range(restricted):
-            x_row[c] = row[q + c]
+        row = blocks.matrix.numbers[j]
+        clear_row(chunk.products.vectors[0])
         for r in range(q):
-            if row[r] != 0.0:
-                leverage += row[r] * dot(eta_covariance[r], row, q)
-                for c in range(restricted):
-                    x_row[c] -= row[r] * solved[r, q + c]
+            add_row(chunk.products.vectors[0], row[r], blocks.eta_covariances.vectors[first + r])
+        leverage = dot(times_covariance, row, q)
         if restricted:
+            for c in range(restricted):
+                x_row[c] = row[q + c]
+            for r in range(q):
+                if row[r] != 0.0:
+                    for c in range(restricted):
+                        x_row[c] -= row[r] * solved[first + r, q + c]
             _times_covariance(blocks, x_row, restricted, x_row_solved)
             leverage += dot(x_row, x_row_solved, restricted)
         blocks.leverage[j] = leverage * blocks.weights[j] * blocks.weights[j]
@@ -308,9 +314,9 @@ def _differentiate_rows(chunk: Chunk, subject: int, restricted: int) -> None:
             adjoint = blocks.adjoint[j]
             residual = blocks.residuals[j]
             for r in range(q):
-                adjoint[r] = dot(eta_covariance[r], row, q) - residual * blocks.eta[subject, r]
+                adjoint[r] = times_covariance[r] - residual * blocks.eta[subject, r]
                 for c in range(restricted):
-                    adjoint[r] -= solved[r, q + c] * x_row_solved[c]
+                    adjoint[r] -= solved[first + r, q + c] * x_row_solved[c]
             for c in range(p):
                 adjoint[q + c] = -residual * blocks.step[c]
             for c in range(restricted):
@@ -323,19 +329,21 @@ def _differentiate_omega(chunk: Chunk, subject: int, restricted: int) -> None:
     """Add a subject's Z'P Z - Z'e e'Z to the gradient in Omega, and keep its Z' inv(V) Z."""
     blocks = chunk.blocks
     q = len(blocks.root)
-    cross = blocks.cross[subject]
+    first = subject * q
     eta_score = blocks.eta_scores[subject]
     marginal = chunk.marginal_cross
-    multiply(cross, blocks.solved[subject], q, q + restricted, marginal)
     for r in range(q):
-        for c in range(q + restricted):
-            marginal[r, c] = cross[r, c] - marginal[r, c]
-    for r in range(q):
+        clear_row(marginal.vectors[r])
+        add_row(marginal.vectors[r], 1.0, blocks.cross.vectors[first + r])
+        for k in range(q):
+            add_row(marginal.vectors[r], -blocks.cross.numbers[first + r, k], blocks.solved.vectors[first + k])
+        for s in range(q):
+            blocks.precisions[subject, r, s] = marginal.numbers[r, s]
+            chunk.omega_gradient[r, s] += marginal.numbers[r, s] - eta_score[r] * eta_score[s]
+    for r in range(q if restricted else 0):
         for c in range(restricted):
-            chunk.x_row[c] = marginal[r, q + c]
+            chunk.x_row[c] = marginal.numbers[r, q + c]
         _times_covariance(blocks, chunk.x_row, restricted, chunk.x_row_solved)
         for s in range(q):
-            blocks.precisions[subject, r, s] = marginal[r, s]
-            chunk.omega_gradient[r, s] += marginal[r, s] - eta_score[r] * eta_score[s]
             for c in range(restricted):
-                chunk.omega_gradient[r, s] -= chunk.x_row_solved[c] * marginal[s, q + c]
+                chunk.omega_gradient[r, s] -= chunk.x_row_solved[c] * marginal.numbers[s, q + c]

@@ -12,39 +12,38 @@ from numpy.typing import NDArray
 from pynlmeode.backend.threads import SubjectPool, private_zeros
 from pynlmeode.estimators.lindstrom_bates import kernels
 from pynlmeode.estimators.lindstrom_bates.kernels import Chunk, LinearBlocks, NormalEquations
+from pynlmeode.estimators.lindstrom_bates.row_algebra import wide
 
 
 class PenalisedLeastSquares:
-    """Set ``matrix``, ``weights``, L and L' in ``blocks``; the methods leave each subject's results there too.
+    """Set ``matrix``, and the weights, L and L' in ``blocks``; each subject's results are left there too.
 
-    ``matrix`` is [Z X w], with q columns in Z, and ``first_row`` says where each subject's rows begin in it.
+    ``matrix`` is [Z X w], with q columns in Z and p in X. ``first_row`` says where each subject's rows begin in it.
     """
 
-    def __init__(
-        self, matrix: NDArray, first_row: NDArray, q: int, *, reml: bool, adjoint: bool, threads: int | None
-    ) -> None:
-        n, columns = matrix.shape
-        p = columns - q - 1
+    def __init__(self, first_row: NDArray, q: int, p: int, *, reml: bool, adjoint: bool, threads: int | None) -> None:
+        n = int(first_row[-1])
+        columns = q + p + 1
         subjects = len(first_row) - 1
         self._equations = NormalEquations(
             reduced=np.zeros((p + 1, p + 1)),
             factor=np.zeros((p, p)),
             log_determinant=np.zeros(1),
-            covariance=np.zeros((p, p)),
+            covariance=wide(p, p),
             solution=np.zeros(p),
         )
         self.blocks = LinearBlocks(
             first_row=first_row,
-            matrix=matrix,
+            matrix=wide(n, columns),
             weights=np.ones(n),
             root=np.zeros((q, q)),
             root_transposed=np.zeros((q, q)),
             step=np.zeros(p),
-            covariance=self._equations.covariance,
+            covariance=self._equations.covariance.numbers,
             reml=reml,
-            cross=np.zeros((subjects, q, columns)),
-            eta_covariances=np.zeros((subjects, q, q)),
-            solved=np.zeros((subjects, q, columns)),
+            cross=wide(subjects * q, columns),
+            eta_covariances=wide(subjects * q, q),
+            solved=wide(subjects * q, columns),
             eta=np.zeros((subjects, q)),
             u=np.zeros((subjects, q)),
             residuals=np.ones(n),
@@ -54,6 +53,9 @@ class PenalisedLeastSquares:
             precisions=np.zeros((subjects, q, q)),
             adjoint=np.zeros((n if adjoint else 0, columns)),
         )
+        self.matrix = self.blocks.matrix.numbers[:, :columns]
+        self.cross = self.blocks.cross.numbers[:, :q].reshape(subjects, q, q)  # Z'Z
+        self.eta_covariances = self.blocks.eta_covariances.numbers[:, :q].reshape(subjects, q, q)
         self.reduced = self._equations.reduced  # (p + 1, p + 1): [X w]' inv(V) [X w]
         self.information = self.reduced[:-1, :-1]  # (p, p): X' inv(V) X
         self.score = self.reduced[:-1, -1]  # (p,): X' inv(V) w
@@ -102,7 +104,8 @@ class PenalisedLeastSquares:
     def _eliminate(self, worker: int, subjects: NDArray) -> tuple[NDArray, float]:
         chunk = self._chunk(worker, subjects)
         kernels.eliminate(chunk, len(subjects))
-        return chunk.reduced.copy(), chunk.log_determinant[0]
+        q = len(self.blocks.root)
+        return chunk.reduced.numbers[:, q : q + len(self.reduced)].copy(), chunk.log_determinant[0]
 
     def _differentiate(self, worker: int, subjects: NDArray) -> tuple[NDArray, float]:
         chunk = self._chunk(worker, subjects)
@@ -121,15 +124,16 @@ class PenalisedLeastSquares:
             self._chunks[worker] = Chunk(
                 blocks=self.blocks,
                 subjects=self._everyone.copy(),
-                reduced=private_zeros(p + 1, p + 1),
+                reduced=wide(p + 1, q + p + 1),
                 log_determinant=private_zeros(1),
                 h_factor=private_zeros(q, q),
-                h_inverse=private_zeros(q, q),
-                half_product=private_zeros(q, q),
-                spherical=private_zeros(q, q + p + 1),
+                root_transposed=wide(q, q),
+                half_covariance=wide(q, q),
+                spherical=wide(q, q + p + 1),
+                products=wide(1, q),
                 squares=private_zeros(1),
                 omega_gradient=private_zeros(q, q),
-                marginal_cross=private_zeros(q, q + p),
+                marginal_cross=wide(q, q + p + 1),
                 x_row=private_zeros(p),
                 x_row_solved=private_zeros(p),
             )

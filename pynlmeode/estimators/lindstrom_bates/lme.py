@@ -16,7 +16,7 @@ from pynlmeode.estimators.lindstrom_bates.variances import (
     weigh,
 )
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.moments import MEAN
 from pynlmeode.likelihood.omega_information import omega_information, omega_memory
 from pynlmeode.likelihood.subject import OmegaRoot
@@ -57,21 +57,17 @@ class LinearMixed:
         self._n_residual = len(residual_kinds)
 
         q = evaluator.eta.shape[1]
-        self.matrix = np.zeros((len(self._y), q + p + 1))  # [Z X w], not weighted
-        self._linearisation = kernels.Linearisation(
-            design=evaluator.design, jets=evaluator.jets, mean=MEAN, y=self._y, eta=evaluator.eta, matrix=self.matrix
-        )
-        # The kernels weight the rows themselves. Correlated rows are weighted and whitened here, into a second matrix.
         correlated = self._whitening is not None
         self.least_squares = PenalisedLeastSquares(
-            np.zeros_like(self.matrix) if correlated else self.matrix,
-            problem.first_output,
-            q,
-            reml=reml,
-            adjoint=correlated,
-            threads=evaluator.numerics.threads,
+            problem.first_output, q, p, reml=reml, adjoint=correlated, threads=evaluator.numerics.threads
         )
         self.blocks = blocks = self.least_squares.blocks
+        # The kernels weight the rows themselves. Correlated rows are weighted and whitened here, from a second matrix.
+        padded = np.zeros((len(self._y), q + p + 1)) if correlated else blocks.matrix.numbers
+        self.matrix = padded[:, : q + p + 1]  # [Z X w], not weighted
+        self._linearisation = kernels.Linearisation(
+            design=evaluator.design, jets=evaluator.jets, mean=MEAN, y=self._y, eta=evaluator.eta, p=p, matrix=padded
+        )
         self._weights = np.ones(len(self._y)) if correlated else blocks.weights
         size = parameters.size - p
         root_slopes = np.zeros((size - self._n_residual, q, q))
@@ -145,7 +141,8 @@ class LinearMixed:
     def _whiten(self) -> None:
         if self._whitening:
             self._weighted_matrix = self.matrix * self._weights[:, None]
-            self.blocks.matrix[:] = self._whitening.whiten(self._weighted_matrix)
+            self._whitened_matrix = self._whitening.whiten(self._weighted_matrix)
+            self.least_squares.matrix[:] = self._whitened_matrix
 
     # The objective
 
@@ -179,13 +176,13 @@ class LinearMixed:
 
     def ensure_evaluated(self, variances: NDArray) -> None:
         """Evaluate here, unless this was the last point evaluated."""
-        if not np.array_equal(self._evaluator.theta[self.n_fixed :], variances):
+        if self._evaluator.theta[self.n_fixed :].tolist() != variances.tolist():
             self.evaluate(variances)
 
     def _gradient_with_correlation(self, whitening: Whitening) -> NDArray:
         blocks = self.blocks
         self._in_correlation = found = whitening.differentiate(
-            self._weighted_matrix, blocks.matrix, blocks.adjoint, self._correlation_slopes(whitening)
+            self._weighted_matrix, self._whitened_matrix, blocks.adjoint, self._correlation_slopes(whitening)
         )
         blocks.explained[:] = found.by_row
         differentiate_variances(self._variances)
@@ -204,6 +201,12 @@ class LinearMixed:
             return np.zeros((0, len(entries(theta))))
         steps = DIFFERENCE * np.eye(len(theta))[self.n_fixed :][self._correlation_places]
         return np.array([entries(theta + step) - entries(theta - step) for step in steps]) / (2 * DIFFERENCE)
+
+    def differenced_hessian(self, variances: NDArray, steps: NDArray) -> NDArray:
+        """The Hessian by differences of the gradient. The steps suit central ones."""
+        if self._whitening or len(variances) < FEWEST_FOR_FORWARD:  # a correlation's gradient is itself differenced
+            return differenced(self.evaluate, variances, steps)
+        return refined(self.evaluate, variances, steps, forward_rows(self.evaluate, variances, steps))
 
     def accept(self) -> None:
         """Nothing needs keeping."""

@@ -18,7 +18,6 @@ from pynlmeode.estimators.optimizer import SearchSettings, minimize
 from pynlmeode.estimators.quadratic_model import quadratic_model, trust_step
 from pynlmeode.estimators.trust_region import FIRST_RADIUS
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.moments import VARIANCE
 
 # PNLS: Gauss-Newton steps, each with a backtracking line search (Nocedal and Wright 2006, section 3.5).
@@ -68,6 +67,10 @@ class LmeFit(NamedTuple):
     distance: float  # the sum of their squares: 0 at the fixed point, and infinite if the likelihood is not finite
 
 
+def _sum_of_squares(u: NDArray) -> float:
+    return float(np.einsum("sr,sr", u, u))
+
+
 class Steps:
     """Holds the current ``point``. Between calls, the evaluator and ``lme`` are at its fixed and random effects."""
 
@@ -103,7 +106,7 @@ class Steps:
         """Evaluate the nonlinear model, and say whether it can be linearised there."""
         self.evaluations += 1
         jets = self._evaluator.evaluate(point.theta, point.eta)
-        return bool(np.isfinite(jets).all() and (jets[:, VARIANCE, 0] > 0).all())
+        return math.isfinite(np.einsum("j->", jets.ravel())) and bool(jets[:, VARIANCE, 0].min() > 0)
 
     def _linearise_at(self, point: Point) -> None:
         self.point = point
@@ -126,14 +129,14 @@ class Steps:
         if tempered:
             lme.temper()
         u = self._spherical()
-        value = lme.squares() + np.sum(u**2)
+        value = lme.squares() + _sum_of_squares(u)
         for _ in range(MAX_PNLS_STEPS):
             lme.eliminate()
             if not np.isfinite(least_squares.reduced).all():
                 break
             step = np.zeros(len(scale))  # in x
             if len(scale) and not hold_beta:
-                information = least_squares.information * np.outer(scale, scale)
+                information = least_squares.information * scale * scale[:, None]
                 step = trust_step(quadratic_model(information, -least_squares.score * scale), self._radius)
             promised = value - least_squares.substitute(step * scale)
             if not promised > tolerance:
@@ -163,7 +166,7 @@ class Steps:
         while share * promised >= NEGLIGIBLE_GAIN * tolerance and share >= SHORTEST_STEP:
             trial = Point(beta + share * solution.step, eta + share * (solution.eta - eta), variances)
             trial_u = u + share * (solution.u - u)
-            trial_value = self.lme.squares() + np.sum(trial_u**2) if self._evaluate(trial) else np.inf
+            trial_value = self.lme.squares() + _sum_of_squares(trial_u) if self._evaluate(trial) else np.inf
             gained = value - trial_value
             if gained > SUFFICIENT_GAIN * share * promised:
                 self._linearise_at(trial)
@@ -224,8 +227,8 @@ class Steps:
         """Both changes as one vector. Those in eta are divided by sqrt(subjects), to count as their mean square."""
         blocks = self.lme.blocks
         subjects = len(eta_change)
-        data_precision = blocks.cross.diagonal(0, 1, 2)  # (subjects, q): the diagonal of Z'Z
-        least_prior_variance = LEAST_PRIOR_VARIANCE * subjects / (data_precision.sum(axis=0) + TINY)
+        data_precision = self.lme.least_squares.cross.diagonal(0, 1, 2)  # (subjects, q): the diagonal of Z'Z
+        least_prior_variance = LEAST_PRIOR_VARIANCE * subjects / (np.einsum("sr->r", data_precision) + TINY)
         prior_variance = (blocks.root**2).sum(axis=1) + least_prior_variance
         precision = data_precision + 1 / prior_variance
         of_beta = beta_change / np.sqrt(blocks.covariance.diagonal() + TINY)
@@ -243,7 +246,7 @@ class Steps:
         slope = self._coordinates.slope(variances)
         for choice in (True, False) if profiled else (False,):
             lme.profiled = choice
-            hessian = differenced(lme.evaluate, variances, HESSIAN_DIFFERENCE * slope)
+            hessian = lme.differenced_hessian(variances, HESSIAN_DIFFERENCE * slope)
             in_x = hessian * slope * slope[:, None]
             if np.isfinite(hessian).all() and np.all(np.linalg.eigvalsh(in_x) > NEGATIVE_CURVATURE):
                 break
