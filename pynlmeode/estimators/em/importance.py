@@ -32,7 +32,7 @@ ROUGH_SEARCH = SearchSettings(gain_tolerance=0.03, max_iter=0)
 FINAL_SEARCH = SearchSettings(gain_tolerance=0.005, hessian_tolerance=0.05, max_hessians=3, max_iter=0)
 FAR = 2.0  # after a search that gains more than this, and than the next number for each subject, draws are made anew
 FAR_BY_SUBJECT = 0.02
-NOISE_COST = 0.0004  # what the noise in the gradient may cost, for each parameter
+NOISE_COST = 0.001  # what the noise in the gradient may cost, for each parameter
 NOISY = 0.5  # a fit says so if that cost stays above this
 
 MAX_ROUGH_SEARCHES = 20
@@ -53,6 +53,7 @@ class _Objective:
 
     def refine(self) -> float:
         """Add draws at the point last evaluated, until the gradient is precise. Give what its noise still costs."""
+        self._exact.find_modes()
         covariance = np.linalg.pinv(self.information(), hermitian=True)
         return self._exact.refine_scores(covariance, NOISE_COST * len(covariance))
 
@@ -113,8 +114,7 @@ def maximise(
         _evaluated(objective, optimum.theta)
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
-    for one in exact.classes:
-        one.find_modes()
+    exact.find_modes()
     at_optimum = objective.marginal.last_evaluation()
     at_optimum = at_optimum._replace(
         values=integral.values, covariances=integral.covariances, remarks=_remarks(exact, integral, noise, settings)

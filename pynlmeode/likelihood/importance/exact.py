@@ -87,6 +87,11 @@ class ExactLikelihood:
                 one.refuse_failure(when)
                 raise ModelError(f"A subject's likelihood is not finite {when}. Try other starting values.")
 
+    def find_modes(self) -> None:
+        """``ImportanceSampled.find_modes``, in each class."""
+        for one in self.classes:
+            one.find_modes()
+
     def refine_scores(self, covariance: NDArray, tolerance: float) -> float:
         """``ImportanceSampled.refine_scores``, after an evaluation of ``marginal``."""
         probabilities = self.marginal.probabilities if isinstance(self.marginal, MixtureLikelihood) else self._possible

@@ -35,6 +35,7 @@ class ImportanceSampled(MarginalLikelihood):
         self._rng = rng
         self.is_observed = np.diff(density.problem.first_output) > 0
         self._is_adapted = False
+        self._theta_of_modes = np.zeros(0)
         self._transport: Transport | None = None
 
     def adapt(self, theta: NDArray, start: NDArray | None = None, others: Iterable[NDArray] = ()) -> bool:
@@ -46,6 +47,8 @@ class ImportanceSampled(MarginalLikelihood):
         if not self._modes.find(self._modes.u if start is None else start):
             return False
         adapt(self.sampler, self._modes, self._tracer, self._rng, others)
+        self._first_modes = self._modes.u
+        self._theta_of_modes = np.zeros(0)
         self._is_adapted = True
         self._transport = None
         return True
@@ -135,16 +138,20 @@ class ImportanceSampled(MarginalLikelihood):
         return self._modes.u, np.zeros(0, np.int64)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
+        """After ``find_modes``, that of the model linearised there. Otherwise it is that for known draws.
+
+        The latter is larger, and so gives a search steps that are safe, as EM's are.
+        """
         assert self._transport is not None
+        if np.array_equal(self.theta, self._theta_of_modes):
+            return super().information(weights)
         counted = self.is_observed * (1.0 if weights is None else weights)
         return self._transport.information(self._sums.means().u_by_u, counted)
 
-    def find_modes(self) -> NDArray:
-        """The modes of eta at the present theta, from those that were the best when the proposal was fitted."""
-        before = self._modes.u
-        carried = (self.sampler.stretch @ (before - self.sampler.offset)[:, :, None])[:, :, 0]
-        self._modes.find(carried)
-        return self._modes.eta
+    def find_modes(self) -> None:
+        """Search at the present theta, from the modes that were the best when the proposal was fitted."""
+        carried = self.sampler.stretch @ (self._first_modes - self.sampler.offset)[:, :, None]
+        self._theta_of_modes = self.theta.copy() if self._modes.find(carried[:, :, 0]) else np.zeros(0)
 
     def _covariances_of_u(self) -> NDArray:
         means = self._sums.means()
