@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.special import logsumexp
 
 import pynlmeode as pn
 from tests.reference import likelihoods
@@ -44,6 +45,31 @@ def oracle_module():
             yield importlib.import_module("oracle")
 
 
+def oracle_deviance(oracle, case):
+    """The exact -2 log-likelihood as a function of the estimates, on lattices that are fine enough near the best."""
+    problem = oracle.Problem(case)
+    if problem.d > 1:
+        problem.refine(problem.free(likelihoods.expected(case)["exact"]["estimates"]), LATTICE_TOLERANCE)
+    return lambda values: problem.subjects(problem.free(values), oracle.EXACT).sum()
+
+
+def rapi_deviance(p):
+    """The same less a constant, for the one case that the oracle lacks: a sum over a grid of intercepts and slopes."""
+    u = np.linspace(-6, 6, 161)
+    omega = np.array([[p["omega2_b0"], p["cov_b0_time"]], [p["cov_b0_time"], p["omega2_time"]]])
+    sds = np.sqrt(omega.diagonal())
+    r = omega[0, 1] / sds.prod()
+    log_prior = -(u[:, None] ** 2 - 2 * r * np.outer(u, u) + u**2) / (2 * (1 - r**2)) - 0.5 * np.log(1 - r**2)
+    total = 0.0
+    for _, rows in likelihoods.data("like_poisson_rapi").groupby("ID"):
+        y, times, male = rows.DV.to_numpy(), rows.TIME.to_numpy(), rows.MALE.iloc[0]
+        level = p["b0"] + p["b_male"] * male + sds[0] * u
+        trend = np.outer(p["b_time"] + p["b_male_time"] * male + sds[1] * u, times)
+        expected = np.outer(np.exp(level), np.exp(trend).sum(axis=1))
+        total += logsumexp(y.sum() * level[:, None] + trend @ y - expected + log_prior)
+    return -2 * total
+
+
 def accuracy(oracle, case, methods, seeds):
     """For each method, the worst of so many seeds.
 
@@ -51,11 +77,8 @@ def accuracy(oracle, case, methods, seeds):
     the fit reports, and ``z`` the root mean square of that over ``ofv_error``. ``se`` is a relative error.
     """
     reference = likelihoods.expected(case)["exact"]
-    problem = oracle.Problem(case)
-    at_best = problem.free(reference["estimates"])
-    if problem.d > 1:
-        problem.refine(at_best, LATTICE_TOLERANCE)
-    least = problem.subjects(at_best, oracle.EXACT).sum()
+    deviance = rapi_deviance if case == "like_poisson_rapi" else oracle_deviance(oracle, case)
+    least = deviance(reference["estimates"])
     model = likelihoods.model(case)
     data = likelihoods.data(case)
     for method in methods:
@@ -65,7 +88,7 @@ def accuracy(oracle, case, methods, seeds):
             fit = pn.fit(model, data, method, seed=seed, covariance="hessian", threads=1, progress=False)
             seconds = time.process_time() - began
             table = likelihoods.on_reference_scale(case, fit)
-            loss = problem.subjects(problem.free(table.estimate), oracle.EXACT).sum() - least
+            loss = deviance(table.estimate) - least
             miss = -2 * fit.llf - reference["minus2ll"] - loss
             se = np.abs(table.se / pd.Series(reference["se"]) - 1).max(skipna=False)
             rows.append([loss, abs(miss), miss / max(fit.ofv_error, 0.001), se, seconds, fit.converged])

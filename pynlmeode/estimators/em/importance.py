@@ -22,6 +22,7 @@ from pynlmeode.estimators.outcome import Outcome, Report
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.importance.exact import ExactLikelihood, Integral, usual_error
+from pynlmeode.likelihood.importance.likelihood import SEARCH_REPLICATES
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.convergence import History, Iteration, Status
@@ -33,8 +34,18 @@ FINAL_SEARCH = SearchSettings(gain_tolerance=0.005, hessian_tolerance=0.05, max_
 FAR = 2.0  # after a search that gains more than this, and than the next number for each subject, draws are made anew
 FAR_BY_SUBJECT = 0.02
 NOISE_COST = 0.001  # what the noise in the gradient may cost, for each parameter
+SLACK = 2.5  # times that, before the search is taken up again once the Hessian is known
 NOISY = 0.5  # a fit says so if that cost stays above this
 
+# A standard error's relative noise is about the first of these, times the ratio of missing to observed information,
+# over the root of the effective draws. The second is the aim.
+SE_NOISE = 0.3
+SE_ERROR = 0.022
+MOST_HESSIAN_REPLICATES = 4
+
+FLATTEST = 1e-3  # the least curvature that is allowed for, where each parameter's own is 1
+LEAST_SIZE = 1e-150  # keeps a divisor above zero
+MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
 FORWARD_STEP = 0.3  # as a share of the step for a central difference
@@ -42,7 +53,7 @@ MISSED = 4.0  # a fit says so if the objective's error is this many times what w
 
 
 class _Objective:
-    """What the optimiser sees. It has the Hessian from a part of the sample, where that is enough."""
+    """What the optimiser sees."""
 
     def __init__(self, exact: ExactLikelihood, settings: Settings) -> None:
         self._exact = exact
@@ -51,23 +62,44 @@ class _Objective:
         self.accept = self.marginal.accept
         self.information = self.marginal.information
 
-    def refine(self) -> float:
-        """Add draws at the point last evaluated, until the gradient is precise. Give what its noise still costs."""
-        self._exact.find_modes()
-        covariance = np.linalg.pinv(self.information(), hermitian=True)
-        return self._exact.refine_scores(covariance, NOISE_COST * len(covariance))
+    def refine(self, hessian: NDArray | None = None, slack: float = 1.0) -> float:
+        """Add draws at the point last evaluated, until the gradient is precise. Give what its noise still costs.
+
+        That cost is judged by the ``hessian``, or else by the expected information.
+        """
+        if hessian is None:
+            self._exact.find_modes()
+            hessian = self.information()
+        sizes = np.sqrt(np.abs(hessian.diagonal())) + LEAST_SIZE
+        curvatures, axes = np.linalg.eigh(hessian / np.outer(sizes, sizes))
+        root = axes / np.sqrt(np.maximum(np.abs(curvatures), FLATTEST)) / sizes[:, None]
+        return self._exact.refine_scores(root @ root.T, slack * NOISE_COST * len(root))
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
+        """The mean over as many replicates as the standard errors need; one is usually enough.
+
+        By Louis's identity it is the information for known draws, less the variance of their scores. Only the latter is
+        noisy, so the more of the information that is missing, the more draws it takes.
+        """
+        hessians = [self._differenced(theta, steps, is_new=False)]
+        if not (np.isfinite(hessians[0]).all() and np.linalg.eigvalsh(hessians[0] * np.outer(steps, steps))[0] > 0):
+            return differenced(self.evaluate, theta, steps)
+        self.evaluate(theta)
+        missing = np.linalg.eigvals(np.linalg.solve(hessians[0], self.information())).real.max() - 1
+        variance = (SE_NOISE * missing) ** 2 * SEARCH_REPLICATES / self._exact.effective_draws
+        while len(hessians) < min(variance / SE_ERROR**2, MOST_HESSIAN_REPLICATES):
+            hessians.append(self._differenced(theta, steps, is_new=True))
+        return np.mean(hessians, axis=0)
+
+    def _differenced(self, theta: NDArray, steps: NDArray, is_new: bool) -> NDArray:
+        """By forward differences, on one replicate: the sample's first, or a new one."""
+        moves = np.diag(FORWARD_STEP * steps)
         with ExitStack() as stack:
             for one in self._exact.classes:
-                stack.enter_context(one.with_one_replicate())
+                stack.enter_context(one.with_one_replicate(is_new))
             _, gradient = self.evaluate(theta)
-            moves = np.diag(FORWARD_STEP * steps)
             rows = np.array([self.evaluate(theta + move)[1] - gradient for move in moves]) / moves.sum(axis=1)[:, None]
-        hessian = 0.5 * (rows + rows.T)
-        if np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian * np.outer(steps, steps))[0] > 0:
-            return hessian
-        return differenced(self.evaluate, theta, steps)
+        return 0.5 * (rows + rows.T)
 
 
 class Approach(NamedTuple):
@@ -112,6 +144,13 @@ def maximise(
         first = _evaluated(objective, optimum.theta)
         optimum = search(FINAL_SEARCH, settings.max_iter)
         _evaluated(objective, optimum.theta)
+        if optimum.converged and optimum.hessian is not None:  # which may show a valley flatter than was expected
+            draws = exact.draws
+            noise = objective.refine(optimum.hessian, SLACK)
+            if exact.draws > MORE_DRAWS * draws:
+                first = _evaluated(objective, optimum.theta)
+                optimum = search(FINAL_SEARCH, settings.max_iter)
+            _evaluated(objective, optimum.theta)
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
     exact.find_modes()

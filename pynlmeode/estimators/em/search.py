@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +17,13 @@ from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.problem.problem import Problem
+from pynlmeode.results.convergence import Status
 from pynlmeode.results.estimate import Settings
-from pynlmeode.results.methods import IMP, Algorithm, default_method
+from pynlmeode.results.methods import IMP, SAEM, Algorithm, default_method
+
+# A second search is kept if it is better by so many Monte Carlo errors, and by the next number more.
+MARGIN = 2.0
+SAME_OFV = 0.02
 
 
 def first_stage(problem: Problem, settings: Settings) -> Settings:
@@ -40,7 +47,31 @@ def second_stage(
     exact = ExactLikelihood(problem, first.theta, evaluator.numerics, np.random.default_rng(settings.seed))
     history = first.estimate.history[:-1]
     approach = Approach(first.theta, [first.estimate.modes_by_class], history, phases=(len(history),))
-    return maximise(exact, approach, first.coordinates, settings, progress.report)
+    found = maximise(exact, approach, first.coordinates, settings, progress.report)
+    is_in_doubt = bool(found.estimate.messages) and found.estimate.status is not Status.MAX_ITER
+    if not (is_in_doubt and settings.multistart and settings.max_iter):
+        return found
+    with suppress(ModelError):
+        annealed = _annealed(problem, evaluator, found, settings, progress)
+        margin = MARGIN * math.hypot(found.estimate.ofv_error, annealed.estimate.ofv_error) + SAME_OFV
+        gain = found.estimate.ofv - annealed.estimate.ofv
+        if gain > (-margin if annealed.estimate.converged > found.estimate.converged else margin):
+            return annealed
+    return found
+
+
+def _annealed(
+    problem: Problem, evaluator: Evaluator, found: Outcome, settings: Settings, progress: FitProgress
+) -> Outcome:
+    """SAEM from an optimum that came with a warning, with Omega as it was at the start.
+
+    An approximation often takes an SD to zero where the exact likelihood has only a local optimum.
+    """
+    progress.begin(SAEM.title)
+    theta = found.theta.copy()
+    for part in problem.parameters.parts:
+        theta[part] = found.estimate.history[0].theta[part]
+    return saem_of(problem, evaluator, theta, found.coordinates, settings, progress.report)
 
 
 def finished_if_needed(

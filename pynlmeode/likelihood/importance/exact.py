@@ -87,6 +87,18 @@ class ExactLikelihood:
                 one.refuse_failure(when)
                 raise ModelError(f"A subject's likelihood is not finite {when}. Try other starting values.")
 
+    @property
+    def draws(self) -> int:
+        """The size of the search's sample."""
+        return sum(
+            int(one.sums.rounds @ one.sampler.proposal.round_sizes) * one.sums.shifts.shape[1] for one in self.classes
+        )
+
+    @property
+    def effective_draws(self) -> float:
+        """How many independent draws that sample is worth, over all the subjects."""
+        return float(np.mean([one.sums.effective_draws.sum() for one in self.classes]))
+
     def find_modes(self) -> None:
         """``ImportanceSampled.find_modes``, in each class."""
         for one in self.classes:

@@ -21,6 +21,8 @@ SEARCH_REPLICATES = 2
 FIRST_ROUNDS_IN_ALL = 150
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
+NOWHERE = np.full(1, np.nan)  # equals no theta
+
 
 class ImportanceSampled(MarginalLikelihood):
     """The draws are made at the first theta that is evaluated, and again after each ``adapt``."""
@@ -35,7 +37,7 @@ class ImportanceSampled(MarginalLikelihood):
         self._rng = rng
         self.is_observed = np.diff(density.problem.first_output) > 0
         self._is_adapted = False
-        self._theta_of_modes = np.zeros(0)
+        self._theta_of_modes = NOWHERE
         self._transport: Transport | None = None
 
     def adapt(self, theta: NDArray, start: NDArray | None = None, others: Iterable[NDArray] = ()) -> bool:
@@ -48,7 +50,7 @@ class ImportanceSampled(MarginalLikelihood):
             return False
         adapt(self.sampler, self._modes, self._tracer, self._rng, others)
         self._first_modes = self._modes.u
-        self._theta_of_modes = np.zeros(0)
+        self._theta_of_modes = NOWHERE
         self._is_adapted = True
         self._transport = None
         return True
@@ -85,11 +87,12 @@ class ImportanceSampled(MarginalLikelihood):
             return False
         if self._transport:
             self.move_to(self.theta.copy())
-            if not np.array_equal(self.theta, self._sums.theta):
-                self._sums = sampler.sample(Wanted.GRADIENT, self._sums.shifts, self._sums.rounds)
+            if not np.array_equal(self.theta, self.sums.theta):
+                self._theta_of_modes = NOWHERE
+                self.sums = sampler.sample(Wanted.GRADIENT, self.sums.shifts, self.sums.rounds)
         else:
             shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
-            self._sums = sums = sampler.sample(Wanted.INFORMATION, shifts, sampler.first_rounds(FIRST_ROUNDS_IN_ALL))
+            self.sums = sums = sampler.sample(Wanted.INFORMATION, shifts, sampler.first_rounds(FIRST_ROUNDS_IN_ALL))
             if not sums.mean_weight.all():
                 return False
             information = by_subject(self._density, sums.information) / sums.weight.sum(axis=1)[:, None, None]
@@ -99,8 +102,8 @@ class ImportanceSampled(MarginalLikelihood):
 
     def _read_sums(self) -> None:
         assert self._transport is not None
-        self.values[:] = self.values_of(self._sums)
-        self.scores[:] = self._transport.scores(self._sums.means()) * self.is_observed[:, None]
+        self.values[:] = self.values_of(self.sums)
+        self.scores[:] = self._transport.scores(self.sums.means()) * self.is_observed[:, None]
 
     def refine_scores(self, covariance: NDArray, weights: NDArray, tolerance: float) -> float:
         """Add draws at the point last evaluated until the gradient's noise costs only ``tolerance``; give its cost.
@@ -116,19 +119,22 @@ class ImportanceSampled(MarginalLikelihood):
             variances = np.sum(errors @ covariance * errors, axis=(0, 2)) / (len(scores) * (len(scores) - 1))
             return 0.5 * variances
 
-        cost = refine(self.sampler, self._sums, costs, weights, tolerance, MOST_SEARCH_DRAWS).sum()
+        cost = refine(self.sampler, self.sums, costs, weights, tolerance, MOST_SEARCH_DRAWS).sum()
         self._read_sums()
         return float(cost)
 
     @contextmanager
-    def with_one_replicate(self) -> Iterator[None]:
-        """Meanwhile, evaluate a part of the sample only."""
-        whole = self._sums
-        self._sums = whole.first_replicate()
+    def with_one_replicate(self, is_new: bool) -> Iterator[None]:
+        """Meanwhile, evaluate one replicate only: the sample's first, or a new one of the same size."""
+        whole = self.sums
+        self.sums = whole.first_replicate()
+        if is_new:
+            self.sums.shifts = self.sampler.new_shifts(1, self._rng)
+            self.sums.theta = NOWHERE
         try:
             yield
         finally:
-            self._sums = whole
+            self.sums = whole
 
     def accept(self) -> None:
         """Nothing is searched for at each theta, so there is nothing to remember."""
@@ -138,7 +144,7 @@ class ImportanceSampled(MarginalLikelihood):
         return self._modes.u, np.zeros(0, np.int64)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
-        """After ``find_modes``, that of the model linearised there. Otherwise it is that for known draws.
+        """Right after ``find_modes``, that of the model linearised there. Otherwise it is that for known draws.
 
         The latter is larger, and so gives a search steps that are safe, as EM's are.
         """
@@ -146,13 +152,13 @@ class ImportanceSampled(MarginalLikelihood):
         if np.array_equal(self.theta, self._theta_of_modes):
             return super().information(weights)
         counted = self.is_observed * (1.0 if weights is None else weights)
-        return self._transport.information(self._sums.means().u_by_u, counted)
+        return self._transport.information(self.sums.means().u_by_u, counted)
 
     def find_modes(self) -> None:
         """Search at the present theta, from the modes that were the best when the proposal was fitted."""
         carried = self.sampler.stretch @ (self._first_modes - self.sampler.offset)[:, :, None]
-        self._theta_of_modes = self.theta.copy() if self._modes.find(carried[:, :, 0]) else np.zeros(0)
+        self._theta_of_modes = self.theta.copy() if self._modes.find(carried[:, :, 0]) else NOWHERE
 
     def _covariances_of_u(self) -> NDArray:
-        means = self._sums.means()
+        means = self.sums.means()
         return means.u_by_u - means.u[:, :, None] * means.u[:, None, :]
