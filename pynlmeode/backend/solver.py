@@ -94,6 +94,7 @@ class Solver:
             rtol=rtol,
             step_limit=engine.HUGE,
             total_steps=np.zeros(1),
+            last_steps=np.zeros(len(directions)),
             run_steps=rows(1),
             constants=rows(system.constant_rows),
             observed=rows(system.observed_rows),
@@ -120,6 +121,9 @@ class Solver:
 
     def solve(self, count: int) -> None:
         """Solve the first ``count`` entries of ``runs``. If some lack a kernel or room, provide it and start again."""
+        if self.steps and count > LANES:  # lanes wait for the slowest, so runs that take as many steps go together
+            runs = self.runs[:count]
+            runs[:] = runs[np.argsort(-self._engines[0].last_steps[runs], kind="stable")]
         while failures := solve_runs(self._steady, count):
             _, capacity, width = self._engines[0].queue.shape
             if failures & (1 << engine.NEEDS_IMPLICIT):

@@ -261,6 +261,7 @@ class Engine(Struct):
     rtol: float
     step_limit: float  # for one run, in explicit steps
     total_steps: Floats  # (1,): the sum of run_steps over the runs solved
+    last_steps: Floats  # (runs,): run_steps when each was last solved
 
     # The addresses of kernels, and of one generated function; 0 if not needed so far.
     advance: int  # takes each lane to its stop

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pynlmeode.backend.kernels.control import judge, step_size, worse
 from pynlmeode.backend.kernels.engine import (
     FAILURE,
+    HUGE,
     NEEDS_IMPLICIT,
     STEPS,
     STIFF,
@@ -12,19 +13,20 @@ from pynlmeode.backend.kernels.engine import (
     STOP,
     TIME,
     Engine,
+    no_lanes,
     running,
 )
-from pynlmeode.backend.kernels.tolerance import set_tolerance
+from pynlmeode.backend.kernels.tolerance import derivative_tolerance, set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
 from pynlmeode.backend.native.jit import Kernel, inline
-from pynlmeode.backend.native.lanes import Lanes, Mask, some, spread, where
-from pynlmeode.backend.native.structs import generated, invoke
+from pynlmeode.backend.native.lanes import Lanes, Mask, larger, some, spread, where
+from pynlmeode.backend.native.structs import Blocks, generated, invoke
 
 # Detecting stiffness (Hairer and Wanner 1996, IV.2). The method is stable while step * fastest rate is under 3.3.
 STIFF_STEP = 1.5  # a larger product counts as one piece of evidence that stability, not accuracy, limits the step
 EVIDENCE_KEPT = 0.8  # the share of the evidence that outlasts any other step
 ENOUGH_EVIDENCE = 10.0
-WORTH_SWITCHING = 70.0  # steps left to the stop, since an implicit step costs several explicit ones
+WORTH_SWITCHING = 25.0  # steps left to the stop, since an implicit step costs several explicit ones
 MAX_EXPLICIT_STEPS = 10_000.0  # between two events; then the lane is taken to be stiff without evidence
 
 
@@ -74,19 +76,23 @@ def dormand_prince(w: Engine, order: int) -> int:
             y[i] = x[i] + h * (first_terms - 2187 / 6784 * k5[i] + 11 / 84 * k6[i])
         generated(model.rhs, y, x, constants, k7)
 
-        set_tolerance(w, y, n)
+        set_tolerance(w, y, model.states)
         error = spread(0.0)
         # The last two stages are at one time, so the ratio of these two gaps estimates the fastest rate.
         rhs_gap = spread(0.0)
         stage_gap = spread(0.0)
-        for i in range(n):
+        for i in range(model.states):
             weight = 1.0 / w.control.tolerance[i]
-            first_terms = 71 / 57600 * k1[i] - 71 / 16695 * k3[i] + 71 / 1920 * k4[i]
-            estimate = h * (first_terms - 17253 / 339200 * k5[i] + 22 / 525 * k6[i] - 1 / 40 * k7[i])
-            error = worse(error, estimate * weight)
-            if i < model.states:
-                rhs_gap += abs(k7[i] - k6[i]) * weight
-                stage_gap += abs(y[i] - z[i]) * weight
+            error = worse(error, h * _error_rate(work.k, i) * weight)
+            rhs_gap += abs(k7[i] - k6[i]) * weight
+            stage_gap += abs(y[i] - z[i]) * weight
+        largest = spread(0.0)
+        undefined = no_lanes()
+        for i in range(model.states, n):
+            ratio = abs(_error_rate(work.k, i)) / derivative_tolerance(w, y, i)
+            largest = larger(ratio, largest)
+            undefined = undefined | ~(ratio == ratio)
+        error = worse(error, where(undefined, HUGE, h * largest))
         accepted = judge(w, active, h, y, error, False)
         for i in range(n):
             x[i] = where(accepted, y[i], x[i])
@@ -99,6 +105,13 @@ def dormand_prince(w: Engine, order: int) -> int:
             return invoke(w.implicit, w, order)
         w.lane[FAILURE] = where(running(w), NEEDS_IMPLICIT, w.lane[FAILURE])
     return 0
+
+
+@inline
+def _error_rate(k: Blocks, i: int) -> Lanes:
+    """Row i's solution of order 5 less that of order 4, for each unit of the step."""
+    first_terms = 71 / 57600 * k[0, i] - 71 / 16695 * k[2, i] + 71 / 1920 * k[3, i]
+    return first_terms - 17253 / 339200 * k[4, i] + 22 / 525 * k[5, i] - 1 / 40 * k[6, i]
 
 
 @inline

@@ -59,6 +59,7 @@ def solve_runs(steady: SteadyState, count: int) -> int:
         for lane in range(min(LANES, count - first)):
             run = w.runs[first + lane]
             w.total_steps[0] += w.run_steps[0, lane]
+            w.last_steps[run] = w.run_steps[0, lane]
             w.failures[run, 0] = w.lane[FAILURE, lane]
             w.failures[run, 1] = w.lane[TIME, lane]
             if w.lane[FAILURE, lane]:

@@ -27,7 +27,7 @@ from pynlmeode.backend.kernels.engine import (
     no_lanes,
 )
 from pynlmeode.backend.native.jit import helper, inline
-from pynlmeode.backend.native.lanes import LANES, Mask, larger, some, where
+from pynlmeode.backend.native.lanes import LANES, Lanes, Mask, larger, some, where
 from pynlmeode.backend.native.structs import Rows, generated
 
 TINY = 1e-280  # the least tolerance: 0 / TINY is no error, and there is room to multiply it without underflow
@@ -82,7 +82,7 @@ def estimate_sizes(w: Engine, lanes: Mask) -> None:
 
 @helper
 def set_tolerance(w: Engine, y: Rows, n: int) -> None:
-    """Set the error allowed in the first n rows on a step from x to y. A derivative adds its state's to its own."""
+    """Set the error allowed in the first n rows on a step from x to y."""
     model = w.model
     control = w.control
     tolerance = control.tolerance
@@ -92,8 +92,14 @@ def set_tolerance(w: Engine, y: Rows, n: int) -> None:
         absolute = where(control.relative[i] > 0.0, 0.0, absolute)
         tolerance[i] = w.rtol * larger(abs(w.x[i]), abs(y[i])) + absolute + TINY
     for i in range(model.states, n):
-        absolute = control.weights[i] * tolerance[model.owner[i]]
-        tolerance[i] = w.rtol * larger(abs(w.x[i]), abs(y[i])) + absolute
+        tolerance[i] = derivative_tolerance(w, y, i)
+
+
+@inline
+def derivative_tolerance(w: Engine, y: Rows, row: int) -> Lanes:
+    """The error allowed in a derivative, once its state's has been set. It adds that to its own."""
+    absolute = w.control.weights[row] * w.control.tolerance[w.model.owner[row]]
+    return w.rtol * larger(abs(w.x[row]), abs(y[row])) + absolute
 
 
 @inline
