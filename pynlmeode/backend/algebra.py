@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pynlmeode.backend.native.jit import helper
+from pynlmeode.backend.native.jit import helper, inline
 from pynlmeode.backend.native.structs import Floats, Floats2
 
 # A determinant is built as a product, which saves logarithms, and folded into its logarithm before it can overflow.
@@ -25,21 +25,41 @@ def cholesky(a: Floats2, n: int) -> float:
     product = 1.0
     logarithm = 0.0
     for j in range(n):
-        for i in range(j, n):
-            value = a[i, j]
-            for k in range(j):
-                value -= a[i, k] * a[j, k]
-            if i > j:
-                a[i, j] = value / a[j, j]
-            elif 0.0 < value < math.inf:
-                a[j, j] = math.sqrt(value)
-                product *= value
-            else:
-                return math.nan
+        pivot = a[j, j] - dot(a[j], a[j], j)
+        if not 0.0 < pivot < math.inf:
+            return math.nan
+        a[j, j] = math.sqrt(pivot)
+        _fill_column(a, n, j)
+        product *= pivot
         if not 1 / LARGEST_PRODUCT < product < LARGEST_PRODUCT:
             logarithm += math.log(product)
             product = 1.0
     return logarithm + math.log(product)
+
+
+@inline
+def _fill_column(a: Floats2, n: int, j: int) -> None:
+    """Column j of the factor, below the diagonal. Four rows go together, since each sum waits for its last term."""
+    reciprocal = 1.0 / a[j, j]
+    for i in range(j + 1, n, 4):
+        rows = a[i], a[min(i + 1, n - 1)], a[min(i + 2, n - 1)], a[min(i + 3, n - 1)]
+        first, second, third, fourth = rows[0][j], rows[1][j], rows[2][j], rows[3][j]
+        for k in range(j):
+            first -= rows[0][k] * a[j, k]
+            second -= rows[1][k] * a[j, k]
+            third -= rows[2][k] * a[j, k]
+            fourth -= rows[3][k] * a[j, k]
+        rows[0][j] = first * reciprocal
+        rows[1][j] = second * reciprocal
+        rows[2][j] = third * reciprocal
+        rows[3][j] = fourth * reciprocal
+
+
+@inline
+def add_multiple(factor: float, a: Floats, begin: int, end: int, out: Floats) -> None:
+    """Add a multiple of these entries of a to those of out."""
+    for k in range(begin, end):
+        out[k] += factor * a[k]
 
 
 @helper
@@ -60,10 +80,22 @@ def solve(factor: Floats2, n: int, b: Floats) -> None:
 @helper
 def invert(factor: Floats2, n: int, out: Floats2) -> None:
     """out = inv(C C'), for the Cholesky ``factor`` C."""
-    for i in range(n):
-        for j in range(n):
+    for i in range(n):  # the lower triangle of inv(C), by forward substitution on whole rows
+        for j in range(i + 1):
             out[i, j] = 1.0 if i == j else 0.0
-        solve(factor, n, out[i])
+        for k in range(i):
+            add_multiple(-factor[i, k], out[k], 0, k + 1, out[i])
+        reciprocal = 1.0 / factor[i, i]
+        for j in range(i + 1):
+            out[i, j] *= reciprocal
+    for i in range(n):  # that of inv(C)' inv(C), whose row i needs only the rows from i on
+        diagonal = out[i, i]
+        for j in range(i + 1):
+            out[i, j] *= diagonal
+        for k in range(i + 1, n):
+            add_multiple(out[k, i], out[k], 0, i + 1, out[i])
+        for j in range(i):
+            out[j, i] = out[i, j]
 
 
 @helper

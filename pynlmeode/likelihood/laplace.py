@@ -4,7 +4,8 @@ A subject's objective F depends on H through log|H|, and under quadrature throug
 
 1. dF/dH, which for log|H| alone is inv(H).
 2. The derivative of tr(dF/dH H) along each direction, with dF/dH held. That takes the deviance's third derivatives,
-   which are differences of its exact second ones.
+   which are differences of its exact second ones; or of its first ones, where that is much cheaper
+   (``gradient_differences.py``).
 
 ``scores.py`` turns these two into the gradient in theta.
 """
@@ -21,7 +22,8 @@ from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel
 from pynlmeode.backend.native.structs import Floats2, Floats3, Struct
 from pynlmeode.likelihood.axes import FLATTEST, Curvature, DensityAtPoints, find_axes
-from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
+from pynlmeode.likelihood.gradient_differences import GradientDifferences
 from pynlmeode.likelihood.information import without_jumps
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
@@ -31,6 +33,7 @@ from pynlmeode.likelihood.terms import Expansion
 # Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
 CENTRAL_STEP = 2e-3
 FORWARD_STEP = 1e-5
+MUCH_CHEAPER = 1.5  # times, by the rows solved
 EQUAL_EIGENVALUES = 1e-6  # closer ones get the floor's derivative instead of its divided difference
 
 
@@ -113,6 +116,27 @@ class Laplace(MarginalLikelihood):
             log_determinant=np.zeros(n),
         )
         self._is_smooth = density.evaluator.is_exact and not density.evaluator.system.kinked
+        self._subjects = np.arange(n)
+        self._by_gradients = None
+        if self._are_gradients_cheaper():
+            self._by_gradients = GradientDifferences(density, self._modes.state.u, self._curvature)
+        else:
+            self._prepare_hessian_differences()
+
+    def _are_gradients_cheaper(self) -> bool:
+        """Whether ``GradientDifferences`` saves much. Its long steps must not pass a kink."""
+        evaluator = self._density.evaluator
+        if evaluator.cost < COSTLY or evaluator.system.kinked:
+            return False
+        q = self._density.n_effects
+        _, up_to_first, up_to_second = evaluator.system.tables.count
+        hessians = q if self._is_smooth else 2 * q
+        return bool(MUCH_CHEAPER * (2 * q + 1) * up_to_first < hessians * up_to_second)
+
+    def _prepare_hessian_differences(self) -> None:
+        density = self._density
+        design = density.design
+        q = density.n_effects
         step = FORWARD_STEP if self._is_smooth else CENTRAL_STEP
         ahead = step * np.eye(q)
         points = ahead if self._is_smooth else np.concatenate([ahead, -ahead])
@@ -122,14 +146,13 @@ class Laplace(MarginalLikelihood):
             design=design,
             root=density.omega.root,
             in_h=self._scoring.in_h,
-            factor=factor,
+            factor=self._curvature.factor,
             changes=self._changes.reshape(len(points) * len(design.x), *self._changes.shape[2:]),
             step=step,
             weights=np.zeros((q, q)),
             weights_in_eta=np.zeros((q, q)),
             along_directions=self._scoring.along_directions,
         )
-        self._subjects = np.arange(n)
 
     def _at_points(self, z: NDArray, order: int) -> DensityAtPoints:
         return DensityAtPoints(self._density, self._modes.state.u, self._curvature.axes, z, order)
@@ -154,8 +177,12 @@ class Laplace(MarginalLikelihood):
         if n_flat:  # along the eigenvectors, and then through the floor (Daleckii-Krein)
             in_floored = eigenvectors.mT @ in_h[flat] @ eigenvectors
             self._scoring.in_h[flat] = eigenvectors @ (divided_differences * in_floored) @ eigenvectors.mT
-        self._difference_hessians()
-        differentiate_trace(self._differences, self.n_subjects)
+        if self._by_gradients:
+            irregular = np.flatnonzero(curvature.is_flat) if self.has_l else self._subjects
+            self._scoring.along_directions[:] = self._by_gradients.of_trace(self._scoring.in_h, irregular)
+        else:
+            self._difference_hessians()
+            differentiate_trace(self._differences, self.n_subjects)
 
         self._score(self._scoring, 0, self._subjects)
         self.scores += integral_scores

@@ -25,8 +25,10 @@ BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
 GUIDE_TOLERANCE = 1e-2
+FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
 GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
-FAR = 1e-2  # after a change in theta that gains less than this for each subject, the predicted modes need no guide
+FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
+NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
 
 # A long step in theta needs no precise modes. Each search may leave this share of the step's gain for one subject.
 SHARE_OF_GAIN = 1e-2
@@ -76,6 +78,7 @@ class Modes:
         self._earlier_eta = np.zeros((n, q))
         self._earlier_theta: NDArray | None = None
         self._has_moved = np.zeros(n, bool)  # whether a subject has been solved since ``remember``
+        self._do_predictions_miss = False  # whether second solutions last cost more than a guide would have
         self._theta_change = np.zeros(len(density.theta))
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
@@ -147,7 +150,10 @@ class Modes:
         gain_per_subject = gain / density.n_subjects if is_warm else 0.0
         tolerance = max(self._tolerance, min(SHARE_OF_GAIN * gain_per_subject, LOOSEST))
         is_far = gain_per_subject > FAR if is_warm else start is None
-        guide = self._guide if known is not None or (is_far and not density.evaluator.kinked) else None
+        is_mispredicted = is_warm and gain > NEAR and self._do_predictions_miss
+        wants_guide = (is_far or is_mispredicted) and not density.evaluator.kinked
+        guide = self._guide if known is not None or wants_guide else None
+        guide_tolerance = max(tolerance, FINEST_GUIDE) if is_warm else GUIDE_TOLERANCE
         self._begin(0.0 if start is None else start, guide)
         if is_warm:
             self._theta_change[:] = density.theta - self._earlier_theta
@@ -158,13 +164,17 @@ class Modes:
                 warm_start.subjects[: len(subjects)] = subjects
                 predict_modes(warm_start, len(subjects))
             if guide:
-                self._search(worker, self._follow(guide, worker, subjects, known, to_beat), tolerance, known)
+                left = self._follow(guide, worker, subjects, guide_tolerance, known, to_beat)
+                self._search(worker, left, tolerance, known)
             else:
                 self._search(worker, subjects, tolerance, known)
             if then:
                 then(worker, subjects)
 
         density.pool.run(job)
+        if is_warm and self._guide:
+            missed = np.mean((guide or self).state.evaluations > 1)
+            self._do_predictions_miss = missed * density.evaluator.cost > self._guide.density.evaluator.cost
         return bool((self.state.phase != FAILED).all())
 
     def _begin(self, start: NDArray | float, guide: Modes | None = None) -> None:
@@ -196,14 +206,20 @@ class Modes:
             count = newton(search, count)
 
     def _follow(
-        self, guide: Modes, worker: int, subjects: NDArray, known: NDArray | None, to_beat: NDArray | None
+        self,
+        guide: Modes,
+        worker: int,
+        subjects: NDArray,
+        tolerance: float,
+        known: NDArray | None,
+        to_beat: NDArray | None,
     ) -> NDArray:
         """Move these subjects' trial points to where the guide's search ends, unless it fails. Give those left."""
         state = self.state
         rough = guide.state
         rough.trial[subjects] = state.trial[subjects]
         rough.eta[subjects] = state.eta[subjects]
-        guide._search(worker, subjects, GUIDE_TOLERANCE, known)
+        guide._search(worker, subjects, tolerance, known)
 
         led = subjects[rough.phase[subjects] != FAILED]
         state.trial[led] = rough.u[led] + rough.step[led]

@@ -18,7 +18,7 @@ import numpy as np
 from pynlmeode.backend.algebra import dot, multiply, solve, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
-from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
+from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Ints2, Struct
 from pynlmeode.likelihood.newton import SearchState
 from pynlmeode.likelihood.subject import (
     OmegaRoot,
@@ -59,6 +59,7 @@ class Scoring(Struct):
     root_times_v: Floats  # (q): L (v - s)
     f_along_directions: Floats  # (directions): dF along the directions of one run
     f_in_eta: Floats  # (q): the same, summed over runs and carried to eta
+    slope_entries: Ints2  # (any, 3): the parameter, row and column of each derivative of L that is not zero
 
 
 def for_one_thread(shared: Scoring) -> Scoring:
@@ -75,33 +76,53 @@ def for_one_thread(shared: Scoring) -> Scoring:
         root_times_v=np.zeros(q),
         f_along_directions=np.zeros(shared.design.n_directions),
         f_in_eta=np.zeros(q),
+        slope_entries=np.empty((shared.omega.slopes.size, 3), np.int64),
     )
 
 
 @Kernel
 def subject_scores(w: Scoring, count: int) -> int:
     """Fill ``scores`` and ``last_step_gain`` for the first ``count`` of ``subjects``."""
+    n_entries = _list_slope_entries(w)
     for i in range(count):
         subject = w.subjects[i]
         gather(w.design, w.sums, subject, w.own)
-        _differentiate_in_root(w, subject)  # before the next line, which may change own.hessian to factor it
+        _differentiate_in_root(w, subject, n_entries)  # before the next line, which may change own.hessian
         _solve_for_v(w, subject)
         _score_coefficients(w, subject)
-        _score_omega(w, subject)
+        _score_omega(w, subject, n_entries)
     return 0
 
 
 @helper
-def _differentiate_in_root(w: Scoring, subject: int) -> None:
+def _list_slope_entries(w: Scoring) -> int:
+    """Fill ``slope_entries``, and give their number."""
+    slopes = w.omega.slopes
     q = len(w.omega.root)
-    multiply(w.omega.root, w.in_h[subject], q, q, w.root_times_in_h)
-    if w.exact_hessian:
-        multiply(w.own.hessian, w.root_times_in_h, q, q, w.in_root)
-    else:
-        multiply(w.own.information, w.root_times_in_h, q, q, w.in_root)
+    count = 0
+    for k in range(len(slopes)):
         for r in range(q):
             for s in range(q):
-                w.in_root[r, s] *= 2.0
+                if slopes[k, r, s] != 0.0:
+                    w.slope_entries[count, 0] = k
+                    w.slope_entries[count, 1] = r
+                    w.slope_entries[count, 2] = s
+                    count += 1
+    return count
+
+
+@helper
+def _differentiate_in_root(w: Scoring, subject: int, n_entries: int) -> None:
+    """Fill ``in_root`` where L has a derivative."""
+    q = len(w.omega.root)
+    multiply(w.omega.root, w.in_h[subject], q, q, w.root_times_in_h)
+    matrix = w.own.hessian if w.exact_hessian else w.own.information
+    for entry in range(n_entries):
+        r, s = w.slope_entries[entry, 1], w.slope_entries[entry, 2]
+        total = 0.0
+        for k in range(q):
+            total += matrix[r, k] * w.root_times_in_h[k, s]
+        w.in_root[r, s] = total if w.exact_hessian else 2.0 * total
 
 
 @helper
@@ -155,16 +176,14 @@ def _score_coefficients(w: Scoring, subject: int) -> None:
 
 
 @helper
-def _score_omega(w: Scoring, subject: int) -> None:
+def _score_omega(w: Scoring, subject: int, n_entries: int) -> None:
     """The scores of Omega's parameters. L acts through eta = L u, through H, and through l_u = L' D_eta + 2 u."""
-    q = len(w.omega.root)
     slopes = w.omega.slopes
     score = w.scores[subject]
     first = len(w.design.theta_direction)
     for k in range(len(slopes)):
         score[first + k] = 0.0
-    for r in range(q):
-        for s in range(q):
-            in_root = w.f_in_eta[r] * w.modes.u[subject, s] + w.in_root[r, s] - w.own.gradient[r] * w.v[s]
-            for k in range(len(slopes)):
-                score[first + k] += in_root * slopes[k, r, s]
+    for entry in range(n_entries):
+        k, r, s = w.slope_entries[entry, 0], w.slope_entries[entry, 1], w.slope_entries[entry, 2]
+        in_root = w.f_in_eta[r] * w.modes.u[subject, s] + w.in_root[r, s] - w.own.gradient[r] * w.v[s]
+        score[first + k] += in_root * slopes[k, r, s]
