@@ -20,7 +20,8 @@ A reading order:
 
 1. ``evaluator`` solves the model, and ``moments`` adds the residual variance.
 2. ``observation_model`` and ``censoring`` say which distribution each observation has. ``terms`` writes out D and its
-   derivatives for one observation, and ``observation_loop`` sums them over each run.
+   derivatives for one observation, and ``observation_loop`` sums them over each run; or ``wide_loop`` does, if there
+   are many random effects.
 3. ``joint_density`` puts those together as l, and ``subject`` carries the sums over to eta.
 4. ``modes`` minimises l for each subject, with the kernels in ``newton`` and ``warm_start``.
 5. ``marginal`` is the objective's interface. ``foce``, ``laplace`` and ``quadrature`` implement it, with the gradient

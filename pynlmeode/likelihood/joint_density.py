@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.design import Directions
 from pynlmeode.likelihood.evaluator import Evaluator, copies_at_once
-from pynlmeode.likelihood.observation_loop import ObservationLoop
+from pynlmeode.likelihood.observation_loop import ObservationLoop, Program
 from pynlmeode.likelihood.observation_model import ObservationModel, omitted_constants
 from pynlmeode.likelihood.subject import OmegaRoot, RunSums
 from pynlmeode.likelihood.terms import Expansion, Quantity, Terms, program
+from pynlmeode.likelihood.wide_loop import DERIVATIVES, FEWEST_DIRECTIONS, PARTIALS, WideLoop
 
-DERIVATIVES = (Terms.deviance, Terms.gradient, Terms.hessian, Terms.eta_information)
+Loop = ObservationLoop | WideLoop
 
 
 class JointDensity:
@@ -77,10 +78,19 @@ class JointDensity:
 
     # Sums over observations
 
-    def loop(self, *quantities: Quantity, **arrays: NDArray) -> ObservationLoop:
+    def loop(self, *quantities: Quantity, **arrays: NDArray) -> Loop:
         """A loop that sums these methods of ``Terms`` over each run, from the last solution."""
+        is_wide = self.terms.basis.random >= FEWEST_DIRECTIONS and self.expansion is Expansion.NOTHING
+        if not (is_wide and quantities in PARTIALS):
+            return self._bound(program(self.terms, quantities), **arrays)
+        partials = self._bound(program(self.terms, PARTIALS[quantities], summed=False))
+        previous = self._observations.previous
+        jets = self._sources["jets"]
+        return WideLoop(self.terms, quantities, partials, self.design.first_output, previous, jets, **arrays)
+
+    def _bound(self, code: Program, **arrays: NDArray) -> ObservationLoop:
         return ObservationLoop(
-            program(self.terms, quantities),
+            code,
             self._observations.covariate,
             len(self.problem.rows),
             first_output=self.design.first_output,
@@ -90,7 +100,7 @@ class JointDensity:
         )
 
     @cached_property
-    def _derivatives(self) -> ObservationLoop:
+    def _derivatives(self) -> Loop:
         return self.loop(*DERIVATIVES)
 
     @cached_property

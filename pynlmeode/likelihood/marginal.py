@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
-from pynlmeode.likelihood.joint_density import JointDensity
+from pynlmeode.likelihood.joint_density import JointDensity, Loop
 from pynlmeode.likelihood.linearised import conditioning
 from pynlmeode.likelihood.modes import Job, Modes
-from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
@@ -225,7 +224,7 @@ class MarginalLikelihood:
         subject_scores(own, len(subjects))
 
     @cached_property
-    def _information_memory(self) -> tuple[ObservationLoop, NDArray, MarginalInformation, OmegaInformation]:
+    def _information_memory(self) -> tuple[Loop, NDArray, MarginalInformation, OmegaInformation]:
         """The loop for each run's information, the runs of the subjects sampled, and the kernels' memory."""
         density = self._density
         stride = -(-self.n_subjects // INFORMATION_SUBJECTS)

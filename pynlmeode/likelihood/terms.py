@@ -65,7 +65,7 @@ class Terms:
     def _n_doubled(self) -> int:
         return 0 if self.expansion is Expansion.NOTHING else self.solver_basis.random
 
-    @property
+    @cached_property
     def basis(self) -> Basis:
         """The derivatives that the deviance has."""
         directions = self.solver_basis.directions
@@ -120,12 +120,13 @@ class Terms:
         return _total(c * jet[key] for c, jet in zip(coefficients, jets, strict=False) if key in jet)
 
     @cached_property
-    def _n_random_inputs(self) -> int:
+    def n_random_inputs(self) -> int:
+        """How many inputs depend on eta."""
         return sum(map(self._depends_on_eta, self._inputs.values()))
 
     def _in_inputs(self, exprs: Sequence[Expr], order: int) -> list[Jet]:
         """The expressions with their partial derivatives in the inputs, numbered as the inputs are."""
-        basis = Basis(len(self._inputs) if order else 0, self._n_random_inputs if order == 2 else 0)
+        basis = Basis(len(self._inputs) if order else 0, self.n_random_inputs if order == 2 else 0)
         seeds = {}
         for v, (leaf, jet) in enumerate(self._inputs.items()):
             seeds[leaf] = basis.seed(jet[()], v) if len(jet) > 1 else jet
@@ -159,6 +160,12 @@ class Terms:
     def _first_partials(self) -> list[Expr]:
         return [self._deviance.get((v,), ZERO) for v in range(len(self._inputs))]
 
+    def _second_partials(self) -> Matrix:
+        return [
+            [self._deviance.get((min(v, w), max(v, w)), ZERO) for w in range(len(self._inputs))]
+            for v in range(self.n_random_inputs)
+        ]
+
     def gradient(self) -> Result:
         """D_d = sum_v D_v v_d, for each direction d."""
         first = self._first_partials()
@@ -169,10 +176,7 @@ class Terms:
         """D_ad = sum_v D_v v_ad + sum_vw D_vw v_a w_d, for each random direction a and each direction d."""
         n_random, n = self.basis.random, self.basis.directions
         first = self._first_partials()
-        second = [
-            [self._deviance.get((min(v, w), max(v, w)), ZERO) for w in range(len(self._inputs))]
-            for v in range(self._n_random_inputs)
-        ]
+        second = self._second_partials()
         entries = {}
         for d in range(n):
             change_of_partials = [self._along(row, (d,)) for row in second]
@@ -197,9 +201,13 @@ class Terms:
             matrix = _choose(applies, own, matrix)
         return matrix
 
+    def _values(self, matrix: Matrix) -> Matrix:
+        """The matrix in terms of the loop's columns."""
+        return [[jet[()] for jet in self._in_inputs(row, order=0)] for row in matrix]
+
     def _information_along(self, in_inputs: Matrix, n: int) -> Result:
         """M_de = sum_vw J_vw v_d w_e, for the first n directions."""
-        values = [[jet[()] for jet in self._in_inputs(row, order=0)] for row in in_inputs]
+        values = self._values(in_inputs)
         entries = {}
         for e in range(n):
             weighted = [self._along(row, (e,)) for row in values]
@@ -209,7 +217,7 @@ class Terms:
 
     @cached_property
     def _eta_information_in_inputs(self) -> Matrix:
-        return self._information_in_inputs(self._n_random_inputs, self.variance_informs)
+        return self._information_in_inputs(self.n_random_inputs, self.variance_informs)
 
     def eta_information(self) -> Result:
         """M for the random directions: half the expectation of the deviance's Hessian."""
@@ -226,7 +234,7 @@ class Terms:
         directions. With W = L inv(H) L', it is the derivative of FOCE's log|H|.
         """
         n_random, n = self.basis.random, self.basis.directions
-        random_inputs = list(self._inputs.values())[: self._n_random_inputs]
+        random_inputs = list(self._inputs.values())[: self.n_random_inputs]
         slopes = [[jet.get((a,), ZERO) for a in range(n_random)] for jet in random_inputs]
 
         def weight(a: int, b: int) -> Expr:
@@ -251,6 +259,38 @@ class Terms:
             for a in range(n_random):
                 entries[d] += self._along(through_slopes[a], (min(a, d), max(a, d)))
         return Result((n,), entries)
+
+    # The partial derivatives in the inputs, from which ``wide_loop`` takes the same sums
+
+    def input_places(self) -> list[tuple[Source, int]]:
+        """The array and the column of each input's value. One that nothing moves counts as no direction, -1."""
+        return [jet[()].value if len(jet) > 1 else (Source.DIRECTIONS, -1) for jet in self._inputs.values()]
+
+    def first_partials(self) -> Result:
+        """D_v."""
+        return Result((len(self._inputs),), dict(enumerate(self._first_partials())))
+
+    def second_partials(self) -> Result:
+        """D_vw, for the v that depend on eta."""
+        return _as_result(self._second_partials(), len(self._inputs))
+
+    def information_in_inputs(self) -> Result:
+        """J_vw."""
+        return _as_result(self._values(self._information_in_inputs(len(self._inputs))), len(self._inputs))
+
+    def eta_information_in_inputs(self) -> Result:
+        """J_vw, for the inputs that depend on eta."""
+        return _as_result(self._values(self._eta_information_in_inputs), self.n_random_inputs)
+
+    def eta_information_partials(self) -> Result:
+        """The derivative of each entry of that matrix in each input."""
+        entries = [jet for row in self._eta_information_in_inputs for jet in self._in_inputs(row, order=1)]
+        n_inputs = len(self._inputs)
+        return _as_result([[jet.get((v,), ZERO) for v in range(n_inputs)] for jet in entries], n_inputs)
+
+
+def _as_result(matrix: Matrix, columns: int) -> Result:
+    return Result((len(matrix), columns), dict(enumerate(entry for row in matrix for entry in row)))
 
 
 Quantity = Callable[[Terms], Result]  # a method of Terms
@@ -287,6 +327,6 @@ def _shared(terms: Terms) -> Terms:
 
 
 @lru_cache(maxsize=256)
-def program(terms: Terms, quantities: tuple[Quantity, ...]) -> Program:
-    """Code that sums these quantities over each run. Each result has the name of its method of ``Terms``."""
-    return Program({quantity.__name__: quantity(_shared(terms)) for quantity in quantities})
+def program(terms: Terms, quantities: tuple[Quantity, ...], summed: bool = True) -> Program:
+    """Code for these quantities, ``summed`` over each run or not. Each result is named as its method of ``Terms``."""
+    return Program({quantity.__name__: quantity(_shared(terms)) for quantity in quantities}, summed)

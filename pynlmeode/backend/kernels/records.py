@@ -40,6 +40,8 @@ STEADY = 256
 OUTPUT = 512
 BUSY = 1024  # some run has not ended
 
+TILE = 256  # rows that stay in the processor's first cache while each lane's numbers are copied from them
+
 
 @Kernel
 def solve_runs(steady: SteadyState, count: int) -> int:
@@ -195,13 +197,16 @@ def _observe(w: Engine) -> None:
     targets = model.targets
     w.constants[NOW_ROW] = w.lane[TARGET]
     generated(model.observe, w.x, w.x, w.constants, w.observed)
-    for lane in range(LANES):
-        record = w.record[lane]
-        if record >= 0 and w.records.output[record] >= 0:
-            result = w.results[w.first_result[lane] + w.records.output[record]]
-            failed = w.lane[FAILURE, lane]
-            for k in range(len(targets)):
-                result[targets[k]] = math.nan if failed else w.observed[k, lane]
+    if some(w.lane[FAILURE] > 0.0):
+        for k in range(len(targets)):
+            w.observed[k] = where(w.lane[FAILURE] > 0.0, math.nan, w.observed[k])
+    for first in range(0, len(targets), TILE):
+        for lane in range(LANES):
+            record = w.record[lane]
+            if record >= 0 and w.records.output[record] >= 0:
+                result = w.results[w.first_result[lane] + w.records.output[record]]
+                for k in range(first, min(first + TILE, len(targets))):
+                    result[targets[k]] = w.observed[k, lane]
     if len(w.observed) > len(targets):
         updating = _lanes_with(w, UPDATE)
         for i in range(model.states):
