@@ -13,7 +13,7 @@ PACKAGE = ROOT / "pynlmeode"
 # Messages are given to ``warn``, or first gathered in lists. These are the names of such lists, and of the functions
 # that make or take them.
 CARRIERS = "warn|warnings|messages|remarks|cautions|doubts|saying|flip_flop"
-CARRIERS_BY_FOLDER = {"code": f"{CARRIERS}|notes"}  # the notes on a control stream's code are warned of too
+CARRIERS_BY_FOLDER = dict.fromkeys(("nonmem", "code"), f"{CARRIERS}|notes")  # a control stream's notes are warned of
 LEAST_WORDS = 4  # a text with fewer only passes another message on
 UNKNOWN = "{}"
 
