@@ -12,6 +12,7 @@ from pynlmeode.results.methods import Method
 
 # A censored value only says on which side of a limit the response is, which skews its subject's distribution.
 HEAVY_CENSORING = 1 / 3  # as a share of one endpoint's observations
+MANY_SUBJECTS = 0.15  # the share of them whose measured values may be too few to place their random effects
 
 
 def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | None:
@@ -30,6 +31,11 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     if shares.max() >= HEAVY_CENSORING:
         of_what = "the" if len(problem.model.endpoints) == 1 else "one endpoint's"
         return f"{shares.max():.0%} of {of_what} observations are censored"
+    n_censored = np.bincount(problem.subject, problem.censoring != 0)
+    n_measured = np.bincount(problem.subject) - n_censored
+    share = np.sum((n_censored > 0) & (n_measured < problem.n_effects)) / problem.n_subjects
+    if share >= MANY_SUBJECTS:
+        return f"censoring leaves {share:.0%} of the subjects with fewer measured values than random effects"
 
     inverse_root = np.linalg.pinv(root)
     inverse_h = inverse_root @ outcome.estimate.eta_covariances @ inverse_root.T
