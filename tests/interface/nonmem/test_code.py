@@ -7,10 +7,8 @@ import pandas as pd
 import pytest
 from scipy.special import logsumexp
 
-import pynlmeode as pn
 from pynlmeode.errors import DataWarning
 from pynlmeode.interface.nonmem import StreamError
-from pynlmeode.model.language.equations import parse_equations
 from tests.interface.nonmem.interpreter import Interpreter
 
 EVENT_ITEMS = ["ID", "TIME", "AMT", "RATE", "ADDL", "II", "CMT", "EVID", "MDV", "DV", "WT", "OCC"]
@@ -40,23 +38,12 @@ def event_data(**doses):
 
 
 @pytest.fixture
-def read(tmp_path):
-    def run(code, data):
-        data.to_csv(tmp_path / "data.csv", index=False)
-        head = f"$PROBLEM\n$INPUT {' '.join(data.columns)}\n$DATA data.csv IGNORE=@\n"
-        (tmp_path / "run.mod").write_text(head + re.sub(r"(?m)^ +", "", code.strip()) + "\n")
-        return pn.nonmem.read(tmp_path / "run.mod")
-
-    return run
-
-
-@pytest.fixture
-def check(read):
+def check(translate):
     """The objective at the initial values, and a table of the ``shown`` variables, must be the interpreter's."""
 
     def compare(code, data, shown="", method="INTERACTION", **options):
         table = f"\n$EST METHOD=1 {method} MAXEVAL=0\n$TABLE Y {shown} ETAS(1:LAST) NOAPPEND FILE=tab"
-        run = read(code + table, data)
+        run = translate(code + table, data)
         fit = run.fit()
         ours = run.tables(fit)["tab"]
         modes = ours.filter(regex=r"^ETA?\d")[np.diff(data.ID, prepend=0) != 0].to_numpy()
@@ -68,8 +55,9 @@ def check(read):
         objective, step = objective_of(modes, "INTER" in method)
         assert step < 2e-3
         assert fit.ofv == pytest.approx(np.sum(objective), abs=2e-3)
-        printed = parse_equations(str(run.model.equations))
-        assert [line.expr for line in printed.statements if not line.name.startswith("part.")]
+        retyped = run.model.update(equations=str(run.model.equations))
+        assert retyped.system.lines["d/dt"] == run.model.system.lines["d/dt"]
+        assert retyped.endpoints[0].mean is run.model.endpoints[0].mean
         return run
 
     return compare
@@ -160,9 +148,9 @@ def test_an_individual_inherits_what_the_one_before_left(check, value):
         check(code + PARAMETERS, regression_data(), "S")
 
 
-def test_what_cannot_be_inherited_is_said(read):
+def test_what_cannot_be_inherited_is_said(translate):
     with pytest.warns(DataWarning, match="S is read before it is assigned, as for ID 2. It is 0 here"):
-        read(f"$PRED\nS = S/2 + ETA(2)\nY = THETA(1) + ETA(1) + S + EPS(1){PARAMETERS}", regression_data())
+        translate(f"$PRED\nS = S/2 + ETA(2)\nY = THETA(1) + ETA(1) + S + EPS(1){PARAMETERS}", regression_data())
 
 
 @pytest.mark.parametrize("chosen", ["OCC.EQ.1", "X.LT.9"], ids=["occasions", "both at once"])
@@ -199,11 +187,14 @@ SHARED_ERRORS = """
     $SIGMA 0.1"""
 
 
-@pytest.mark.filterwarnings("ignore:The observations of an L2 group")
 @pytest.mark.parametrize("method", ["INTERACTION", "", "LAPLACE INTERACTION"])
-@pytest.mark.parametrize("scale", ["X/4"])
-def test_records_of_an_l2_group_share_their_errors(check, scale, method):
-    check(SHARED_ERRORS.format(scale), regression_data().rename(columns={"OCC": "L2"}), method=method)
+def test_records_of_an_l2_group_share_their_errors(check, method):
+    check(SHARED_ERRORS.format("X/4"), regression_data().rename(columns={"OCC": "L2"}), method=method)
+
+
+def test_with_shared_errors_that_follow_eta_laplace_is_exact_and_foce_is_said_to_differ(check):
+    with pytest.warns(DataWarning, match="the objectives of FO and FOCE, which approximate it, differ"):
+        check(SHARED_ERRORS.format("S/5"), regression_data().rename(columns={"OCC": "L2"}), method="LAPLACE INTER")
 
 
 @pytest.mark.parametrize("method", ["LAPLACE INTERACTION", "LAPLACE"])
@@ -239,11 +230,11 @@ def test_y_as_a_likelihood(check, option, y, flag):
     check(code, data.assign(DV=data.N), method=f"LAPLACE {option}", flag=flag)
 
 
-def test_a_mixture_sums_its_classes_likelihoods(read):
+def test_a_mixture_sums_its_classes_likelihoods(translate):
     line = "$PRED\nY = THETA({}) + ETA(1) + X/2 + EPS(1)\n$THETA 3 5 (0,0.3,1) 0 FIX\n$OMEGA 0.2\n$SIGMA 0.5\n"
     mix = "$CONTR DATA=(SEX)\n$MIX\nNSPOP=2\nP(1)=THETA(3)*EXP(THETA(4)*SEX)\nMIXP(2)=1-P(1)\n$EST METHOD=1 MAXEVAL=0"
     data = regression_data()
-    run = read(
+    run = translate(
         line.replace("THETA({})", "M").replace("Y =", "M = THETA(1)\nIF (MIXNUM.EQ.2) M = THETA(2)\nY =") + mix, data
     )
     covariance = 0.2 + 0.5 * np.eye(6)
@@ -333,6 +324,7 @@ PREDPP = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*hands LAST to")
 @pytest.mark.parametrize("name", PREDPP)
 def test_predpp(check, name):
     doses, parts = PREDPP[name]
@@ -365,31 +357,31 @@ def test_a_reset_empties_the_compartments_but_no_variable(check):
 LINE = "$PRED\nS = THETA(1) + ETA(1) + (THETA(2) + ETA(2))*X\nY = S + EPS(1)\n"
 
 
-def test_a_value_saved_under_comact_is_at_eta_zero(read):
+def test_a_value_saved_under_comact_is_at_eta_zero(translate):
     code = f"{LINE}IF (COMACT.EQ.1) PREDV = S\nRATIO = S/PREDV\nIF (COMACT.GT.0) OWN = S{PARAMETERS}"
-    run = read(f"{code}\n$EST METHOD=1 MAXEVAL=0\n$TABLE S PREDV RATIO OWN FILE=tab", regression_data())
+    run = translate(f"{code}\n$EST METHOD=1 MAXEVAL=0\n$TABLE S PREDV RATIO OWN FILE=tab", regression_data())
     table = run.tables(run.fit())["tab"]
     np.testing.assert_allclose(table.PREDV, 4 + 0.5 * regression_data().X)
     np.testing.assert_allclose(table[["RATIO", "OWN"]], np.c_[table.S / table.PREDV, table.S])
     assert not np.allclose(table.S, table.PREDV)
 
 
-def test_a_column_that_cannot_be_computed_is_nan_and_says_so(read):
+def test_a_column_that_cannot_be_computed_is_nan_and_says_so(translate):
     code = ORAL.format(abbreviated="", pk="", des="IF (A(2).GT.COM(1)) COM(1) = A(2)", error="AMAX = COM(1)")
-    run = read(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())
+    run = translate(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())
     with pytest.warns(DataWarning, match="AMAX is not computed, and is NaN in tables. Line 15: COM.1. keeps"):
         table = run.tables()["tab"]
     assert table.AMAX.isna().all() and table.CL.notna().all()
 
 
-def test_infn_may_set_numbers(read):
+def test_infn_may_set_numbers(translate):
     infn = "$INFN\nIF (ICALL.EQ.1) HALF = 0.5\nIF (ICALL.EQ.3) WRITE (50,*) THETA\n"
     with pytest.warns(DataWarning, match="line 6 would write a file"):
-        run = read(infn + LINE.replace("THETA(2)", "HALF") + PARAMETERS + "\n$TABLE X FILE=tab", regression_data())
+        run = translate(infn + LINE.replace("THETA(2)", "HALF") + PARAMETERS + "\n$TABLE X FILE=tab", regression_data())
     np.testing.assert_allclose(run.tables()["tab"].PRED, 4 + 0.5 * regression_data().X)
 
 
-def test_call_random_simulates_a_binary_response(read):
+def test_call_random_simulates_a_binary_response(translate):
     code = """
         $PRED
         P = THETA(1)*EXP(ETA(1))
@@ -404,7 +396,7 @@ def test_call_random_simulates_a_binary_response(read):
         $OMEGA 0 FIX
         $SIMULATION (1) (2 UNIFORM) ONLYSIM NOPREDICTION NSUB=2
         $TABLE DV U NOAPPEND FILE=tab"""
-    table = read(code, pd.DataFrame({"ID": np.arange(2000) + 1, "DV": 0})).tables()["tab"]
+    table = translate(code, pd.DataFrame({"ID": np.arange(2000) + 1, "DV": 0})).tables()["tab"]
     assert table.U.is_unique and table.U.between(0, 1).all()
     np.testing.assert_array_equal(table.DV, table.U < 0.3)
     assert table.DV.mean() == pytest.approx(0.3, abs=0.025)
@@ -429,9 +421,9 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("statement", REFUSED)
-def test_refusals_name_the_cause_and_the_line(read, statement):
+def test_refusals_name_the_cause_and_the_line(translate, statement):
     with pytest.raises(StreamError, match=f"line 6: {REFUSED[statement]}"):
-        read(f"$PRED\nS = 0\n{statement}\nY = S + ETA(1) + EPS(1){PARAMETERS}", regression_data())
+        translate(f"$PRED\nS = 0\n{statement}\nY = S + ETA(1) + EPS(1){PARAMETERS}", regression_data())
 
 
 @pytest.mark.parametrize(
@@ -443,6 +435,6 @@ def test_refusals_name_the_cause_and_the_line(read, statement):
         ("I_SS = 1", "I_SS .an initial steady state"),
     ],
 )
-def test_refusals_in_pk(read, pk, message):
+def test_refusals_in_pk(translate, pk, message):
     with pytest.raises(StreamError, match=message):
-        read(ORAL.format(abbreviated="", pk=pk, des="", error=""), event_data())
+        translate(ORAL.format(abbreviated="", pk=pk, des="", error=""), event_data())

@@ -24,8 +24,8 @@ DIFFERENTIAL = (6, 8, 9, 13, 14, 15)  # these differ only in their integrators
 _TRANSLATORS = {1: (1, 2), 2: (1, 2), 3: (1, 3, 4, 5, 6), 4: (1, 3, 4, 5, 6), 11: (1, 4, 6), 12: (1, 4, 6)}
 
 _TOLERANCES = ("TOL", "ATOL", "SSTOL", "SSATOL", "TOLC", "ATOLC", "SSTOLC", "SSATOLC")
-_USERS_ROUTINES = ("PK", "ERROR", "DES", "AES", "PRED", "MODEL", "INFN", "MIX", "PRIOR", "CRIT", "CONTR", "CCONTR")
-_USERS_ROUTINES += ("CONPAR", "USMETA", "SPTWO", "THETAI", "THETAR", "OTHER")
+_USERS_ROUTINES = ["PK", "ERROR", "DES", "AES", "PRED", "MODEL", "INFN", "MIX", "PRIOR", "CRIT", "CONTR", "CCONTR"]
+_USERS_ROUTINES += ["CONPAR", "USMETA", "SPTWO", "THETAI", "THETAR", "OTHER"]
 _COUNTS = ("NCOMPARTMENTS", "NCOMPS", "NCM")
 _ATTRIBUTES = ("INITIALOFF", "NOOFF", "NODOSE", "EQUILIBRIUM", "EXCLUDE", "DEFOBSERVATION", "DEFDOSE")
 _COMPARTMENT = re.compile(r"\bCOM[A-Z]*\b(?:\s*=?\s*\(([^()]*)\)|\s*=\s*([^\s,]+))?")

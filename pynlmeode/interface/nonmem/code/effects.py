@@ -93,7 +93,7 @@ class Effects:
             meanings |= self._place(family)
         program.replace(meanings)
 
-        inner = [self._occasions[0]] if self._occasions else []
+        inner: list[str] = [self._occasions[0]] if self._occasions else []
         in_order = dict.fromkeys([*reversed(outer.values()), items.individual, *inner])
         self.grouping = [column for column in in_order if column in self.levels.values()]
         if outer:
@@ -279,7 +279,7 @@ def _match(first: NDArray, second: NDArray) -> bool:
 
 def _outer_levels(records: list[Record], program: Program, omega: Matrix) -> dict[int, str]:
     """For each ETA in ``$LEVEL``, its data item. They are in that record's order, which is innermost first."""
-    levels = {}
+    levels: dict[int, str] = {}
     for record in records:
         text = re.sub(r"\s|\[[^][]*\]", "", record.without_comments.upper())
         if _LEVEL.sub("", text):

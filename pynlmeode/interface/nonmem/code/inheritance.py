@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.leaves import elements
-from pynlmeode.interface.nonmem.code.program import HAS_BEGUN, Program
+from pynlmeode.interface.nonmem.code.program import Program
+from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.model.language.expression import ZERO, Expr, leaves, substitute
 from pynlmeode.model.language.functions import ifelse

@@ -41,12 +41,12 @@ def derivatives(compartments: Compartments, parameter: Parameter, lines: Mapping
 
 def _named_transfers(compartments: Compartments, parameter: Parameter, lines: Mapping[str, int]) -> Transfers:
     """Those of ADVAN5 and ADVAN7: every variable named like K12, K1T2 or K10. Compartment 0 is the output."""
-    transfers = {}
+    transfers: Transfers = {}
     for name, line in lines.items():
         if not (found := _RATE_CONSTANT.fullmatch(name)):
             continue
         digits = found[3] or ""
-        splits = [(digits[:k], digits[k:]) for k in range(1, len(digits))] or [found.group(1, 2)]
+        splits = [(digits[:k], digits[k:]) for k in range(1, len(digits))] or [(found[1], found[2])]
         pairs = [(int(i), int(j) or compartments.output) for i, j in splits if j == "0" or j[0] != "0"]
         pairs = [(i, j) for i, j in pairs if i < compartments.output and j <= compartments.output and i != j]
         if len(pairs) > 1:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from pynlmeode.interface.nonmem.code.program import Program
+from pynlmeode.interface.nonmem.code.reserved import NEWIND
 from pynlmeode.model.language.equations import TIME, Equations, Statement
 from pynlmeode.model.language.expression import Expr, leaves, rebuild, symbol, walk
 from pynlmeode.model.language.history import CARRIED, calls, carried, name_in
@@ -52,24 +53,33 @@ def named_equations(
 
     uses = Counter(arg for node in walk(roots) for arg in node.args)
     shown = {name: value for name, value in program.variables.items() if name in handed_on or is_shown(name, value)}
+    if NEWIND in uses:
+        shown = {"NEWIND": NEWIND} | shown
     lines = {"F": program.error_line} | program.lines
     # Where a parameter's label has taken a variable's name, the variable is marked as the individual's.
     own_names = {name: names.new(_dotted(name), f"{_dotted(name)}_i") for name in shown}
 
-    # A value with several names goes by the first; but rather by one that a later block reads.
-    owners: dict[Expr, str] = {}
-    for name in sorted(shown, key=lambda name: name not in program.shared):
+    def line_of(name: str) -> float:
+        """The translation's own variables come first, or last if they belong to the residual error."""
+        return lines.get(name, math.inf if "." in name else 0)
+
+    def can_stand_for(name: str) -> bool:
         value = shown[name]
         is_also_variable = value.op == "symbol" and program.variables.get(value.value) is value
         is_number = value.op == "const" and is_shown(name, value)
-        if value.args or is_number or (value.value in parameters and name in program.shared and not is_also_variable):
-            owners.setdefault(value, name)
+        return bool(value.args) or is_number or (value.value in parameters and not is_also_variable)
+
+    # A value with several names is defined under the first. It goes by that too, unless a later block reads another.
+    candidates = sorted(filter(can_stand_for, shown), key=line_of)
+    defined_as = {shown[name]: name for name in reversed(candidates)}
+    owners = defined_as | {shown[name]: name for name in reversed(candidates) if name in program.shared}
 
     # A value that a later statement replaces has a line too, if it is used more than once.
     for value, (name, line) in sorted(program.assignments.items(), key=lambda item: item[1][1]):
         if uses[value] > 1 and value not in owners and any(arg.args for arg in value.args) and "(" not in name:
-            earlier = names.new(f"{name}.first")
-            shown[earlier], own_names[earlier], owners[value], lines[earlier] = value, earlier, earlier, line
+            earlier = names.new(f"{name}.line{line}")
+            shown[earlier], lines[earlier] = value, line
+            own_names[earlier] = owners[value] = defined_as[value] = earlier
 
     written: dict[Expr, Expr] = {}  # each node, with names for its arguments
     named: dict[Expr, Expr] = {}  # the same, or its own name if it has one
@@ -84,9 +94,9 @@ def named_equations(
         for (kind, state), expr in program.equations.items()
     ]
     for name, value in shown.items():
-        line = lines.get(name, math.inf if "." in name else 0)
-        definition = (written if owners.get(value) == name else named)[value]
-        statements.append((line, Statement("name", own_names[name], definition)))
+        first = defined_as.get(value, name)
+        definition = written[value] if first == name else symbol(own_names[first])
+        statements.append((line_of(name), Statement("name", own_names[name], definition)))
     in_order = tuple(statement for _, statement in sorted(statements, key=lambda item: item[0]))
     return Equations(in_order, tuple(parameters)), [named[result] for result in results]
 

@@ -12,6 +12,13 @@ from numpy.typing import NDArray
 from pynlmeode.interface.nonmem.code.events import DOSE, RESET_AND_DOSE
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.records import Stream, StreamError
+from pynlmeode.model.language.history import carried
+
+ESTIMATING, SIMULATING = 2, 4  # the values of ICALL
+FITTING, AT_ZERO, AT_MODES = range(3)  # the values of COMACT; the last two are NONMEM's passes for the tables
+
+HAS_BEGUN = carried("begun")  # 0 on an individual's first record, and 1 on the others
+NEWIND = 1 + HAS_BEGUN
 
 COUNTERS = ("NIREC", "NINDR", "LIREC", "FIRSTREC", "LASTREC", "FIRSTOBS", "LASTOBS", "FIRSTDOS", "LASTDOS")
 _NO_SUCH_RECORD = -1

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.interface.nonmem.code.leaves import elements
-from pynlmeode.interface.nonmem.code.program import HAS_BEGUN, Program
+from pynlmeode.interface.nonmem.code.program import Program
+from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.code.values import Covariances, ModelValues
 from pynlmeode.interface.nonmem.declarations import Matrix
@@ -86,10 +87,10 @@ class Residual:
             self._add(MEAN, mean, is_normal)
             self._add_variance(mean, is_normal, line)
 
-    def depends_on_eta(self) -> bool:
-        """Whether the variance of any observation may change with the ETAs."""
+    def depends_on_eta(self, epsilons: Sequence[int] | None = None) -> bool:
+        """Whether the variance that these EPSs give, or else any, may change with the ETAs."""
         program = self._program
-        slopes = program.with_sources(self._slopes.values())
+        slopes = program.with_sources(self._slopes[k] for k in epsilons or self._slopes)
         if not {symbol(state) for state in program.states}.isdisjoint(leaves(slopes)):
             slopes = program.with_sources([*slopes, *program.equations.values()])
         return bool(elements(slopes, "ETA"))
@@ -240,11 +241,11 @@ class Residual:
         residual r, it then changes m to m + g r / v and P to P - g g' / v, as in a Kalman filter.
         """
         program = self._program
-        h = self._slopes
 
         def named(name: str, value: Expr) -> Expr:
             return program.variables.setdefault(name, value)
 
+        h = {i: named(f"Y.slope{i + 1}", self._slopes[i]) for i in linked}
         goes_on = named("L2.goes_on", HAS_BEGUN * apply("eq", symbol("L2"), carried("l2")))
         m = {i: named(f"EPS{i + 1}.mean", ifelse(goes_on, carried(f"eps{i + 1}.mean"), ZERO)) for i in linked}
         p = {}
@@ -258,11 +259,15 @@ class Residual:
         is_measured = apply("eq", program.variables["F_FLAG"], PREDICTION)
         if "MDV" in program.dataset.frame:
             is_measured *= apply("eq", symbol("MDV"), 0)
+        named("Y.is_measured", is_measured)
         for i in linked:
             program.variables[f"eps{i + 1}.mean"] = ifelse(is_measured, m[i] + g[i] * (_DV - mean) / variance, m[i])
         for i, j in combinations_with_replacement(linked, 2):
             program.variables[f"eps{i + 1}.cov{j + 1}"] = ifelse(is_measured, p[i, j] - g[i] * g[j] / variance, p[i, j])
-        if self.depends_on_eta():
+        in_group = np.any([self._usage.values(slope) != 0 for slope in h.values()], axis=0)
+        if self.depends_on_eta(
+            [k for k, slope in self._slopes.items() if np.any(self._usage.values(slope)[in_group] != 0)]
+        ):
             program.notes.append(
                 f"Line {program.lines['Y']}: the residual variance depends on an ETA, and the records of an L2 group "
                 "share their EPSs. They are taken one by one, each given those before it. The model is the same, but "

@@ -64,8 +64,8 @@ class Shares:
     def mixture(self, values: ModelValues) -> dict[str, float]:
         """The model's argument of that name. Any held values and bounds are added."""
         if not self._free:
-            for name, share in zip(self.classes, self._start, strict=True):
-                values.add(share_name(name), share, held=True)
+            for label, share in zip(self.classes, self._start, strict=True):
+                values.add(share_name(label), share, held=True)
         for k in self._free:
             theta = self._declared[k]
             name, bounds = self.thetas.get(k), (theta.low, theta.high)

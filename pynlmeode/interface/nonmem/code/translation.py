@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import ModelError
+from pynlmeode.interface.nonmem.code.differences import long_lags, lost_derivatives
 from pynlmeode.interface.nonmem.code.effects import Effects
 from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
 from pynlmeode.interface.nonmem.code.leaves import Refusal, element, elements, raise_refusals, refused
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
 from pynlmeode.interface.nonmem.code.pairing import find_pair
-from pynlmeode.interface.nonmem.code.program import AT_MODES, AT_ZERO, ESTIMATING, FITTING, SIMULATING, Program
+from pynlmeode.interface.nonmem.code.program import Program
+from pynlmeode.interface.nonmem.code.reserved import AT_MODES, AT_ZERO, ESTIMATING, FITTING, SIMULATING
 from pynlmeode.interface.nonmem.code.residual import FLAGS, LIKELIHOOD, PREDICTION, Residual, observation_flags
 from pynlmeode.interface.nonmem.code.shares import Shares
 from pynlmeode.interface.nonmem.code.tables import Table
@@ -193,7 +195,7 @@ class Translation:
             **values.arguments(),
         )
         self._refuse_what_cannot_be_solved()
-        self._note_long_lags(usage)
+        self.notes += [*long_lags(program, usage), *(lost_derivatives(program) if random else ())]
 
     def _refuse_what_cannot_be_solved(self) -> None:
         """Name the line, if a carried value or the time stands where a model cannot have it, as in a steady state."""
@@ -208,22 +210,6 @@ class Translation:
                 reading = dependents(program.equations.values(), suspects) & program.assignments.keys()
                 lines = [program.assignments[value][1] for value in reading]
                 raise StreamError(str(error), min(lines, default=self._stream.all("PK")[0].line)) from None
-
-    def _note_long_lags(self, usage: Usage) -> None:
-        """PREDPP's steady state assumes that a lag is shorter than the interval, and does not check it."""
-        program = self._program
-        if not program.events or program.events.is_steady_state() is ZERO or "II" not in self.data:
-            return
-        interval = self.data["II"].to_numpy()
-        is_steady = (self.data["SS"].to_numpy() > 0) & (interval > 0)
-        for number in np.unique(program.events.dosed[is_steady]):
-            name = f"ALAG{number}"
-            is_long = usage.values(program.variables.get(name, ZERO)) > interval
-            if np.any(is_long & is_steady & (program.events.dosed == number)):
-                self.notes.append(
-                    f"Line {program.lines[name]}: {name} is longer than II for some steady-state doses. Ours is the "
-                    "state that repeating them leads to. NONMEM's is not, and may be negative."
-                )
 
     def _unread_items(self) -> set[str]:
         """The data items whose names are free for parameters."""

@@ -86,7 +86,7 @@ class Variables:
     """The variables of all the blocks, which share them. An array's element is a variable, such as ``"DADT(1)"``.
 
     values: each variable's value after the blocks that have been followed.
-    assignments: each value that a statement gave, with the variable and the line.
+    assignments: each value that a variable has had, with the variable and the line.
     literals: the lines that have each number.
     lines, blocks: the line and the block of each one's last assignment.
     carried: the line on which each variable first takes its value from the record before.
@@ -184,7 +184,9 @@ class Variables:
         if name in self.values:
             if self.blocks.get(name) != self._block:
                 self.shared.add(name)
-            return self._settled(name, is_recursive=name == assigning)
+            value = self._settled(name, is_recursive=name == assigning)
+            self.assignments.setdefault(value, (name, self.lines.get(name, line)))
+            return value
         if name in self._surroundings.names:
             return self._surroundings.names[name]
         self.carried.setdefault(name, line)
