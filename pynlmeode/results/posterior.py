@@ -44,7 +44,8 @@ class Posterior:
     """The result of ``pn.sample`` or ``pn.sequential.sample``.
 
     ``names`` lists the parameters that were sampled. A sequential analysis also sets ``approach`` and, unless it is
-    SIM, ``cut`` and ``inner_steps``, the PD sweeps for each PK draw. ``messages`` holds whatever was warned of.
+    SIM, ``cut`` and ``inner_steps``, the PD sweeps for each PK draw. SMI sets ``influence``. ``messages`` holds
+    whatever was warned of.
     """
 
     SAVED_AS = "posterior"  # the kind of result, in its file
@@ -130,7 +131,23 @@ class Posterior:
             return {"ess_bulk": array_stats.ess(values), "r_hat": array_stats.rhat(compared)}
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
-        """By parameter: ``mean sd median lower upper ess_bulk r_hat``, with equal-tailed credible intervals."""
+        """By parameter: ``mean sd median lower upper ess_bulk r_hat``, with equal-tailed credible intervals.
+
+        Parameters
+        ----------
+        level : float
+            The intervals' probability.
+
+        Returns
+        -------
+        DataFrame
+            A row for each column of ``draws``.
+
+        Examples
+        --------
+        >>> list(posterior.summary().columns)
+        ['mean', 'sd', 'median', 'lower', 'upper', 'ess_bulk', 'r_hat']
+        """
         draws = self.draws
         median, lower, upper = draws.quantile(_band_quantiles(level)).to_numpy()
         moments = {"mean": draws.mean(), "sd": draws.std()}
@@ -182,6 +199,29 @@ class Posterior:
         and ``level=0`` gives the typical subject. ``output`` names another quantity, as in ``pn.predict``. Under a cut,
         PK rows are predicted by the PK stage, and PD rows and any ``output`` by the PD stage. Dosing records that are
         not those analysed need a ``level``, if their subjects have the labels of analysed ones.
+
+        Parameters
+        ----------
+        data : DataFrame, optional
+            Records; by default, those analysed.
+        level : int, optional
+            How many levels of grouping have their random effects; by default, all.
+        output : str, optional
+            A quantity of the model, in place of the response.
+        interval : float
+            The band's probability.
+        draws, seed : int
+            At most so many draws are used, evenly spaced. The seed is for new subjects' random effects.
+
+        Returns
+        -------
+        DataFrame
+            A row for each of the data's.
+
+        Examples
+        --------
+        >>> list(posterior.predict(draws=20).columns)
+        ['median', 'lower', 'upper']
         """
         analysed = self.stages[-1].problem
         if data is None:
@@ -235,7 +275,27 @@ class Posterior:
     def curves(
         self, primary: str | None = None, points: int = 101, *, interval: float = 0.95, draws: int = 400, seed: int = 0
     ) -> pd.DataFrame:
-        """``predict`` on an even grid of ``primary`` (by default the time), for each subject and endpoint."""
+        """``predict`` on an even grid of ``primary`` (by default the time), for each subject and endpoint.
+
+        Parameters
+        ----------
+        primary : str, optional
+            The column along which the grid runs.
+        points : int
+            In each subject's grid.
+        interval, draws, seed
+            As in ``predict``.
+
+        Returns
+        -------
+        DataFrame
+            The subject, any endpoint, the grid, and ``median lower upper``.
+
+        Examples
+        --------
+        >>> list(posterior.curves(points=5, draws=20).columns[-3:])
+        ['median', 'lower', 'upper']
+        """
         frames = []
         for stage in self.stages:
             grid = Grid(stage.problem.model, stage.problem.data, primary)
@@ -251,7 +311,18 @@ class Posterior:
         return pd.concat(frames, ignore_index=True)
 
     def to_arviz(self) -> Any:
-        """The draws as an xarray ``DataTree``, ArviZ's format, with the deviances among its ``sample_stats``."""
+        """The draws as an xarray ``DataTree``, ArviZ's format, with the deviances among its ``sample_stats``.
+
+        Returns
+        -------
+        xarray.DataTree
+            With the groups ``posterior`` and ``sample_stats``.
+
+        Examples
+        --------
+        >>> posterior.to_arviz()["posterior"]["CL"].dims
+        ('chain', 'draw')
+        """
         try:
             import xarray
         except ImportError:

@@ -39,7 +39,8 @@ PAIRS_FOR_MANY_ROWS = 6
 MANY_ROWS = 5000
 
 # They are normal round the model's start. The SD is 2 on a log or logit scale, a factor of 7. On the natural scale it
-# is twice the start, or so many standard errors if that is more. It is never more than twice the prior's.
+# is twice the start, or so many standard errors if that is more. It is never more than twice the prior's,
+# plus the distance to the prior's centre.
 SPREAD = 2.0
 SPREAD_IN_ERRORS = 10.0
 
@@ -149,7 +150,9 @@ def _spread(target: Target, centre: NDArray, information: NDArray, prior_precisi
     is_natural = [target.parameters.free[k].transform is IDENTITY for k in target.coefficients]
     in_errors = np.where(information > 0, SPREAD_IN_ERRORS / np.sqrt(information), SPREAD)
     spread = np.where(is_natural, np.maximum(SPREAD * np.abs(centre), in_errors), SPREAD)
-    return np.minimum(spread, SPREAD / np.sqrt(prior_precision))
+    pull = np.abs(evaluate_priors(target.coefficient_priors, centre).slope)
+    to_prior_centre = np.where(prior_precision > 0, pull / prior_precision, 0)
+    return np.minimum(spread, SPREAD / np.sqrt(prior_precision) + to_prior_centre)
 
 
 def _trial(target: Target, start: Point, numerics: Numerics, rng: np.random.Generator) -> Mode:

@@ -163,7 +163,10 @@ def _cut_and_joint(given: tuple[Any, ...]) -> tuple[Posterior, Posterior]:
     if not (cuts and joints):
         raise ModelError('conflict compares a cut with the joint fit. Give the posteriors by "IPP" and by "SIM".')
     cut, joint = cuts[0], joints[0]
-    if cut.joint_model != joint.joint_model or not cut.data.equals(joint.data):
+    first, second = cut.joint_model, joint.joint_model
+    is_same_model = (first.formula, first.equations) == (second.formula, second.equations)
+    has_same_names = {name for stage in cut.stages for name in stage.names} == set(joint.names)
+    if not (is_same_model and has_same_names and cut.data.equals(joint.data)):
         raise ModelError("The cut and the joint fit are of different models or data, so they cannot be compared.")
     return cut, joint
 
