@@ -22,6 +22,7 @@ from pynlmeode.interface.nonmem.records import Record, Stream, StreamError
 
 MOST_ITEMS = 1_000  # in $INPUT
 LARGEST_FILE = 2**30  # bytes
+MOST_CONDITIONS = 1_000  # of IGNORE or ACCEPT
 MOST_CELLS = 100_000_000  # records times items
 _EVENT_ITEMS = ("ID", "L1", "L2", "DV", "MDV", "TIME", "EVID", "AMT", "RATE", "SS", "II", "ADDL", "CMT", "PCMT")
 _REFUSED_ITEMS = ("CALL", "CONT", "RAW_", "MRG_", "RPT_", "REPL_", "XVID1", "XVID2", "XVID3", "XVID4", "XVID5")
@@ -345,8 +346,9 @@ def _keep_first_records(cells: _Cells, option: Option) -> None:
 def _filter(cells: _Cells, filters: list[Option]) -> None:
     """Apply IGNORE or ACCEPT. A record is tested by each condition in turn, until one holds."""
     matched = np.zeros(len(cells.lines), bool)
+    count = 0
     for option in filters:
-        conditions = option.text[1:-1].strip()
+        conditions = " ".join(option.text[1:-1].split())
         position = 0
         while position < len(conditions):
             found = _CONDITION.match(conditions, position)
@@ -354,11 +356,14 @@ def _filter(cells: _Cells, filters: list[Option]) -> None:
             if not found or test not in {*_TEXT_TESTS, *_NUMBER_TESTS} or re.search(r"\.(AND|OR)\.", found[3], re.I):
                 raise StreamError(f"Write {option} as a list with commas, such as (SEX.EQ.1, AGE.GT.60).", option.line)
             position = found.end()
+            count += 1
+            if count > MOST_CONDITIONS:
+                raise StreamError(f"$DATA has more than {MOST_CONDITIONS:,} conditions.", option.line)
             column = cells.place(found[1], option.line)
             value = unquoted(found[3])
             if test in _TEXT_TESTS:
                 matched |= _TEXT_TESTS[test](cells.text[:, column], value)
-                _warn_of_other_spellings(cells.text[:, column], value, found[0].strip(", \n"), option.line)
+                _warn_of_other_spellings(cells.text[:, column], value, found[0].strip(", "), option.line)
             else:
                 undecided = ~matched
                 numbers = cells.numbers(column, rows=undecided)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from pynlmeode.interface.nonmem.records import Record, StreamError, expanded
 
 MOST_THETAS = 2_000
 MOST_EFFECTS = 500  # ETAs, and likewise EPSs
+_MOST_WORDS = 10  # such as FIXED, after one value
 NO_BOUND = 1e6  # NONMEM's infinity
 _DEFAULT_VARIANCE = 0.1  # the start where a record gives none
 _PRINTED_PRECISION = 1e-5  # of the six digits in an .ext file
@@ -222,6 +224,15 @@ def _kind(part: Any) -> str:
     return part.data if isinstance(part, Tree) else part.type
 
 
+def _parts(record: Record, rule: str) -> list[Any]:
+    """The record's parts, of which only a few words and counts may follow any one value."""
+    parts = parse(record, rule)
+    for is_word, together in groupby(parts, lambda part: _kind(part) in ("FIXED", "SCALE", "REPEAT")):
+        if is_word and len(words := list(together)) > _MOST_WORDS:
+            raise StreamError(f"More than {_MOST_WORDS} options follow one value.", words[0].line)
+    return parts
+
+
 def _symbol(token: Token) -> str:
     return token.rstrip("= ").upper()
 
@@ -246,7 +257,7 @@ def _thetas_of(record: Record) -> list[Theta]:
     thetas: list[Theta] = []
     symbols: list[str] = []  # for the values to come
     latest = 0  # where the copies of the last value begin
-    for part in parse(record, "thetas"):
+    for part in _parts(record, "thetas"):
         kind = _kind(part)
         if kind in ("FIXED", "REPEAT") and not thetas:
             raise StreamError(f"{part} must follow a value.", part.line)
@@ -370,7 +381,7 @@ def _grouped(tokens: list[Any]) -> list[_Entry]:
 
 
 def _blocks_of(record: Record, previous: Block | None) -> Iterator[Block]:
-    parts = parse(record, "variances")
+    parts = _parts(record, "variances")
     by_kind = {_kind(part): part for part in parts}
     for kind, count in Counter(map(_kind, parts)).items():
         if count > 1 and kind in ("SHAPE", "SAME", "values", "names"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedInput
@@ -21,7 +21,7 @@ _GRAMMAR = r"""
     LIST: "(" (/[^()]/ | "(" /[^()]*/ ")")* ")"
     QUOTED: /"[^"\n]*"/ | /'[^'\n]*'/
     COMMA_FORMAT.2: /= *,[^\s]*/
-    LONE_QUOTE.2: /= *"(?![^\n]*")/
+    LONE_QUOTE.2: /= *"(?![^\n"]*")/
 
     // $THETA
     thetas: (NUMBER | bounds | FIXED | REPEAT | SYMBOL | names | SEARCH_OPTION | ",")*
@@ -119,7 +119,12 @@ class Option:
 
 def written_options(*records: Record) -> list[Option]:
     """The options of these records, as they are written."""
-    return [_option(tree) for record in records for tree in parse(record, "options")]
+    return [option for record in records for option in _options_of(record)]
+
+
+@lru_cache(maxsize=4096)  # each problem looks at the records of those before it
+def _options_of(record: Record) -> tuple[Option, ...]:
+    return tuple(map(_option, parse(record, "options")))
 
 
 def _option(tree: Tree) -> Option:

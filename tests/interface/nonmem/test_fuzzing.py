@@ -16,6 +16,7 @@ $THETAP (1 FIX)x2
 $THETAPV BLOCK(2) VALUES(10,0) FIX
 $DATA IGNORE=(WT.GT.100, ID=3) TRANSLATE=(TIME/1/3) NULL=0 RECORDS=100
 $EST METHOD=IMP EONLY=1 FORMAT=,1PE13.6 FILE=raw.ext GRD=TG(1-3)
+$EST METHOD=CHAIN FILE=theoph.csv NSAMPLE=2 ISAMPLE=1
 $SIM (123 NEW) NSUB=2
 $TABLE ID ETAS(1 TO LAST BY 2) A=IPRED BY ID FIRSTONLY FORMAT=sF9.3 FILE="a b"
 """
@@ -79,6 +80,10 @@ def test_damage_gives_only_our_errors(tmp_path):
         ("$OMEGA (1)x200000", "more than 500"),
         ("$TABLE " + "(" * 500_000, "cannot be read"),
         ("$THETA " + "1" * 500_000 + ".1.", "cannot be read"),
+        ("$THETA (1)x1900" + " FIX" * 1000, "More than 10 options"),
+        ("$DATA IGNORE=(ID" + " " * 500_000 + ",)", "list with commas"),
+        ("$DATA IGNORE=(" + "ID=0," * 2000 + ")", "more than 1,000 conditions"),
+        ("$PROBLEM\n" * 1001, "more than 1,000 problems"),
         ("$EST\n" * 200, "more than 100"),
         ("$SIM (1) NSUB=1000000000", "at most"),
     ],
