@@ -69,30 +69,31 @@ def covariates(options):
 
 
 def null(options):
-    """Studies of 60 subjects, with four independent covariates on each of CL and V."""
+    """Studies with four independent covariates on each of CL and V."""
     truth = BASE.update(start={"ka": 1.2, "CL": 4, "V": 40, "sigma": 0.15, "sd(CL)": 0.27, "sd(V)": 0.22})
-    design = pn.regimen(100, [0.5, 2, 6, 12, 24], subjects=60)
+    n = options.subjects
+    design = pn.regimen(100, [0.5, 2, 6, 12, 24], subjects=n)
     added = kept = changed = 0
     for seed in range(options.studies):
         rng = np.random.default_rng(seed)
         people = {
-            "WT": rng.lognormal(4.25, 0.2, 60),
-            "SCORE": rng.normal(0, 1, 60),
-            "SEX": rng.integers(0, 2, 60),
-            "RACE": rng.choice(list("abc"), 60),
+            "WT": rng.lognormal(4.25, 0.2, n),
+            "SCORE": rng.normal(0, 1, n),
+            "SEX": rng.integers(0, 2, n),
+            "RACE": rng.choice(list("abc"), n),
         }
         data = pn.simulate(truth, design, seed=seed).join(pd.DataFrame(people, design["ID"].unique()), on="ID")
         fit = pn.fit(truth, data)
         found = pn.search.covariates(fit, list(people))
         added += (found.steps["taken"] & (found.steps["direction"] == "forward")).sum()
         kept += len(found.selected)
-        if seed % 2 == 0:
+        if seed % 10 == 0:
             changed += taken(found) != taken(pn.search.covariates(fit, list(people), screen=False))
     tests = 8 * options.studies
     for what, count, level in (("added", added, 0.05), ("kept", kept, 0.01)):
         low, high = stats.binomtest(int(count), tests).proportion_ci()
         print(f"{what} at p < {level}: {count} of {tests}, or {count / tests:.2%} (95%: {low:.2%} to {high:.2%})")
-    print(f"Screening changed a step in {changed} of {(options.studies + 1) // 2} searches.")
+    print(f"Screening changed a step in {changed} of {(options.studies + 9) // 10} searches.")
 
 
 def taken(found):
@@ -193,7 +194,8 @@ def main():
     studies = {study.__name__: study for study in (covariates, null, structure, mavoglurant, sir)}
     parser = argparse.ArgumentParser("python -m tests.benchmarks.model_building", description=__doc__)
     parser.add_argument("names", nargs="+", choices=studies, metavar="STUDY")
-    parser.add_argument("--studies", type=int, default=500, help="simulated under the null model")
+    parser.add_argument("--studies", type=int, default=400, help="simulated under the null model")
+    parser.add_argument("--subjects", type=int, default=60, help="in each of those studies")
     parser.add_argument("--jobs", type=int, default=2, help="workers of a structure search; 1 counts CPU time")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()

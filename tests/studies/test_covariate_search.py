@@ -61,8 +61,23 @@ def test_each_step_is_a_likelihood_ratio_test_of_plain_fits(data, base, found):
     assert found.best.ofv == pytest.approx(plain.ofv, abs=1e-3)
     row = found.steps.query("direction == 'backward' and covariate == 'RACE'").iloc[-1]
     rise = pn.fit(BASE.update(fixed="V ~ log(WT)"), data).ofv - plain.ofv
-    assert (row["df"], row["delta_ofv"], row["p"]) == pytest.approx((2, rise, stats.chi2.sf(rise, 2)), rel=1e-3)
+    assert (row["df"], row["delta_ofv"]) == pytest.approx((2, rise), rel=1e-3)
+    uncorrected = pn.search.covariates(found.best, {"CL": "RACE"}, small_sample=False)
+    assert uncorrected.steps["p"].item() == pytest.approx(stats.chi2.sf(rise, 2), rel=1e-3)
     assert "CL ~ RACE" in repr(found)
+
+
+@pytest.mark.parametrize("levels", [2, 3])
+def test_in_a_balanced_linear_model_p_is_that_of_the_exact_f_test(levels):
+    rng = np.random.default_rng(levels)
+    subject = np.repeat(np.arange(18), 4)
+    data = pd.DataFrame({"ID": subject, "ARM": np.array(list("abc"))[subject % levels]})
+    data["y"] = 0.9 * (subject % levels == 1) + rng.normal(0, 1, 18)[subject] + rng.normal(0, 0.3, 72)
+    fit = pn.fit(pn.Model("y ~ a", random="a ~ 1", start={"a": 0}), data)
+    means = data.groupby(["ARM", "ID"])["y"].mean()
+    exact = stats.f_oneway(*(of_arm for _, of_arm in means.groupby("ARM"))).pvalue
+    steps = pn.search.covariates(fit, ["ARM"], forward=0.999, backward=0.998, screen=False).steps
+    np.testing.assert_allclose(steps["p"], [exact, exact], rtol=0.02)
 
 
 def test_screening_spares_fits_and_changes_no_step(base, found):

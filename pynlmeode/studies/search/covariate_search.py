@@ -108,6 +108,7 @@ def covariates(
     backward: float | None = 0.01,
     *,
     screen: bool = True,
+    small_sample: bool = True,
     n_jobs: int | None = None,
     checkpoint: str | PathLike[str] | None = None,
     progress: bool = True,
@@ -131,6 +132,9 @@ def covariates(
         An effect stays if its p is below this. None removes nothing.
     screen
         Whether to spare the fits of the effects that, by the score test, are far from being a forward step's choice.
+    small_sample
+        Whether each test has Bartlett's correction, which keeps false selections at the levels asked for in a small
+        study. False gives the plain chi-square of ``pn.anova``, by which a fall of 3.84 has p = 0.05.
     n_jobs, checkpoint, progress
         As in ``pn.bootstrap``.
 
@@ -156,7 +160,8 @@ def covariates(
     effects, present = read_candidates(fit, candidates)
     if len(effects) > MAX_CANDIDATES:
         raise ModelError(f"There are {len(effects):,} candidates; the limit is {MAX_CANDIDATES:,}.")
-    plan = Plan(effects, present, _level(forward, "forward"), _level(backward, "backward"), bool(screen))
+    levels = _level(forward, "forward"), _level(backward, "backward")
+    plan = Plan(effects, present, *levels, bool(screen), bool(small_sample))
     stepwise = Stepwise(fit, plan, threads_for(n_jobs))
     stepwise.bind_candidates()
     folder = begun(checkpoint, lambda: {"kind": "covariate search", **describe(fit, plan)})

@@ -57,7 +57,7 @@ class CovariateEffect(NamedTuple):
 def read_candidates(fit: Fit, candidates: Candidates) -> tuple[list[CovariateEffect], list[CovariateEffect]]:
     """The effects that the user's ``candidates`` stand for, and those of them that the fit has already."""
     model = fit.initial_model
-    by_key = candidates if isinstance(candidates, Mapping) else dict.fromkeys(_varying(model), candidates)
+    by_key = candidates if isinstance(candidates, Mapping) else dict.fromkeys(varying(model), candidates)
     by_parameter = [(name.strip(), listed) for key, listed in by_key.items() for name in _parameters_in(key)]
     effects = []
     present = []
@@ -83,7 +83,7 @@ def _parameters_in(key: Any) -> list[str]:
     return list(map(str, key)) if isinstance(key, tuple) else str(key).split("+")
 
 
-def _varying(model: Model) -> list[str]:
+def varying(model: Model) -> list[str]:
     """What a plain list of columns is tried on: whatever has a random effect, or a linear model's mean."""
     if model.is_linear:
         return [LINEAR_PREDICTOR]
@@ -122,9 +122,9 @@ def _terms_of(text: str, fit: Fit) -> tuple[Term, ...]:
         return ((_usual_form(text, fit.problem),),)
     formula = terms(text, "candidates")
     found = tuple(filter(None, formula.terms))
-    if formula.offset is not ZERO or not _columns_in(found) or () not in formula.terms:
+    if formula.offset is not ZERO or not columns_in(found) or () not in formula.terms:
         raise ModelError(f'A candidate is a column or a term to add, such as "log(WT / 70)"; not {text!r}.')
-    for name in _columns_in(found):
+    for name in columns_in(found):
         _refuse_unless_covariate(name, fit)
     return found
 
@@ -136,13 +136,14 @@ def _refuse_unless_covariate(name: str, fit: Fit) -> None:
         raise ModelError(f"{name} is the response, so it cannot be a covariate.")
 
 
-def _columns_in(some_terms: Sequence[Term]) -> list[str]:
+def columns_in(some_terms: Sequence[Term]) -> list[str]:
+    """The columns that the terms read."""
     return names(factor.expr for term in some_terms for factor in term)
 
 
 def _column_of(some_terms: Sequence[Term]) -> str:
     """The column that the terms read; for an interaction, its columns as ``SEX:WT``."""
-    return ":".join(_columns_in(some_terms))
+    return ":".join(columns_in(some_terms))
 
 
 def _usual_form(name: str, problem: Problem) -> Factor:

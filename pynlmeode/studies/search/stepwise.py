@@ -14,6 +14,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.checkpoint import describe_fit
 from pynlmeode.studies.runner import Runner
+from pynlmeode.studies.search.bartlett import bartlett_factor
 from pynlmeode.studies.search.effects import CovariateEffect, ModelBuilder
 from pynlmeode.studies.search.score_test import Score, score_tests
 from pynlmeode.studies.search.trials import Fitter, Trial, run_trials
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
     forward: float | None
     backward: float | None
     screen: bool
+    small_sample: bool
 
     @property
     def full(self) -> list[CovariateEffect]:
@@ -48,7 +50,7 @@ class Plan(NamedTuple):
 
 def describe(first: Fit, plan: Plan) -> dict[str, Any]:
     """All that decides a search's result, for a checkpoint."""
-    levels = [plan.forward, plan.backward, plan.screen]
+    levels = [plan.forward, plan.backward, plan.screen, plan.small_sample]
     return {**describe_fit(first), "candidates": list(map(str, plan.candidates)), "levels": levels}
 
 
@@ -193,7 +195,9 @@ class Stepwise:
         change = trial.ofv - self.fit.ofv
         if trial.failure or not df:
             return Comparison(effect, df, trial.ofv, change, note=trial.failure or "The model is the same without it.")
-        p = chi_square_p(change if effect in self.effects else -change, df)
+        is_added = effect not in self.effects
+        factor = bartlett_factor(self.fit, effect, df, is_added) if self._plan.small_sample else 1.0
+        p = chi_square_p(factor * (-change if is_added else change), df)
         return Comparison(effect, df, trial.ofv, change, p, note=trial.doubt)
 
 
