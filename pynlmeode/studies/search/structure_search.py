@@ -29,9 +29,11 @@ from pynlmeode.studies.search.structures import (
     COMPARTMENTS,
     ELIMINATIONS,
     ERRORS,
+    LINEAR,
     SHAPE,
     Choices,
     Structure,
+    with_elimination,
 )
 from pynlmeode.studies.search.trials import Fitter, Trial, repeat_warnings, run_trials, threads_for, tried
 
@@ -246,8 +248,27 @@ class _Descent:
             n_tried = len(self.entries)
             for aspect in aspects:
                 centre = min(self.entries.values(), key=key)
-                while self._try(self._choices.neighbours(centre.structure, aspect), near=centre):
+                while self._try(self._worth_trying(centre, aspect), near=centre):
                     centre = min(self.entries.values(), key=key)
+
+    def _worth_trying(self, centre: _Entry, aspect: str) -> list[Structure]:
+        """The centre's neighbours, but for a saturable elimination of which this shape has shown no sign already.
+
+        Those are the slowest fits of all, and other random effects or another error do not make a Km appear.
+        """
+        neighbours = self._choices.neighbours(centre.structure, aspect)
+        if aspect != "elimination":
+            return neighbours
+        return [one for one in neighbours if not self._has_collapsed(one.equations)]
+
+    def _has_collapsed(self, equations: str) -> bool:
+        """Whether a fit of these equations left a typical value undetermined, and lost to its linear counterpart."""
+        for entry in self.entries.values():
+            if entry.structure.equations == equations and math.isfinite(entry.bic) and not entry.trial.is_determined:
+                linear = self.entries.get(str(with_elimination(entry.structure, LINEAR)))
+                if linear and linear.trial.is_determined and linear.bic < entry.bic:
+                    return True
+        return False
 
     def _try(self, structures: list[Structure], near: _Entry | None) -> bool:
         """Fit those that are new, and say whether there were any."""

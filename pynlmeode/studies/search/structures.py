@@ -16,6 +16,7 @@ INTRAVENOUS = "iv"
 ZERO_ORDER = "zero-order"
 TRANSIT = "transit"
 SAVIC = "savic"
+LINEAR = "linear"
 PARALLEL = "parallel"
 FIRST_TRANSITS = (1, 3, 6)  # the lengths of chain that are tried against the other kinds of absorption
 MOST_TRANSITS = 12
@@ -30,7 +31,7 @@ ABSORPTIONS: dict[str, Callable[..., str]] = {
 }
 DELAYS = frozenset({"lag", ZERO_ORDER, TRANSIT})
 ELIMINATIONS: dict[str, Callable[[], str]] = {
-    "linear": library.linear_elimination,
+    LINEAR: library.linear_elimination,
     "michaelis-menten": library.michaelis_menten,
     PARALLEL: partial(library.michaelis_menten, parallel=True),
 }
@@ -116,7 +117,7 @@ def _formula(parameters: Sequence[str]) -> str:
     return f"{' + '.join(parameters)} ~ 1"
 
 
-def _with_elimination(centre: Structure, elimination: str) -> Structure:
+def with_elimination(centre: Structure, elimination: str) -> Structure:
     """A second route gets no random effect at first, or it could win just by bringing one."""
     if elimination == centre.elimination:
         return centre
@@ -142,7 +143,7 @@ class Choices(NamedTuple):
         if aspect == "absorption":
             return self._other_absorptions(centre)
         if aspect == "elimination":
-            return [_with_elimination(centre, name) for name in self.elimination]
+            return [with_elimination(centre, name) for name in self.elimination]
         options: Sequence[Any]
         if aspect == "correlation":
             options = CORRELATIONS
