@@ -70,6 +70,8 @@ class Start:
         self._levels = problem.layout.levels
         self._linear = problem.model.is_linear and not problem.responses
         self._states_distribution = bool(problem.responses)
+        are_normal = all(one.is_normal and one.response.op == "symbol" for one in problem.model.endpoints)
+        self._has_stated_curve = self._states_distribution and are_normal and problem.n_effects > 0
         self._pooled = PooledLikelihood(evaluator) if self._states_distribution else PooledLeastSquares(evaluator)
 
         p = parameters.n_fixed
@@ -108,6 +110,8 @@ class Start:
         """Whether the typical curve, as last evaluated, is far from the data; which is no harm to a linear model."""
         if self._linear:
             return False
+        if self._has_stated_curve:  # its SD is round each subject's own curve, and would make any typical one seem poor
+            return PooledLeastSquares(self._evaluator).is_poor()
         self._pooled.theta[:] = self.theta
         return self._pooled.is_poor()
 

@@ -153,6 +153,26 @@ def test_what_cannot_be_inherited_is_said(translate):
         translate(f"$PRED\nS = S/2 + ETA(2)\nY = THETA(1) + ETA(1) + S + EPS(1){PARAMETERS}", regression_data())
 
 
+@pytest.mark.parametrize(
+    ("error", "model"),
+    [
+        ("S*EXP(EPS(2)) + THETA(3)*EPS(1)", "combined"),
+        ("S + SQRT(THETA(3)**2 + THETA(4)*THETA(4)*S**2)*EPS(1)", "combined"),
+        ("S + SQRT(THETA(5)**2 + (THETA(4)*S)**2)*EPS(1)", "proportional"),
+        ("S + THETA(3)*EPS(1)", "additive"),
+        ("S + SQRT(THETA(3)**2 + (THETA(3)*S)**2)*EPS(1)", None),
+        ("S + THETA(2)*EPS(1)", None),
+        ("S + THETA(3)*EPS(2)", None),
+    ],
+)
+def test_the_usual_error_models_are_recognised(check, error, model):
+    code = f"$PRED\nS = THETA(1)*EXP(ETA(1)) + THETA(2)*X\nY = {error}\n$OMEGA 0.1\n$SIGMA 1 FIX 0.01\n"
+    run = check(code + "$THETA (0,4) 0.5 -0.6 (0.01,0.1,2) 0 FIX", regression_data())
+    assert run.model.endpoints[0].error == model
+    table = run.parameters(run.fit())
+    np.testing.assert_allclose(table.estimate, table.initial)
+
+
 @pytest.mark.parametrize("chosen", ["OCC.EQ.1", "X.LT.9"], ids=["occasions", "both at once"])
 def test_same_blocks(check, chosen):
     code = f"""
@@ -432,6 +452,7 @@ def test_refusals_name_the_cause_and_the_line(translate, statement):
         ("CALLFL = -2\nALAG1 = 1\nF1 = AMT/100", "AMT in a .PK that is also called at additional or lagged doses"),
         ("ALAG1 = 1\nKA = KA + DOSTIM", "DOSTIM is not supported"),
         ("F1 = 1/(1 + A(2))", "depends on a state"),
+        ("N = N + 1\nMTIME(1) = 2\nKA = KA*N", "line 12: To read the earlier value of N is not supported together"),
         ("I_SS = 1", "I_SS .an initial steady state"),
     ],
 )

@@ -24,9 +24,10 @@ from pynlmeode.interface.nonmem.code.syntax import Code
 from pynlmeode.interface.nonmem.code.variables import Variables
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.language.equations import TIME
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves, substitute, symbol
+from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, less
 from pynlmeode.model.language.history import carried, recorded
+from pynlmeode.problem.carried import choices
 
 if TYPE_CHECKING:
     from pynlmeode.interface.nonmem.code.program import Program
@@ -61,7 +62,7 @@ class Predpp:
             is_new_time = 1 - apply("eq", recorded("TIME"), carried("time"))
             is_called = is_start if pk.call_flag == ONCE else any_of([is_start, is_new_time])
             self._hold([name for name in assigned if any(map(self._program.varies, leaves([values[name]])))], is_called)
-        parameters = {name: self._code.values[name] for name in assigned}
+        parameters = self._parameters = {name: self._code.values[name] for name in assigned}
 
         self._add_derivatives(parameters, pk.line)
         for number, state in enumerate(self.compartments.states, 1):
@@ -96,17 +97,33 @@ class Predpp:
         frame = self._program.dataset.frame
         return any(re.fullmatch(r"ALAG\d+", name) for name in pk.targets) or ("ADDL" in frame and frame["ADDL"].any())
 
+    def _is_called_at_doses(self, pk: Code) -> bool:
+        """Whether $PK is also called as a lagged or an additional dose enters."""
+        is_asked = pk.call_flag == AT_DOSE_TIMES or (pk.call_flag is None and "MTIME" in pk.targets)
+        return is_asked and self._has_later_doses(pk)
+
     def _between_records(self, pk: Code) -> dict[str, Expr]:
         """The meanings, in $PK, of the names that tell a call between records from one on a record."""
-        names = {"TSTATE": carried("time")} | ({} if "MTIME" in pk.targets else {"MNOW": ZERO})
-        if not self._has_later_doses(pk):
-            return names | {"DOSTIM": ZERO}
-        if pk.call_flag == AT_DOSE_TIMES or (pk.call_flag is None and "MTIME" in pk.targets):
+        names = {} if self._has_later_doses(pk) else {"DOSTIM": ZERO}
+        if self._is_called_at_doses(pk):
             for label, meaning in self._program.names.items():
                 if meaning.value in _OF_DOSE_RECORD:
                     message = f"{label} in a $PK that is also called at additional or lagged doses is not supported."
                     names[label] = refused(message, pk.line)
+        elif "MTIME" not in pk.targets:
+            names |= {"TSTATE": carried("time"), "MNOW": ZERO}
         return names
+
+    def _changed_by_another_call(self, parameters: Mapping[str, Expr]) -> list[str]:
+        """The variables of $PK whose earlier value is read, and not just kept. A second call would read another."""
+        found = []
+        for name in parameters.keys() & self._code.carried.keys():
+            value = parameters[name]
+            is_kept, assigned = choices(value, carried(name))
+            others = walk(parameters.values(), {value}.__contains__)
+            if carried(name) in (*leaves([is_kept, assigned]), *others):
+                found.append(name)
+        return found
 
     def _hold(self, names: list[str], is_called: Expr) -> None:
         """These variables keep their values on the records for which their block is not called."""
@@ -184,7 +201,10 @@ class Predpp:
             if not meanings.keys().isdisjoint(leaves(self._program.with_sources([time]))):
                 raise StreamError(f"{name} depends on MPAST, which is not supported.", self._code.lines[name])
         # Between records, PREDPP would call $PK with other amounts than those of the record before.
-        if times or (pk.call_flag == AT_DOSE_TIMES and self._has_later_doses(pk)):
+        if times or self._is_called_at_doses(pk):
             message = "A(n) in $PK is not supported together with MTIME or CALLFL=-2."
             meanings |= {carried(state): refused(message, pk.line) for state in self.compartments.states}
+            for name in self._changed_by_another_call(self._parameters):
+                message = f"To read the earlier value of {name} is not supported together with MTIME or CALLFL=-2."
+                meanings[carried(name)] = refused(message, self._code.carried[name])
         return meanings

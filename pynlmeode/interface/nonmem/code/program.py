@@ -29,10 +29,10 @@ from pynlmeode.interface.nonmem.code.reserved import (
 )
 from pynlmeode.interface.nonmem.code.syntax import RANDOM, Assignment, Code, Command, every_statement, parse_code
 from pynlmeode.interface.nonmem.code.unassigned import settle_unassigned
-from pynlmeode.interface.nonmem.code.variables import Surroundings, Variables
+from pynlmeode.interface.nonmem.code.variables import Surroundings, Variables, elements_assigned
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations
-from pynlmeode.interface.nonmem.records import Stream, StreamError
+from pynlmeode.interface.nonmem.records import PRIORS, Stream, StreamError
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, evaluate, leaves, substitute, symbol
 from pynlmeode.model.language.functions import ifelse
 from pynlmeode.model.language.history import CARRIED, RECORDED, calls, carried, function_of, name_in
@@ -82,6 +82,7 @@ class Program:
         self.compartments = None if stream.all("PRED") else read_compartments(stream)
         self.events = Events(dataset.frame, self.compartments) if self.compartments else None
         self.notes: list[str] = []
+        self.has_prior = bool(stream.all(*PRIORS))
         self.simulates_dv = simulates_dv(stream)
 
         labels = {name: name for name in dataset.frame.columns} | dataset.synonyms
@@ -129,7 +130,7 @@ class Program:
         if self.compartments:
             self.replace(self._predpp.model_times())
         if "INFN" in self.blocks:
-            code.initialised |= self.blocks["INFN"].targets
+            code.initialised |= elements_assigned(self.blocks["INFN"].statements)
 
     @property
     def targets(self) -> dict[str, int]:
@@ -232,7 +233,7 @@ class Program:
         if len(subscripts) > n_subscripts or not all(1 <= k <= sizes[array] for k in subscripts):
             written = f"{array}({','.join(map(str, subscripts))})"
             message = f"There is no {written}: the problem declares {sizes[array]}."
-            if self._stream.all("PRIOR"):  # NM-TRAN lets it pass, as it counts the prior's values too
+            if self.has_prior:  # NM-TRAN lets it pass, as it counts the prior's values too
                 return refused(message, line)
             raise StreamError(message, line)
         if array == "A" and self.compartments:
@@ -305,7 +306,7 @@ class Program:
             if self.variables.get(name, ZERO) is not ZERO or name in self._code.initialised:
                 raise StreamError(f"{name} ({what}) is not supported.", self.targets[name])
         for name, line in self._code.initialised.items():
-            if name in (*self.dataset.frame, *self.dataset.synonyms, "THETA", "OMEGA", "SIGMA"):
+            if name.partition("(")[0] in (*self.dataset.frame, *self.dataset.synonyms, "THETA", "OMEGA", "SIGMA"):
                 raise StreamError(f"To change {name} as the run begins is not supported.", line)
         if self.names["ICALL"].value != SIMULATING:
             for name in self.lines.keys() & {*self.dataset.frame, *self.dataset.synonyms}:

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.jets import jacobian
-from pynlmeode.interface.nonmem.code.leaves import elements
+from pynlmeode.interface.nonmem.code.error_models import error_model
+from pynlmeode.interface.nonmem.code.leaves import element, elements
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN
 from pynlmeode.interface.nonmem.code.usage import Usage
@@ -23,7 +24,7 @@ from pynlmeode.interface.nonmem.declarations import Matrix
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.distributions import LogLikelihood, Normal
 from pynlmeode.model.language.equations import Formula
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, leaves, substitute, symbol, walk
+from pynlmeode.model.language.expression import ZERO, Expr, apply, constant, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, log
 from pynlmeode.model.language.history import carried
 from pynlmeode.problem.schedule import starts_of
@@ -59,6 +60,7 @@ class Residual:
 
     error: the model's argument of that name; None if the formula states its distribution.
     sigmas: the model's names for the SDs and correlations of the EPSs.
+    thetas: those that are the error model's SDs, but for their signs, with the names of those.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Residual:
         self._values = values
         self.error: str | None = None
         self.sigmas: Covariances = {}
+        self.thetas: dict[int, str] = {}
         self.results: dict[str, NDArray] = {}  # each with the records that need it
         self._slopes: dict[int, Expr] = {}  # of Y, in each EPS
 
@@ -157,25 +160,33 @@ class Residual:
     def _use_error_model(self, mean: Expr) -> bool:
         """Take the additive, the proportional or the combined error model, if the code is one of those."""
         program = self._program
-        slopes = list(self._slopes.values())
         needed = program.with_sources(
             [*(program.variables[name] for name in self.results), *program.equations.values()]
         )
-        are_correlated = np.count_nonzero(self._sigma.values[np.ix_(*[list(self._slopes)] * 2)]) > len(slopes)
+        are_correlated = np.count_nonzero(self._sigma.values[np.ix_(*[list(self._slopes)] * 2)]) > len(self._slopes)
         is_tied = any(block.same for block in self._sigma.blocks)
         if len(self.results) > 1 or elements(needed, "SIGMA") or are_correlated or is_tied:
             return False
-        if slopes in ([ONE], [mean]):
-            self.error = "additive" if slopes == [ONE] else "proportional"
-            names = ["sigma"]
-        elif slopes in ([ONE, mean], [mean, ONE]):
-            self.error = "combined"
-            names = ["sigma.add" if h is ONE else "sigma.prop" for h in slopes]
-        else:
+        zeros = {element("THETA", k): ZERO for k, theta in enumerate(self._thetas) if theta.fixed and not theta.value}
+        plain_mean, *slopes = substitute([mean, *self._slopes.values()], zeros)
+        found = error_model(plain_mean, dict(zip(self._slopes, slopes, strict=True)), self._sigma)
+        if found is None:
             return False
-        for k, name in zip(self._slopes, names, strict=True):
-            self.sigmas[k, k] = name
-            self._values.add(name, math.sqrt(self._sigma.values[k, k]), held=not self._sigma.estimated[k, k])
+        # A THETA that becomes the error model's SD can be in nothing else, and can have no prior.
+        scales = {element("THETA", part.theta) for part in found[1].values() if part.theta is not None}
+        if scales and (program.has_prior or not scales.isdisjoint(leaves([*needed, *program.shares]))):
+            return False
+
+        self.error, parts = found
+        for name, (_, k, place) in parts.items():
+            if place is None:
+                self.sigmas[k, k] = name
+                self._values.add(name, math.sqrt(self._sigma.values[k, k]), held=not self._sigma.estimated[k, k])
+            else:
+                theta = self._thetas[place]
+                self.thetas[place] = name
+                low, high = (theta.low, theta.high) if theta.value >= 0 else (-theta.high, -theta.low)
+                self._values.add(name, abs(theta.value), theta.fixed, (low if low > 0 else -math.inf, high))
         return True
 
     def _variance(self, slopes: dict[int, Expr]) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -166,7 +167,7 @@ class Translation:
         usage = self._influence()
         self.variance_depends_on_eta = residual.depends_on_eta()
         self._effects = effects = Effects(program, usage, omega, items, self._stream.all("LEVEL"), values)
-        self.thetas: list[str | None] = [None] * len(self._declarations.thetas)
+        self.thetas: list[str | None] = [residual.thetas.get(k) for k in range(len(self._declarations.thetas))]
         random = effects.structures(self._add_parameters(usage, omega, values), values)
         self.etas = [effects.names.get(k) for k in range(self._declarations.omega.size)]
         self.omegas, self.sigmas = (residual.sigmas, {}) if self._is_one_subject else (effects.omegas, residual.sigmas)
@@ -257,6 +258,8 @@ class Translation:
         theta = np.array(
             [values[name] if name else value for name, value in zip(self.thetas, declared.theta, strict=True)]
         )
+        for k in self._residual.thetas:
+            theta[k] = math.copysign(theta[k], declared.theta[k])
         return Values(
             self._shares.solved(theta, values) if self._shares else theta,
             covariance_matrix(declared.omega, self.omegas, values),

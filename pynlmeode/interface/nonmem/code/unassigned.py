@@ -20,7 +20,7 @@ from pynlmeode.model.language.parser import suggest
 if TYPE_CHECKING:
     from pynlmeode.interface.nonmem.code.program import Program
 
-_NOT_GIVEN = ("DOSTIM", "DOSREC", "MNOW", "MNEXT", "P", "OBJECT", "ETEXT")  # of NONMEM's own variables
+_NOT_GIVEN = ("DOSTIM", "DOSREC", "MNOW", "MNEXT", "TSTATE", "P", "OBJECT", "ETEXT")  # of NONMEM's own variables
 # What tells the calls that begin a run, and the blocks that they reach.
 _FIRST_CALLS = [
     ({"NEWIND": ZERO}, ("PRED", "PK", "ERROR")),
@@ -48,8 +48,8 @@ def _without_assignment(program: Program, code: Variables, name: str, line: int)
     array = name.partition("(")[0]
     if array in code.unknown_arrays:
         return code.unknown_arrays[array]
-    if array in code.initialised:
-        return _initial_value(program, name) or _refusal_of_initial(name, code.initialised[array])
+    if first_line := code.initialised.get(name, code.initialised.get(array)):
+        return _initial_value(program, name) or _refusal_of_initial(name, first_line)
     if array in code.typical and program.names["COMACT"].value == AT_MODES:
         return symbol(Typical(name))
     if name in program.targets or array in program.abbreviations.declared:
@@ -67,8 +67,9 @@ def _uncarriable(program: Program, code: Variables, name: str, line: int) -> Exp
     array = name.partition("(")[0]
     if array in code.unknown_arrays:
         return code.unknown_arrays[array]
-    if array in code.initialised and _initial_value(program, name) is not ZERO:
-        return _refusal_of_initial(name, code.initialised[array])
+    first_line = code.initialised.get(name, code.initialised.get(array))
+    if first_line and _initial_value(program, name) is not ZERO:
+        return _refusal_of_initial(name, first_line)
     moving = {TIME, *map(symbol, program.states)}
     if code.blocks.get(name) == "DES" and not moving.isdisjoint(leaves([program.variables[name]])):
         message = f"{name} keeps its value from one of the integrator's steps to the next, which is not supported."

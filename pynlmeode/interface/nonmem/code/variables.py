@@ -32,6 +32,7 @@ from pynlmeode.interface.nonmem.code.syntax import (
     Loop,
     Reference,
     Statement,
+    every_statement,
     targets,
 )
 from pynlmeode.interface.nonmem.records import StreamError
@@ -279,7 +280,7 @@ class Variables:
             if symbol("COMACT") in leaves([written]):
                 self.typical.update(targets(body))
             if self._only_initialises(written):
-                self.initialised |= dict.fromkeys(targets(body), choice.line)
+                self.initialised |= dict.fromkeys(elements_assigned(body), choice.line)
                 test = test if test is ONE else ZERO
             if test is not ZERO:
                 self.values = dict(before)
@@ -343,6 +344,18 @@ class Variables:
 def _array_of(leaf: Expr) -> str:
     """The name in the code, without any subscripts."""
     return leaf.value if isinstance(leaf.value, str) else leaf.value.array
+
+
+def elements_assigned(statements: list[Statement]) -> dict[str, int]:
+    """As ``targets``, but an element with numbers for subscripts stands for itself, and not for its whole array."""
+    found = {}
+    for each in every_statement(statements):
+        if isinstance(each, Assignment):
+            subscripts = () if isinstance(each.target, str) else each.target.subscripts
+            is_element = subscripts and all(one.op == "const" for one in subscripts)
+            name = _element_name(each.name, tuple(int(one.value) for one in subscripts)) if is_element else each.name
+            found[name] = each.line
+    return found
 
 
 def _element_name(array: str, subscripts: tuple[int, ...]) -> str:
