@@ -101,3 +101,50 @@ def test_the_figure_follows_the_influence():
     np.testing.assert_allclose(table["median"], [3 * w / (2 + w) for w in from_z], atol=0.05)
     with pytest.raises(pn.ModelError, match="own influence"):
         pn.plot.semi_modular(dial[:1])
+
+
+def normal_scores(log_density, grid, values):
+    """Each value's normal score in its own row's density on the grid. They are standard normal if it is a draw."""
+    density = np.exp(log_density - log_density.max(axis=1, keepdims=True))
+    below = integrate.cumulative_trapezoid(density, grid, initial=0)
+    return stats.norm.ppf([np.interp(x, grid, row / row[-1]) for x, row in zip(values, below, strict=True)])
+
+
+def test_a_residual_sd_that_follows_the_first_stages_variance():
+    """Under PPP, the second stage's rows are N(a, sd(a)^2 + sigma^2) in pairs that share their subject's effect.
+
+    Where a draw of sd(a) is small, sigma must take up the variation between subjects, and is many times larger.
+    """
+    rng = np.random.default_rng(4)
+    own = rng.normal(0, 1, (8, 1))
+    y, z = rng.normal(own, 1.0, (8, 2)), rng.normal(own, 0.15, (8, 2))
+    data = pd.DataFrame({"ID": np.repeat(range(8), 4), "DVID": [1, 1, 2, 2] * 8, "DV": np.hstack([y, z]).ravel()})
+    first = pn.Model("DV ~ a", random="a ~ 1", hold={"sigma": 1})
+    second = pn.Model("DV ~ a + b", fixed="b ~ 1")
+    draws = pn.sequential.sample(first, second, data, "PPP", seed=1).draws
+
+    log_sigma = np.linspace(-4, 2, 600)
+    variance = np.exp(2 * log_sigma)
+    of_means = draws["sd(a)"].to_numpy()[:, None] ** 2 + variance / 2
+    within, between = np.sum((z - z.mean(axis=1, keepdims=True)) ** 2), 8 * z.mean(axis=1).var()
+    log_density = -7 * log_sigma - within / (2 * variance) - 3.5 * np.log(of_means) - between / (2 * of_means)
+    scores = normal_scores(log_density, log_sigma, np.log(draws["sigma[2]"]))
+    assert abs(scores.mean()) < 0.08
+    assert scores.std() == pytest.approx(1, abs=0.06)
+
+
+def test_a_precise_nonlinear_second_stage():
+    """Each draw of the first stage moves the second's posterior by many of its SDs, and changes its width."""
+    x = np.array([0.5, 1, 2, 4, 8])
+    z = np.exp(-0.3 * x) + np.random.default_rng(1).normal(0, 0.01, 5)
+    data = pd.DataFrame({"DVID": [1] * 25 + [2] * 5, "x": [0] * 25 + [*x], "DV": [0] * 25 + [*z]})
+    second = pn.Model("DV ~ exp(a - k * x)", transform="log", start={"k": 0.3}, hold={"sigma": 0.01})
+    draws = pn.sequential.sample(FIRST, second, data, "IPP", seed=1).draws
+
+    log_k = np.linspace(-4.5, 0.5, 1500)
+    decay = np.exp(-np.exp(log_k)[:, None] * x)
+    height = np.exp(draws["a"].to_numpy())[:, None]
+    squares = height**2 * np.sum(decay**2, axis=1) - 2 * height * (decay @ z)
+    scores = normal_scores(-squares / (2 * 0.01**2) - log_k**2 / 200, log_k, draws["log(k)"])
+    assert abs(scores.mean()) < 0.08
+    assert scores.std() == pytest.approx(1, abs=0.06)

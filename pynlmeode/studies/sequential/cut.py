@@ -120,11 +120,10 @@ class PDStage:
         sampler.set_given(*self._given.at(draws))
         sampler.chains.current.eta[:] = 0
         climb(sampler)
-        if sampler.target.likelihood_has_given:
-            self._sweeps_by_own_metric = self._metrics_differ()
-            # Without a random effect's normal density, a tail may flatten, as when a parameter on the log scale nears
-            # zero. The force there is small, and only the information at that place shows how far out a chain is.
-            self._follows_by_own_metric = self._sweeps_by_own_metric or sampler.target.has_unpaired
+        self._sweeps_by_own_metric = self._metrics_differ()
+        # Without a random effect's normal density, a tail may flatten, as when a parameter on the log scale nears
+        # zero. The force there is small, and only the information at that place shows how far out a chain is.
+        self._follows_by_own_metric = self._sweeps_by_own_metric or sampler.target.has_unpaired
         disperse(sampler)
         tune(sampler, sweeps, advance, self.set_random_pk_draws)
 
