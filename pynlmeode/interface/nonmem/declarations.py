@@ -54,6 +54,7 @@ class Theta:
     symbol: str | None = None
     comment: str | None = None
     label: str | None = None
+    guessed: bool = False  # whether the record gave no initial value
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class Block:
     same: bool = False
     symbols: tuple[str | None, ...] = ()  # by effect, as for a ``Theta``
     comments: tuple[str | None, ...] = ()
+    guessed: bool = False
 
     @property
     def size(self) -> int:
@@ -298,12 +300,13 @@ def _theta(tokens: list[Any]) -> Theta:
     low, value, high = [*places, None][:3]
     low = -math.inf if low is None or low == -NO_BOUND else low
     high = math.inf if high is None or high == NO_BOUND else high
+    guessed = value is None
     if value is None:  # NONMEM would search between the bounds for a start
         value = (low + high) / 2
     if not math.isfinite(value):
         raise StreamError("This THETA needs a finite initial value, or two finite bounds.", line)
     fixed = low == high or any(token.type == "FIXED" for token in tokens)
-    return Theta(value, line, low, high, fixed)
+    return Theta(value, line, low, high, fixed, guessed=guessed)
 
 
 # $OMEGA and $SIGMA
@@ -402,6 +405,7 @@ def _blocks_of(record: Record, previous: Block | None) -> Iterator[Block]:
         yield _full_block(record, _count_in(shape, MOST_EFFECTS), entries, leading, by_kind.get("values"), names)
     else:
         size = _count_in(shape, MOST_EFFECTS, max(len(entries), 1)) if shape else len(entries)
+        guessed = not entries
         entries = entries or [_Entry(_DEFAULT_VARIANCE, record.line)] * size
         if len(entries) != size or "values" in by_kind:
             raise StreamError(f"{shape or 'A diagonal record'} needs one value for each effect.", record.line)
@@ -412,7 +416,9 @@ def _blocks_of(record: Record, previous: Block | None) -> Iterator[Block]:
             words = entry.words | leading
             values = _covariances(np.array([[entry.value]]), words, entry.line)
             symbol = names[k] if k < len(names) else entry.symbol
-            yield Block(0, values, entry.line, "FIXED" in words, symbols=(symbol,), comments=(comment,))
+            yield Block(
+                0, values, entry.line, "FIXED" in words, symbols=(symbol,), comments=(comment,), guessed=guessed
+            )
 
 
 def _full_block(
@@ -421,6 +427,7 @@ def _full_block(
     """A BLOCK(size), whose entries run along the rows of its lower triangle. ``common`` is VALUES(diag, odiag)."""
     words = frozenset(leading).union(*(entry.words for entry in entries))
     rows, columns = np.tril_indices(size)
+    guessed = not (entries or common)
     if not entries:
         defaults = (_DEFAULT_VARIANCE, _DEFAULT_VARIANCE / 10)
         diagonal, other = map(to_number, common.children) if common else defaults
@@ -438,7 +445,9 @@ def _full_block(
         symbols[row] = entry.symbol or symbols[row]
     on_diagonal = tuple(comments[k] for k in np.flatnonzero(rows == columns))
     values = _covariances(lower, words, record.line)
-    return Block(0, values, record.line, "FIXED" in words, symbols=tuple(symbols), comments=on_diagonal)
+    return Block(
+        0, values, record.line, "FIXED" in words, symbols=tuple(symbols), comments=on_diagonal, guessed=guessed
+    )
 
 
 def _covariances(lower: NDArray, words: frozenset[str], line: int) -> NDArray:

@@ -225,6 +225,8 @@ def estimate(
     own: dict[str, Any] = {"seed": step.seed}
     if prior is not None and step.uses_prior:
         own["priors"] = priors_for(prior, translation, declarations, sampling)
+    if sampling and translation.model.mixture:
+        raise StreamError("$MIX with BAYES or NUTS is not supported. Use METHOD=SAEM or IMP.", step.line)
     if sampling:
         options = own | {"start": {}} | options  # as in NONMEM, the chains begin at the initial values
         posterior = sample(translation.model, translation.data, **options)

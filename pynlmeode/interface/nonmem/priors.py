@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from pynlmeode.interface.nonmem.options import known_options, written_options
 from pynlmeode.interface.nonmem.records import PRIORS, Record, Stream, StreamError
 
 _COUNTS = ("NTHETA", "NETA", "NEPS", "NTHP", "NETP", "NEPP", "NPEXP")
+_EFFECT = re.compile(r"\b(ETA|EPS|ERR) *\( *([0-9]{1,3}) *\)")
 _FOR_SIMULATION = ("PLEV", "ISS", "NSAM", "ICMAX", "CNT")  # of parameters, from the prior
 
 
@@ -68,8 +70,8 @@ def read_parameters(stream: Stream) -> tuple[Declarations, Prior | None]:
     ``$OMEGA`` and ``$SIGMA``, where the counts in ``$PRIOR`` tell them apart.
     """
     thetas = read_thetas(stream.all("THETA"))
-    omegas = read_blocks(stream.all("OMEGA"))
-    sigmas = read_blocks(stream.all("SIGMA"))
+    omegas = read_blocks(stream.all("OMEGA") or _implied(stream, "OMEGA"))
+    sigmas = read_blocks(stream.all("SIGMA") or _implied(stream, "SIGMA"))
     if omegas and all(block.fixed and np.all(np.diag(block.values) == NO_BOUND) for block in omegas):
         raise StreamError("Unconstrained ETAs, which OMEGAs of 1E6 FIXED ask for, are not supported.", omegas[0].line)
     record = stream.one("PRIOR")
@@ -105,6 +107,19 @@ def read_parameters(stream: Stream) -> tuple[Declarations, Prior | None]:
     omega_priors = _block_priors(omega_modes, dfs, declarations.omega)
     sigma_priors = _block_priors(sigma_modes, dfs[len(omega_priors) :], declarations.sigma)
     return declarations, Prior(np.array([mean.value for mean in means]), covariance, omega_priors, sigma_priors, line)
+
+
+def _implied(stream: Stream, name: str) -> list[Record]:
+    """For an ``$OMEGA`` or ``$SIGMA`` that is left out: a diagonal record without values, for the code's effects."""
+    code = "\n".join(record.without_comments for record in stream.all("PK", "ERROR", "PRED")).upper()
+    largest = dict.fromkeys(("ETA", "EPS", "ERR"), 0)
+    for array, subscript in _EFFECT.findall(code):
+        largest[array] = max(largest[array], int(subscript))
+    is_population = largest["ETA"] or largest["EPS"] or stream.all("SIGMA")
+    of_errors = "EPS" if is_population else "ETA"  # which ERR stands for
+    largest[of_errors] = max(largest[of_errors], largest["ERR"])
+    size = largest["ETA" if name == "OMEGA" else "EPS"]
+    return [Record(name, stream.line, f" DIAGONAL({size})")] if size else []
 
 
 def _counts(record: Record) -> dict[str, int]:

@@ -321,6 +321,8 @@ def read_problem(
 
     true_values = declarations.values
     will_search = any(step.searches for step in steps)
+    if estimates is None and (simulation or not will_search):
+        _refuse_guesses(declarations)
     if estimates is not None:
         declarations = declarations.at(estimates)
     elif chained := chained_values(stream, path.parent, "CHAIN", will_search and not simulation, notes):
@@ -335,6 +337,14 @@ def read_problem(
     run = Run(path, stream, declarations, prior, dataset, steps, simulation, true_values, notes)
     _refuse_early(run)
     return run
+
+
+def _refuse_guesses(declarations: Declarations) -> None:
+    """A value that the control stream does not give can serve only as the start of a search."""
+    parts: list[Any] = [*declarations.thetas, *declarations.omega.blocks, *declarations.sigma.blocks]
+    for part in parts:
+        if part.guessed:
+            raise StreamError("Without a search, $THETA, $OMEGA and $SIGMA must give every value.", part.line)
 
 
 def _refuse_early(run: Run) -> None:

@@ -1,7 +1,11 @@
 """A quick part of the public NONMEM runs. ``python -m tests.benchmarks.corpus`` compares them all."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import pynlmeode as pn
+from pynlmeode.interface.nonmem.outputs import element_names, values_of
 from pynlmeode.interface.nonmem.verification import verify
 from tests.conftest import require
 from tests.reference.nonmem import CORPUS
@@ -31,3 +35,28 @@ def test_a_run_agrees_at_nonmems_estimates_and_from_its_initial_values(name):
     assert found.agrees, "\n".join(map(str, found.checks))
     agreeing = {check.subject for check in found.checks if check.agrees}
     assert {"objective from the initial values", "estimates"} <= agreeing
+
+
+@pytest.mark.parametrize("name", ["ferx_tte_frailty"])
+def test_standard_errors_that_are_not_nonmems_follow_from_differences_of_the_objective(name):
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    run = pn.nonmem.read(CORPUS / name / "run.mod")
+    fit = run.fit(progress=False)
+    table = run.parameters(fit)
+    free = table[~table["fixed"]]
+
+    def by_individual(shift):
+        values = pd.Series(0.0, element_names(run.declarations.values))
+        values[table.index] = table["estimate"]
+        values[free.index] += shift
+        model = run.translated(run.declarations.at(values_of(values))).model
+        return pn.fit(model, run.data, fit.method, max_iter=0, rtol=1e-10).subject_ofv.to_numpy()
+
+    steps = np.diag(0.002 * free["se"])
+    scores = np.array([by_individual(step) - by_individual(-step) for step in steps]) / 2
+    hessian = np.zeros_like(steps)
+    for i, j in zip(*np.tril_indices(len(steps)), strict=True):
+        corners = [a * b * by_individual(a * steps[i] + b * steps[j]).sum() for a in (1, -1) for b in (1, -1)]
+        hessian[i, j] = hessian[j, i] = sum(corners) / 4
+    errors = np.linalg.norm(steps @ np.linalg.solve(hessian, scores), axis=1)
+    np.testing.assert_allclose(free["se"], errors, rtol=0.01)

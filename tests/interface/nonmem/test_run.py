@@ -92,6 +92,16 @@ def test_a_simulation_without_onlysim_shows_typical_values(read):
     assert table.DV.std() > 1 and 0.7 < table.WRES.std() < 1.3
 
 
+def test_values_that_are_left_out_serve_only_to_start_a_search(read, tmp_path):
+    expected = read("$EST METHOD=1").fit().ofv
+    path = tmp_path / "line.mod"
+    path.write_text(LINEAR.replace("$SIGMA 0.5", "").replace("EPS", "ERR") + "$EST METHOD=1")
+    assert pn.nonmem.read(path).fit().ofv == pytest.approx(expected, abs=1e-3)
+    path.write_text(path.read_text() + " MAXEVAL=0")
+    with pytest.raises(pn.ModelError, match="must give every value"):
+        pn.nonmem.read(path)
+
+
 def test_chain_reads_its_initial_values(read, tmp_path):
     labels = "ITERATION THETA1 THETA2 SIGMA(1,1) OMEGA(1,1) OMEGA(2,1) OMEGA(2,2) OBJ"
     (tmp_path / "starts.chn").write_text(f"TABLE NO. 1\n{labels}\n1 7 1 1 1 0.1 1 0\n2 8 3 1 1 0.1 1 0\n")
