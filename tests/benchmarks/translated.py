@@ -118,6 +118,47 @@ def transit():
     )
 
 
+def below_the_limit():
+    start = {"CL": 0.2, "V": 10, "ka": 1.5, "sigma": 0.02}
+    return pn.Model(
+        "DV ~ cp",
+        ORAL + library.compartments(1) + LINEAR,
+        random=pn.PdDiag("CL + V + ka ~ 1"),
+        transform="log",
+        error="proportional",
+        start=start | spreads(CL=0.09, V=0.04, ka=0.3),
+    )
+
+
+def target_mediated():
+    equations = """
+        binding = drug * receptor / (drug + KMC * VC)
+        d/dt(drug) = -(K10 + K12) * drug + K21 * tissue - VM * binding
+        d/dt(tissue) = K12 * drug - K21 * tissue
+        d/dt(receptor) = K03 - K30 * receptor - (VM - K30) * binding
+        receptor(0) = K03 / K30
+    """
+    start = from_logs(VC=4, K10=-3.1, K12=0.5, K21=-0.2, VM=3.2, KMC=0.01, K03=4, K30=-0.1)
+    return pn.Model(
+        {1: "DV ~ drug / VC", 3: "DV ~ receptor / VC"},
+        equations,
+        endpoint="CMT",
+        random=pn.PdSymm(0.01 + 0.49 * np.eye(8), form=f"{' + '.join(start)} ~ 1"),
+        transform="log",
+        error="proportional",
+        start=start | {"sigma[1]": sqrt(0.1), "sigma[3]": sqrt(0.1)},
+    )
+
+
+def repeated_events():
+    return pn.Model(
+        "DV ~ Hazard(lam)",
+        random="lam ~ 1",
+        transform="log",
+        start={"lam": 0.15} | spreads(lam=0.09),
+    )
+
+
 # By run: the model by hand, and the method.
 CASES = {
     "psn_pheno_real": (pheno, "focei"),
@@ -125,6 +166,9 @@ CASES = {
     "nlmixr_oral1_mm": (saturable, "focei"),
     "psn_mox_iov": (occasions, "foce"),
     "ferx_savic": (transit, "focei"),
+    "ferx_warf_m3": (below_the_limit, "laplace"),
+    "ferx_rtte_exp": (repeated_events, "laplace"),
+    "bauer_tmdd_foce": (target_mediated, "focei"),
 }
 
 

@@ -192,6 +192,12 @@ def test_same_blocks(check, chosen):
     np.testing.assert_allclose(table.estimate, table.initial)
 
 
+@pytest.mark.parametrize("first", ["ETA(1) + ETA(2)*X/4", "ETA(1)", "0"])
+def test_same_blocks_where_the_individuals_have_no_other_effect(check, first):
+    code = f"$PRED\nS = {first}\nIF (OCC.GT.1) S = ETA(4)\nY = THETA(1) + S + EPS(1)\n$THETA 5\n$SIGMA 0.3\n"
+    check(code + "$OMEGA BLOCK(2) 0.3 0.1 0.2\n$OMEGA BLOCK(2) SAME", regression_data(), "S")
+
+
 SHARED_ERRORS = """
     $PRED
     S = THETA(1)*EXP(ETA(1)) + (THETA(2) + ETA(2))*X

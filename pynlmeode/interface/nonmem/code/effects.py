@@ -1,6 +1,7 @@
 """From ETAs, ``$OMEGA`` and ``$LEVEL`` to random effects at their levels of grouping.
 
-A block with its SAME copies becomes a level of occasions within individuals, if no record uses more than one copy.
+A block with its SAME copies becomes a level of occasions within individuals, if no record uses more than one copy and
+the individuals have some other effect.
 
 Some blocks have no counterpart among a model's structures: one whose elements the code reads as OMEGA(i, j), and one of
 several ETAs whose SAME copies are not occasions. Such a block is *standardised*: its ETAs are L z, where the effects z
@@ -43,22 +44,34 @@ _LEVEL = re.compile(r"([A-Z]\w*)=\(([^()]*)\),?")
 class _Family:
     """A block of OMEGA with its SAME copies.
 
-    used: the places in the block whose ETAs the likelihood has. level: its grouping column.
-    on_occasion: if that level is the occasions, the label in its column of each copy that is used.
+    level: its grouping column.
+    needs: (copies, places in the block, records), whether the likelihood has that ETA there.
+    used: the places that any copy needs, or whose OMEGA the code reads.
+    on_occasion: if the level is the occasions, the label in its column of each copy that is used.
     """
 
     copies: list[Block]
     level: str
+    needs: NDArray
     used: list[int] = field(default_factory=list)
     on_occasion: dict[int, float] | None = None
     is_standardised: bool = False
 
+    def places(self, copy: int) -> list[int]:
+        """Those for which this copy has an effect."""
+        return self.used if self.on_occasion else np.flatnonzero(self.needs[copy].any(axis=1)).tolist()
+
+    def etas(self, copy: int) -> list[int]:
+        return [self.copies[copy].first + k for k in self.places(copy)]
+
+    @property
+    def own_copies(self) -> list[int]:
+        """Those that have effects of their own. On occasions, the first stands for all."""
+        return [0] if self.on_occasion else np.flatnonzero(self.needs.any(axis=(1, 2))).tolist()
+
     @property
     def has_one_sd(self) -> bool:
         return self.is_standardised or len(self.used) == 1
-
-    def etas(self, copy: int) -> list[int]:
-        return [self.copies[copy].first + k for k in self.used]
 
 
 class Effects:
@@ -82,11 +95,21 @@ class Effects:
         self.omegas: Covariances = {}
 
         outer = _outer_levels(levels, program, omega)
-        self._families: list[_Family] = []
+        tied: list[list[Block]] = []
         for block in omega.blocks:
             if not block.same:
-                self._families.append(_Family([], outer.get(block.first, items.individual)))
-            self._families[-1].copies.append(block)
+                tied.append([])
+            tied[-1].append(block)
+        self._families = []
+        for copies in tied:
+            needs = [[usage.records(element("ETA", copy.first + k)) for k in range(copy.size)] for copy in copies]
+            self._families.append(_Family(copies, outer.get(copies[0].first, items.individual), np.array(needs)))
+        # Occasions are a level within that of the individuals, which must therefore have an effect.
+        of_individuals = [family for family in self._families if family.level == items.individual]
+        if any(len(family.own_copies) == 1 for family in of_individuals):
+            for family in of_individuals:
+                if len(family.own_copies) > 1:
+                    self._find_occasions(family)
         self.levels: dict[int, str] = {}
         meanings = {element("ETA", k): ZERO for k in range(omega.size)}
         for family in self._families:
@@ -103,9 +126,7 @@ class Effects:
             )
 
     def _place(self, family: _Family) -> dict[Expr, Expr]:
-        """Give a family its level. The result has the ETA that is to stand for each of its own."""
-        block = family.copies[0]
-        needs = [[self._usage.records(element("ETA", c.first + k)) for k in range(block.size)] for c in family.copies]
+        """Give a family's ETAs their level. The result has what is to stand for each, and for its OMEGAs."""
         read = {
             leaf: (leaf.value.place[0] - copy.first, leaf.value.place[1] - copy.first)
             for leaf in elements(self._usage.nodes, "OMEGA")
@@ -113,31 +134,29 @@ class Effects:
             if copy.first <= leaf.value.place[1] <= leaf.value.place[0] < copy.first + copy.size
         }
         needed = [place for leaf, place in read.items() if self._usage.records(leaf).any()]
-        family.used = sorted({*np.flatnonzero(np.any(needs, axis=(0, 2))).tolist(), *chain(*needed)})
-        copies = range(len(family.copies))
-        if len(copies) > 1 and family.used and family.level == self.individual:
-            self._find_occasions(family, np.any(needs, axis=1))
-        are_tied = len(copies) > 1 and len(family.used) > 1 and family.on_occasion is None
-        family.is_standardised = are_tied or bool(needed)
-        covariance = self._covariance(family) if family.is_standardised else {}
-        root = _cholesky(covariance, family.used) if covariance else {}
+        family.used = sorted({*np.flatnonzero(family.needs.any(axis=(0, 2))).tolist(), *chain(*needed)})
+        family.is_standardised = bool(needed) or (len(family.own_copies) > 1 and len(family.used) > 1)
+        covariance = self._covariance(family, needed) if family.is_standardised else {}
         meanings = {leaf: covariance.get(place, constant(math.nan)) for leaf, place in read.items()}
-        for copy in copies:
-            stand_ins = family.etas(copy if family.on_occasion is None else 0)
+        for copy in range(len(family.copies)):
+            places = family.places(copy)
+            stand_ins = family.etas(0 if family.on_occasion else copy)
             self.levels |= dict.fromkeys(stand_ins, family.level)
-            z = {i: element("ETA", k) for i, k in zip(family.used, stand_ins, strict=True)}
-            for i, k in zip(family.used, family.etas(copy), strict=True):
+            z = {i: element("ETA", k) for i, k in zip(places, stand_ins, strict=True)}
+            root = _cholesky(covariance, places) if family.is_standardised else {}
+            for i, k in zip(places, family.etas(copy), strict=True):
                 meanings[element("ETA", k)] = sum((root[i, j] * z[j] for j in z if j <= i), ZERO) if root else z[i]
         return meanings
 
-    def _covariance(self, family: _Family) -> dict[tuple[int, int], Expr]:
-        """The lower triangle of a standardised block, by places in it, in terms of new parameters."""
+    def _covariance(self, family: _Family, read: list[tuple[int, int]]) -> dict[tuple[int, int], Expr]:
+        """The elements of a standardised block that are ``read``, or that join two ETAs, in terms of new parameters."""
         block = family.copies[0]
         sd = np.sqrt(np.diag(block.values))
         label = {i: self._omega.labels[block.first + i] or f"ETA{block.first + i + 1}" for i in family.used}
         names = {(i, i): self._values.add_parameter([f"sd.{label[i]}"], sd[i], block.fixed, "log") for i in family.used}
         covariance = {place: symbol(name) ** 2 for place, name in names.items()}
-        for j, i in combinations(family.used, 2):
+        pairs = {pair for copy in family.own_copies for pair in combinations(family.places(copy), 2)}
+        for j, i in sorted(pairs | {(j, i) for i, j in read if j < i}):
             covariance[i, j] = ZERO
             if correlation := block.values[i, j] / (sd[i] * sd[j]):
                 wanted = [f"cor.{label[j]}.{label[i]}"]
@@ -147,8 +166,9 @@ class Effects:
             self.omegas |= {(copy.first + i, copy.first + j): name for (i, j), name in names.items()}
         return covariance
 
-    def _find_occasions(self, family: _Family, needs: NDArray) -> None:
-        """Make the copies occasions, if the records that need them allow it. ``needs`` is (copies, records)."""
+    def _find_occasions(self, family: _Family) -> None:
+        """Make the copies occasions, if the records that need them allow it."""
+        needs = family.needs.any(axis=1)
         is_needed = needs.any(axis=0)
         if needs.sum(axis=0).max() > 1:
             return
@@ -176,11 +196,11 @@ class Effects:
     def structures(self, names: Mapping[int, str], values: ModelValues) -> dict[str, Pd]:
         """The argument ``random``, given the name of the effect of each ETA that is left. Their values are added."""
         blocks: dict[str, list[Pd]] = {column: [] for column in self.grouping}
-        families = [family for family in self._families if family.used]
+        families = [family for family in self._families if family.own_copies]
 
         def kind(family: _Family) -> tuple[str, bool] | _Family:
             """Neighbours of one kind make one diagonal block."""
-            is_single = len(family.used) == 1 and (len(family.copies) == 1 or family.on_occasion is not None)
+            is_single = len(family.used) == len(family.own_copies) == 1
             return (family.level, family.copies[0].fixed) if is_single and not family.is_standardised else family
 
         for key, neighbours in groupby(families, kind):
@@ -196,22 +216,23 @@ class Effects:
         """Name a family's effects, SDs and correlations, and give those their values."""
         block = family.copies[0]
         group = family.level if family.level != self.grouping[0] else None
-        first = [names[k] for k in family.etas(0)]
+        first = [names[k] for k in family.etas(family.own_copies[0])]
         for copy in range(len(family.copies)):
-            self.names |= {k: names.get(k, name) for k, name in zip(family.etas(copy), first, strict=True)}
+            etas = family.etas(copy)
+            self.names |= zip(etas, first if family.on_occasion else [names[k] for k in etas], strict=True)
         if family.is_standardised:
             values.add(spread_name("sd", first[:1], group), 1, held=True)
             return
-        sd = np.sqrt(np.diag(block.values))[family.used]
+        used = family.used
+        sd = np.sqrt(np.diag(block.values))[used]
         entries = {(i, i): (spread_name("sd", [name], group), sd[i]) for i, name in enumerate(first)}
         for j, i in combinations(range(len(first)), 2):
-            correlation = block.values[family.used[i], family.used[j]] / (sd[i] * sd[j])
+            correlation = block.values[used[i], used[j]] / (sd[i] * sd[j])
             entries[i, j] = spread_name("cor", [first[j], first[i]], group), correlation
         for name, value in entries.values():
             values.add(name, value, held=block.fixed or value == 0)
-        for copy in range(len(family.copies)):
-            etas = family.etas(copy)
-            self.omegas |= {(etas[i], etas[j]): name for (i, j), (name, _) in entries.items()}
+        for start in (copy.first for copy in family.copies):
+            self.omegas |= {(start + used[i], start + used[j]): name for (i, j), (name, _) in entries.items()}
 
     # Back to NONMEM's ETAs
 
@@ -224,9 +245,8 @@ class Effects:
         subjects, places = self._places(fit)
         root = np.eye(len(omega))  # from the model's effects to ETAs
         for family in (family for family in self._families if family.is_standardised):
-            for copy in range(len(family.copies)):
-                own = np.ix_(*[family.etas(copy)] * 2)
-                root[own] = cholesky(omega[own])
+            for etas in filter(None, map(family.etas, range(len(family.copies)))):
+                root[np.ix_(etas, etas)] = cholesky(omega[np.ix_(etas, etas)])
         eta = np.zeros(places.shape)
         covariances = np.zeros((*places.shape, len(omega)))
         for i, (subject, own) in enumerate(zip(subjects, places, strict=True)):
@@ -250,7 +270,7 @@ class Effects:
         for level, column in enumerate(self.grouping):
             labels, subject, first_place = fit.problem.slots(level)
             position = {effect.name: k for k, effect in enumerate(fit.problem.parameters.effects(level))}
-            for family in (family for family in self._families if family.level == column and family.used):
+            for family in (family for family in self._families if family.level == column):
                 for copy in range(len(family.copies)):
                     keys = first_records[self.grouping[: level + 1]]
                     if family.on_occasion is not None:
