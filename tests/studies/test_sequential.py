@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize, stats
 
 import pynlmeode as pn
-from tests.benchmarks.races.against_jags import PD, PK
+from tests.benchmarks.midazolam import PD, PK
 
 CUTS = ["PPP", "PPP&D", "IPP", "IPPSE"]
 LEVEL = pn.Model("DV ~ a", random="a ~ 1")

@@ -10,7 +10,7 @@ import pytest
 import pynlmeode as pn
 from pynlmeode.plot.graphs import graph
 from pynlmeode.plot.posterior import bands, densities, trace
-from tests.benchmarks.races.against_jags import PD, PK, PRIORS
+from tests.benchmarks.midazolam import PD, PK, PRIORS
 
 CUTS = ["PPP", "PPP&D", "IPP"]
 LEVEL = pn.Model("DV ~ a", random="a ~ 1", hold={"sd(a)": 1.0, "sigma": 1.5})

@@ -186,15 +186,22 @@ class RegressionMove(NoncentredMove):
         self._sd_places = np.diag(self._value_places)
         self._eta_places = layout.eta_places[block, : layout.n_groups[block]][:, order]
         self._has_wishart = layout.wishart_df[block] > 0
+        self._factored = np.zeros(0), np.zeros(0)  # the values that were last factored, and their L
+
+    def _root(self, values: NDArray) -> NDArray:
+        """L for each chain. A step asks for it several times at the same values."""
+        if not np.array_equal(values, self._factored[0]):
+            self._factored = values.copy(), _cholesky(_covariances(values, self._value_places))
+        return self._factored[1]
 
     def regressors(self, values: NDArray, eta: NDArray) -> NDArray:
-        root = _cholesky(_covariances(values, self._value_places))
+        root = self._root(values)
         whitening = np.linalg.inv(root)
         whitening[:, -1] *= root[:, -1, -1:]  # the last regressor is s u
         return eta[:, :, self._eta_places] @ whitening.mT[:, None]
 
     def moved_values(self, values: NDArray, step: NDArray) -> tuple[NDArray, NDArray]:
-        root = _cholesky(_covariances(values, self._value_places))
+        root = self._root(values)
         last_row = root[:, -1] + step
         last_row[..., -1] = root[:, -1, -1] * np.exp(step[..., -1])
         sd = np.sqrt(np.sum(last_row**2, axis=-1, keepdims=True))

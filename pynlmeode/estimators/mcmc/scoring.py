@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.native.jit import Kernel
-from pynlmeode.backend.native.structs import Floats, Floats2, Struct
+from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Struct
 from pynlmeode.estimators.mcmc.chains import Chains, collect_likelihood, copy, subject_potential
 from pynlmeode.estimators.mcmc.coefficient_move import (
     CoefficientMemory,
@@ -45,6 +45,7 @@ class ScoringMemory(Struct):
     move: CoefficientMemory
     potential: Floats  # (chains): minus the log posterior, given Omega
     whitened: Floats2  # (chains, p + subjects * q): u, or a step in the same coordinates
+    is_moving: Ints  # (chains): 0 for those that have arrived, which propose nothing
 
 
 @Kernel
@@ -58,6 +59,8 @@ def _measure(w: ScoringMemory, which: int) -> int:
     for chain in range(len(w.potential)):
         first_row = chain * chains.n_subjects
         if which == PROPOSED:
+            if not w.is_moving[chain]:
+                continue
             for row in range(first_row, first_row + chains.n_subjects):
                 collect_likelihood(chains, row)
         else:
@@ -83,6 +86,8 @@ def _propose(w: ScoringMemory, _: int) -> int:
     q = len(move.eta_force)
     eta_step = move.eta_force
     for chain in range(len(w.potential)):
+        if not w.is_moving[chain]:
+            continue
         for subject in range(chains.n_subjects):
             row = chain * chains.n_subjects + subject
             for r in range(q):
@@ -107,6 +112,7 @@ class Scoring:
             move=move.memory,
             potential=np.zeros(chains.n_chains),
             whitened=np.zeros((chains.n_chains, chains.p + chains.n_subjects * chains.q)),
+            is_moving=np.ones(chains.n_chains, np.int64),
         )
 
     def measure(self, which: int = CURRENT) -> tuple[NDArray, NDArray]:
@@ -138,6 +144,7 @@ class Scoring:
             is_moving = self._size(gap) > tolerance
             if not is_moving.any():
                 break
+            self._memory.is_moving[:] = is_moving
             gap[~is_moving] = 0
             self._let_residuals_wait(gap)
             if longest is not None:
@@ -192,4 +199,5 @@ class Scoring:
         """The shares, cut so that no coefficient changes by more than its ``longest``."""
         self._submit(gap)
         full_change = self._chains.proposed.coefficients - self._chains.current.coefficients
+        full_change[self._memory.is_moving == 0] = 0
         return np.minimum(share, 1 / np.max(np.abs(full_change) / longest, axis=1, initial=1))

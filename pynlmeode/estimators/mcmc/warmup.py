@@ -210,7 +210,8 @@ def tune(
     elif vary_given:
         sampler.omega_move.set_autocorrelation(MILD_OVER_RELAXATION)
     target = sampler.target
-    if target.omega.is_sampled.any() and not (target.has_unpaired or sampler.noncentred_moves or target.problem.noise):
+    is_centred = target.omega.is_sampled.any() and not (target.has_unpaired or target.problem.noise)
+    if is_centred and (vary_given or not sampler.noncentred_moves):  # a cut's pilot would make up for any slowness
         sampler.spare_coefficient_move(COEFFICIENT_PERIOD)
 
 

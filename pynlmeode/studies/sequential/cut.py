@@ -139,7 +139,12 @@ class PDStage:
         shared = factors()
         sampler.set_metric_by_chain()
         of_coefficients, of_subjects = map(_differs, shared, factors())
-        return bool(of_coefficients.any() or of_subjects.mean() > OUTLYING_SUBJECTS)
+        if sampler.target.likelihood_has_given:
+            return bool(of_coefficients.any() or of_subjects.mean() > OUTLYING_SUBJECTS)
+        # Otherwise a PK draw changes a subject's information only through the residual parameters. Any other difference
+        # is between places that each chain will visit, and the mean serves those best.
+        residual = sampler.chains.current.coefficients[:, sampler.target.n_fixed :]
+        return bool(of_coefficients.any() or np.any(np.ptp(residual, axis=0) > math.log(SAME_METRIC)))
 
     def imitate_winbugs(self) -> None:
         """From now on, make only such moves as a Gibbs sampler makes."""
