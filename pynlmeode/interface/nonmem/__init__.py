@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from pynlmeode.interface.nonmem.reading import read
 from pynlmeode.interface.nonmem.records import StreamError
-from pynlmeode.interface.nonmem.run import Run, read
+from pynlmeode.interface.nonmem.run import Run
 
 __all__ = ["Run", "StreamError", "example", "read"]
 

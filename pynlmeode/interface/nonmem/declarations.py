@@ -219,7 +219,8 @@ def _count_in(token: Token, most: int, default: int = 1) -> int:
 
 
 def _line(part: Any) -> int:
-    return part.line if isinstance(part, Token) else part.children[0].line
+    first: Any = part.children[0] if isinstance(part, Tree) else part
+    return first.line
 
 
 def _kind(part: Any) -> str:

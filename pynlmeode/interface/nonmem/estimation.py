@@ -117,7 +117,7 @@ class Estimation:
         if not known.any():
             return None
         steps = _RELATIVE_STEP * np.where(known, np.sqrt(np.abs(np.diag(estimate.covariance))), 1.0)
-        columns = []
+        columns: list[NDArray] = []
         for shift, step in zip(np.diag(steps), steps, strict=True):
             above = quantities(self._nonmem_values(estimate.values + shift))
             below = quantities(self._nonmem_values(estimate.values - shift if known[len(columns)] else estimate.values))

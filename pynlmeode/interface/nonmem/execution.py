@@ -18,8 +18,9 @@ from pynlmeode.interface.nonmem.estimation import Estimation
 from pynlmeode.interface.nonmem.folder import OutputFolder, file_name
 from pynlmeode.interface.nonmem.items import TableItems
 from pynlmeode.interface.nonmem.options import written_options
+from pynlmeode.interface.nonmem.reading import SoFar, read_problem
 from pynlmeode.interface.nonmem.records import Stream, StreamError
-from pynlmeode.interface.nonmem.run import Run, SoFar, read_problem
+from pynlmeode.interface.nonmem.run import Run
 from pynlmeode.interface.nonmem.starting_values import source_of_estimates
 from pynlmeode.interface.nonmem.steps import read_steps
 from pynlmeode.interface.nonmem.table_records import table_files
@@ -98,7 +99,7 @@ def execute(path: Path, out: Path, **options: Any) -> Outcome:
                         raise
                     outcome.error = f"Problem {number} was not completed. {error}"
                     break
-        writer.list(f" WARNING: {message}" for message in outcome.warnings)
+        writer.list(f" WARNING: {message}" for message in outcome.warnings if message not in writer.listed)
         writer.list([f" ERROR: {outcome.error}"] if outcome.error else [])
         writer.list(listing.closing(time.process_time() - began))
         if not os.path.lexists(out / path.name) or path.name in folder.own_files():
@@ -132,6 +133,7 @@ class _Writer:
         self._outcome = outcome
         self._options = options
         self.steps_done = 0
+        self.listed: set[str] = set()  # the notes and warnings that the listing has
         self._so_far = so_far
 
     def list(self, lines: Any) -> None:
@@ -140,6 +142,7 @@ class _Writer:
     def run(self, run: Run, number: int) -> Values:
         """Carry out one problem, and give the values that it ends with."""
         self.list(listing.problem(run, number))
+        self.listed.update(run.notes)
         self._outcome.warnings += [note for note in run.notes if note not in self._outcome.warnings]
         self._so_far.dataset = run.dataset
         for request in run.table_requests:
@@ -184,6 +187,7 @@ class _Writer:
         if tables.has_covariance:
             self._folder.append(f"{self._stem}.cov", tables.cov())
             self._folder.append(f"{self._stem}.cor", tables.cor())
+        self.listed.update(estimation.messages)
         self.list(listing.step(estimation, self.steps_done, tables.has_covariance))
 
     def _write_tables(self, run: Run, items: TableItems, converged: bool = True) -> None:

@@ -67,7 +67,7 @@ def parse(record: Record, rule: str) -> list[Any]:
         message = f"${record.name} cannot be read at {found!r}. Check its spelling, parentheses and quotes."
         raise StreamError(message, record.line + text.count("\n", 0, place)) from None
     for token in tree.scan_values(lambda part: isinstance(part, Token)):
-        token.line += record.line - 1
+        token.line = (token.line or 1) + record.line - 1
     return tree.children
 
 

@@ -72,7 +72,7 @@ def read_tables(path: str | PathLike[str]) -> list[Table]:
             rows.append(values)
     tables = []
     for title, labels, rows in found:
-        if len({len(row) for row in [*rows, *filter(None, [labels])]}) > 1:
+        if len({len(labels), *map(len, rows)} - {0}) > 1:
             raise DataError(
                 f"{Path(path).name} is not one of NONMEM's tables, or is cut short: its rows differ in length."
             )

@@ -38,7 +38,7 @@ def parameter_table(
         is_fixed = [block.fixed for block in matrix.blocks for _ in range(block.size)]
         for i, j in zip(*np.tril_indices(matrix.size), strict=True):
             labels.append(matrix.labels[i] if i == j else None)
-            names.append(own_names.get((i, j)))
+            names.append(own_names.get((int(i), int(j))))
             fixed.append(is_fixed[i])
             shown.append(i == j or matrix.values[i, j] != 0)
     columns = {"label": labels, "name": names, "initial": flattened(declarations.values), "fixed": fixed}

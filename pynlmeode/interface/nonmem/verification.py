@@ -23,7 +23,8 @@ from pynlmeode.interface.nonmem.items import BY_SIMULATION, TableItems
 from pynlmeode.interface.nonmem.listing import MADE_BY
 from pynlmeode.interface.nonmem.outputs import Reported, element_names, flattened, read_results, read_tables, symmetric
 from pynlmeode.interface.nonmem.parameter_table import estimated, standard_errors
-from pynlmeode.interface.nonmem.run import Run, read_problem
+from pynlmeode.interface.nonmem.reading import read_problem
+from pynlmeode.interface.nonmem.run import Run
 from pynlmeode.interface.nonmem.steps import Kind
 from pynlmeode.interface.nonmem.table_records import Column
 
