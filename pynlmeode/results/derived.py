@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,23 +171,23 @@ def _ratio(numerator: Function, denominator: Function, values: NDArray) -> NDArr
         return numerator(values) / denominator(values)
 
 
-def _spread(measure: str, *effects: Expr) -> Expr:
-    """``sd(CL)`` or ``cor(CL, V)``, as the name of a parameter."""
-    return symbol(spread_name(measure, list(map(str, names(effects))), None))
-
-
-def _covariance(first: Expr, second: Expr | None = None) -> Expr:
-    """``var(CL)`` or ``cov(CL, V)``, from the SDs and the correlation."""
-    if second is None:
-        return _spread("sd", first) ** 2
-    return _spread("cor", first, second) * _spread("sd", first) * _spread("sd", second)
+def _spread(measure: str, *arguments: Expr) -> Expr:
+    """``sd(CL)``, ``cov(CL, V | OCC)`` and the like, from the parameters that are the SDs and correlations."""
+    listed = [str(name) for argument in arguments for name in names([argument])]
+    effects = listed[: len(arguments)]
+    group = listed[-1] if len(listed) > len(arguments) else None  # the parser has read the bar as "or"
+    if measure in ("sd", "cor"):
+        return symbol(spread_name(measure, effects, group))
+    sds = [symbol(spread_name("sd", [effect], group)) for effect in effects]
+    if measure == "var" and len(effects) == 1:
+        return sds[0] ** 2
+    return reduce(mul, sds, symbol(spread_name("cor", effects, group)))
 
 
 def _written_out(parameters: Parameters, text: str, given: set[str], columns: Sequence[str]) -> Expr:
     """The text as an expression in the rows of the parameter table and the ``given`` covariates."""
     model = parameters.model
-    functions = {"sd": partial(_spread, "sd"), "cor": partial(_spread, "cor"), "var": _covariance, "cov": _covariance}
-    functions |= model.functions
+    functions = {measure: partial(_spread, measure) for measure in ("sd", "var", "cor", "cov")} | model.functions
     expr = model.system.resolve(parse(text, "derived", functions))
     as_columns = {call: symbol(name_in(call)) for call in calls([expr], RECORDED)}
     (expr,) = substitute([expr], dict.fromkeys(calls([expr], ETA), ZERO) | as_columns)

@@ -33,6 +33,13 @@ def test_variances_and_covariances(fit):
     assert found.loc["var(CL)", "upper"] == pytest.approx(fit.estimates.loc["sd(CL)", "upper"] ** 2)
 
 
+def test_an_inner_levels_spread_needs_no_backticks():
+    data = theoph().assign(OCC=lambda data: data["TIME"] > 4)
+    nested = pn.fit(THEOPH.update(random={"ID": "CL ~ 1", "OCC": "V ~ 1"}), data)
+    sd = nested.estimates.loc["sd(V | OCC)", "estimate"]
+    np.testing.assert_allclose(nested.derived(["sd(V | OCC)", "var(V|OCC)"])["estimate"], [sd, sd**2])
+
+
 def test_it_has_the_errors_of_a_fit_that_follows_r():
     by_lb = pn.fit(THEOPH.update(random="CL ~ 1"), theoph(), "lb")
     pd.testing.assert_frame_equal(by_lb.derived(["CL", "ka"]), by_lb.estimates.iloc[:2], rtol=1e-6)

@@ -95,6 +95,7 @@ def test_other_column_names_censoring_and_zeros_before_the_dose():
         ({}, {"compartment": 2}, "Did you mean 'compartments'"),
         ({}, {"response": "CONC"}, "no response column"),
         ({"RATE": lambda data: data["AMT"]}, {"absorption": "lag"}, "does not suit"),
+        ({"DV": lambda data: np.log(data["DV"].clip(0.01))}, {}, "logarithms"),
         ({"CMT": 2}, {}, "Renumber"),
         ({"AMT": 0, "EVID": 0}, {}, "needs doses"),
     ],

@@ -16,6 +16,7 @@ from pynlmeode.problem.observations import Observations
 from pynlmeode.studies.search.structures import ABSORPTIONS, INTRAVENOUS, ZERO_ORDER, Structure
 
 _DEPOT, _CENTRAL = 0, 1  # the states that CMT 1 and 2 are, in a model with absorption
+MOST_NEGATIVE = 0.5  # of the largest concentration
 _WITH_DEPOT_ALONE = ("first-order", "lag", "savic")  # so that CMT 2 is the central compartment
 
 
@@ -33,6 +34,7 @@ class PkData:
         if not events.dose.any():
             raise DataError("search.structure needs doses, and the data has none. Give each a row with its AMT.")
         self._dose_rows = events.row[events.dose]
+        self._refuse_logarithms()
 
         dosed = set(events.cmt[events.dose].tolist())
         self.has_two_routes = dosed == {_DEPOT, _CENTRAL}
@@ -56,6 +58,17 @@ class PkData:
         self.is_censored = bool(observations.censored_side.any() or np.isfinite(observations.limits).any())
         self.n_observations = int(kept.sum())
         self.n_subjects = len(np.unique(observations.groups[0][kept]))
+
+    def _refuse_logarithms(self) -> None:
+        """Noise may take a concentration a little below zero, but not far."""
+        observations = self._observations
+        assert observations.raw is not None
+        values = observations.raw[observations.events.row[observations.wanted]]
+        if values.min() < -MOST_NEGATIVE * values.max():
+            raise DataError(
+                f"search.structure needs concentrations, but {self._response} runs from {values.min():.3g} to "
+                f"{values.max():.3g}. If those are logarithms, take their exponential; if they are codes, remove them."
+            )
 
     def _absorptions_for(self, rates: NDArray) -> Sequence[str]:
         """Those that suit doses into the first compartment with these RATEs."""
