@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from pynlmeode.results.inference import fraction, quantile
 from pynlmeode.results.interval_scale import IntervalScale
 
 Quantities = str | Sequence[str] | Mapping[str, str]
-Covariates = Mapping[str, Any] | pd.DataFrame | None
+Covariates: TypeAlias = Mapping[str, Any] | pd.DataFrame | None
 Function = Callable[[NDArray], NDArray]  # from values, as (points, parameters), to a quantity, as (points, subjects)
 
 COLUMNS = ["estimate", "se", "rse", "lower", "upper"]

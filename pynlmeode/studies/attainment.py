@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,7 @@ from pynlmeode.studies.simulator import MAX_VALUES, Simulator
 from pynlmeode.studies.sources import Source, model_of
 from pynlmeode.studies.targets import Target
 
-Regimens = pd.DataFrame | Mapping[Any, pd.DataFrame] | Sequence[pd.DataFrame]
+Regimens: TypeAlias = pd.DataFrame | Mapping[Any, pd.DataFrame] | Sequence[pd.DataFrame]
 
 
 def attainment(
@@ -156,7 +156,8 @@ def _with_endpoint(model: Model, records: pd.DataFrame) -> pd.DataFrame:
         return records
     amount = find_column(records, "AMT", model.columns)
     is_dose = numeric(records, amount) > 0 if amount else np.zeros(len(records), bool)
-    return records.assign(**{model.endpoint: np.where(is_dose, None, model.endpoints[0].key)})  # it may be CMT
+    keys = [None if dose else model.endpoints[0].key for dose in is_dose]  # the column may be CMT
+    return records.assign(**{model.endpoint: np.array(keys, object)})
 
 
 def _simulator(source: Source, records: pd.DataFrame) -> Simulator:

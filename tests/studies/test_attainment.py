@@ -139,6 +139,12 @@ def test_a_fits_covariates_are_asked_for_and_sir_gives_the_uncertainty():
     pd.testing.assert_frame_equal(by_result, by_table)
 
 
+def test_a_regimen_need_not_name_an_endpoint():
+    model = PUBLISHED.update(formula={1: "DV ~ cp", 2: "DV ~ 100 - 2 * cp"}, endpoint="DVID")
+    table = pn.attainment(model, pn.regimen(1000, [12], **STEADY), "trough < 80", endpoint=2)
+    assert table.probability.item() == pytest.approx(trough_above(10, 1000, 12), abs=ERROR)
+
+
 def test_subjects_without_a_steady_state_are_above_any_target():
     with pytest.warns(pn.DataWarning, match="19% of subjects eliminate less"):
         table = pn.attainment(SATURABLE, pn.regimen(16 * 12, [12], duration=12, **STEADY), "trough > 20")

@@ -82,6 +82,7 @@ def plan_for(
     every = positive(every, "every")
     if not (count is None or (isinstance(count, int | np.integer) and not isinstance(count, bool) and count > 0)):
         raise ModelError(f"count must be a whole number of doses from 1, or None for steady state; not {count!r}.")
+    count = None if count is None else int(count)
     given = np.flatnonzero(events.dose & (events.amt > 0))
     last = given[-1] if len(given) else None
 
@@ -93,7 +94,7 @@ def plan_for(
     state = None if last is None else events.cmt[last]
     if into is not None:
         state = _state(observations, into)
-    if into is not None or (state is not None and "CMT" in events.roles):
+    if state is not None and (into is not None or "CMT" in events.roles):
         cells["CMT"] = state + 1
 
     if duration is not None and rate is not None:

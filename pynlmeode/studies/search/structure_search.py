@@ -234,7 +234,13 @@ class _Descent:
         value is undetermined, its neighbours are slow to fit, so it must lead decisively.
         """
         choices = self._choices
-        first = Structure(*(options[0] for options in choices), bioavailability=self._records.has_two_routes)
+        first = Structure(
+            choices.absorption[0],
+            choices.compartments[0],
+            choices.elimination[0],
+            choices.error[0],
+            bioavailability=self._records.has_two_routes,
+        )
         simplest = choices.neighbours(first, "compartments")
         self._try([one for shape in simplest for one in choices.neighbours(shape, "absorption")], near=None)
         for aspects in (SHAPE, ASPECTS):
