@@ -154,7 +154,8 @@ class Choices(NamedTuple):
             options = ordered[: ordered.index(centre.compartments) + 2]
         else:
             options = getattr(self, aspect)
-        return [centre._replace(**{aspect: option}) for option in options]
+        changes: list[dict[str, Any]] = [{aspect: option} for option in options]
+        return [centre._replace(**change) for change in changes]
 
     def _other_absorptions(self, centre: Structure) -> list[Structure]:
         """Savic's model waits until a simpler delay has paid, since without one it is slow to fit and undetermined."""
