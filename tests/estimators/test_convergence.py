@@ -117,7 +117,7 @@ def test_random_effects_that_move_an_event_past_the_samples(source, start, rate)
     )
     design = pn.regimen(100, [0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 24, 48], subjects=30)
     data = pn.simulate(model, design.assign(RATE=rate * design.EVID), seed=3)
-    fit = pn.fit(model.update(start=None), data)
+    fit = pn.fit(model.update(start=None), data, "focei")
     assert fit.converged
     assert fit.ofv < pn.fit(model, data, max_iter=0).ofv
     found = fit.estimates
