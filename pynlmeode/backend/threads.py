@@ -19,6 +19,7 @@ from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 
 CHUNK = 32 * LANES  # subjects whose working arrays stay in the processor's cache
+CHUNK_RECORDS = 12 * CHUNK  # or more subjects, if they have no more records than this between them
 MAX_SUMMED_CHUNKS = 64  # enough to keep many threads busy; each chunk's partial sums must be stored and added
 WORTHWHILE = 2.5e-4  # seconds of work that repay one more thread; waking it costs a good part of that
 LONE_RUN_WEIGHT = 0.1  # one slow run may be a compilation or a busy machine, so it counts for this share of its time
@@ -89,10 +90,11 @@ class SubjectPool:
         return tuple(map(sum, zip(*self._map(job, chunks), strict=True)))
 
     def _split_for_lanes(self, threads: int) -> list[NDArray]:
-        """As many chunks for each thread, of at most CHUNK subjects, that fill the solver's vector lanes."""
+        """As many chunks for each thread, of a size for the cache, that fill the solver's vector lanes."""
         subjects = np.argsort(-self._sizes, kind="stable")  # neighbouring lanes then finish together
         vectors = math.ceil(len(subjects) / LANES)
-        chunks = threads * math.ceil(len(subjects) / (CHUNK * threads))
+        needed = min(len(subjects) / CHUNK, max(self._sizes.sum(), 1) / CHUNK_RECORDS)
+        chunks = threads * math.ceil(needed / threads)
         length = LANES * math.ceil(vectors / max(chunks, 1))
         return [subjects[first : first + length] for first in range(0, len(subjects), length)]
 

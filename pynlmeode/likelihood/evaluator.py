@@ -36,7 +36,7 @@ ROUGH_RTOL = 3e-4
 
 # Copies of the subjects are solved together until there are so many, which fills the lanes and spreads Python's
 # overhead; or until their jets hold so many numbers, which keeps them in the CPU's cache.
-BATCH_SUBJECTS = 128 * LANES
+BATCH_SUBJECTS = 256 * LANES
 BATCH_NUMBERS = 250_000
 
 # Solving is costly, beside Python's overhead and the compiling of a cheaper system, if the records times the rows of

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
+from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.newton import FAILED, KNOWN, STARTING, ModeSearch, SearchState, newton
 from pynlmeode.likelihood.subject import RunSums, subject_derivatives
 from pynlmeode.likelihood.terms import Expansion
@@ -265,6 +266,8 @@ class Modes:
 
     def _other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
         """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks."""
+        if self.density.problem.responses and is_generalised_linear(self.density.problem):
+            return  # there is no other mode
         q = self.density.n_effects
         largest = np.abs(best).max(axis=1, initial=1e-9, keepdims=True)
         far_side = -FAR_SIDE * best / largest

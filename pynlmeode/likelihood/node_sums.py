@@ -27,6 +27,7 @@ class NodeSums(Struct):
     points: Points
     omega: OmegaRoot
     log_weights: Floats  # (nodes)
+    largest_terms: Floats  # (nodes): over the subjects, as a share of that subject's largest so far
 
     # By subject: the logarithm of the largest term; the sum of the terms; and the sums of each term times
     log_largest: Floats
@@ -61,6 +62,7 @@ def node_sums(nodes: DensityAtPoints, log_weights: NDArray, omega: OmegaRoot, in
         points=nodes.points,
         omega=omega,
         log_weights=log_weights,
+        largest_terms=np.ones(len(log_weights)),
         log_largest=log_largest,
         total=total,
         in_coefficients=np.zeros((n, len(density.design.theta_direction))),
@@ -84,6 +86,8 @@ def add_nodes(w: NodeSums, first: int) -> int:
     """Add the batch of nodes that begins with this one. After the last batch, fill in the results."""
     n = len(w.total)
     count = min(len(w.log_terms), len(w.log_weights) - first)
+    for k in range(count):
+        w.largest_terms[first + k] = 0.0
     for subject in range(n):
         earlier = w.log_largest[subject] if first else -math.inf
         largest = earlier
@@ -98,6 +102,7 @@ def add_nodes(w: NodeSums, first: int) -> int:
         for k in range(count):
             term = math.exp(w.log_terms[k] - largest)
             if term > 0.0:
+                w.largest_terms[first + k] = max(w.largest_terms[first + k], term)
                 _add_node(w, subject, k * n + subject, w.points.z[first + k], term)
         if first + count == len(w.log_weights):
             _take_means(w, subject)

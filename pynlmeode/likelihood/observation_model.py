@@ -11,7 +11,7 @@ from pynlmeode.likelihood import censoring
 from pynlmeode.likelihood.censoring import Censoring
 from pynlmeode.likelihood.observation_loop import Source
 from pynlmeode.model.distributions import Distribution, Normal
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves, substitute, symbol
+from pynlmeode.model.language.expression import ONE, OPERATIONS, ZERO, Expr, apply, leaves, substitute, symbol
 from pynlmeode.model.language.functions import ifelse, less
 from pynlmeode.model.transforms import Kind
 from pynlmeode.model.variance import FITTED
@@ -21,6 +21,13 @@ from pynlmeode.problem.responses import is_normal, solved
 
 Y = symbol(("observation", "y"))
 ENDPOINT = symbol(("observation", "endpoint"))  # its position among the model's endpoints
+
+LOG_FACTORIAL = symbol(("observation", "log y!"))  # a count's density has it, and it is the slowest part to compute
+
+
+def with_log_factorial(expr: Expr) -> Expr:
+    """The expression, with log y! read as a covariate."""
+    return substitute([expr], {apply("lgamma", Y + 1): LOG_FACTORIAL})[0]
 
 
 class Prediction(NamedTuple):
@@ -88,6 +95,8 @@ class ObservationModel:
 
     def covariate(self, leaf: Expr) -> NDArray:
         """Its value at each observation."""
+        if leaf is LOG_FACTORIAL:
+            return OPERATIONS["lgamma"](self._problem.y + 1)
         if leaf not in self._values:
             self._values[leaf] = variance_covariate(self._problem, leaf)
         return self._values[leaf]

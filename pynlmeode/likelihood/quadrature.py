@@ -6,6 +6,8 @@ standard normal. A subject's objective is log|H| - 2 log sum_k w_k exp((z_k'z_k 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from pynlmeode.likelihood.node_sums import add_nodes, node_sums
 
 MAX_POINTS = 100  # along one effect
 MAX_NODES = 20_000  # for one subject
+NEGLIGIBLE_TERM = 1e-9  # as a share of the largest in its sum
 
 
 # The trapezoidal rule with n points has the spacing SPACING / sqrt(n) in x, and nodes z = STRETCH sinh(x / STRETCH).
@@ -83,6 +86,20 @@ class Quadrature(Laplace):
         log_weights = rule.log_weights[grid].sum(axis=1)
         self._sums = node_sums(self._nodes, log_weights, self._density.omega, self._scoring.in_mode)
 
+    @contextmanager
+    def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
+        """So near the last point, the nodes that counted for nothing in any subject are left out."""
+        points = self._nodes.points
+        sums = self._sums
+        z, log_weights, largest_terms = points.z, sums.log_weights, sums.largest_terms
+        counts = largest_terms > NEGLIGIBLE_TERM
+        if counts.any():  # none does where the model has failed
+            points.z, sums.log_weights, sums.largest_terms = z[counts], log_weights[counts], largest_terms[counts]
+        try:
+            yield self._is_smooth
+        finally:
+            points.z, sums.log_weights, sums.largest_terms = z, log_weights, largest_terms
+
     def _integrate(self) -> tuple[NDArray, NDArray, NDArray]:
         sums = self._sums
         for batch in self._nodes.in_batches():
@@ -116,12 +133,13 @@ class RefinedQuadrature(Quadrature):
         before = self._points
         while self._finer:
             values = self.values.copy()
+            grid = self._nodes, self._sums
             self._use(stretched_trapezoids(self._finer[0]))
             self.evaluate(theta, modes)
             changes = self.values - values
             self._last_change = max(abs(changes.sum()), float(np.linalg.norm(changes)))
             if not self._last_change > tolerance:
-                self._use(stretched_trapezoids(self._points))
+                self._nodes, self._sums = grid
                 self.values[:] = values
                 break
             self._points = self._finer.pop(0)

@@ -16,7 +16,7 @@ from functools import cached_property, lru_cache
 from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.likelihood.censoring import SIDE
 from pynlmeode.likelihood.observation_loop import Program, Result, Source
-from pynlmeode.likelihood.observation_model import ENDPOINT, Component, Prediction, Y
+from pynlmeode.likelihood.observation_model import ENDPOINT, Component, Prediction, Y, with_log_factorial
 from pynlmeode.model.distributions.base import Information
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves
 from pynlmeode.model.language.functions import ifelse, less
@@ -138,7 +138,7 @@ class Terms:
     def _deviance(self) -> Jet:
         log_likelihood = ZERO
         for applies, distribution, arguments, censoring in self.components:
-            own = censoring.log_likelihood(distribution, Y, *arguments)
+            own = with_log_factorial(censoring.log_likelihood(distribution, Y, *arguments))
             for requirement in distribution.requirements(*arguments):
                 own += ifelse(requirement.holds, ZERO, math.nan)
             log_likelihood = ifelse(applies, own, log_likelihood)

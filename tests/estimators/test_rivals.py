@@ -13,8 +13,8 @@ from pynlmeode import library
 from pynlmeode.estimators import progress
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
-from pynlmeode.estimators.rivals.linearity import is_generalised_linear
 from pynlmeode.estimators.rivals.twins import phases_of
+from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.problem.problem import Problem
 from tests.benchmarks import optimum
 from tests.benchmarks.optimum_models import ORAL, ORAL_TWO, cases

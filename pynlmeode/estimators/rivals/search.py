@@ -19,12 +19,12 @@ from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.estimators.ranges import with_other_ranges
 from pynlmeode.estimators.rivals.choice import ABOUT_EQUAL, DECISIVE, TIE, Choice, handicap, rank
-from pynlmeode.estimators.rivals.linearity import is_generalised_linear
 from pynlmeode.estimators.rivals.proposals import Proposals, Rival
 from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, rough_search
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
+from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
@@ -39,6 +39,7 @@ UNCONVERGED_ALLOWANCE = 3.0  # times as much, while there is no converged fit to
 # A rough search is given up when it would not get there with so many times what its steps now gain.
 CLOSE_OPTIMISM = 2.5  # next to an optimum, the quadratic model is nearly right
 FAR_OPTIMISM = 20.0  # far from one, a search may crawl for a while
+WORST_PROMISE = 10.0  # the last step's gain stands for the next one's, up to so many times what that promises
 
 VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
@@ -328,7 +329,7 @@ class Search:
             gained = position.ofv - latest.ofv if position else 0.0
             position = latest
             self._progress.report(position.ofv)
-            hope = position.ofv - optimism * max(position.promise, gained)
+            hope = position.ofv - optimism * max(position.promise, min(gained, WORST_PROMISE * position.promise))
             if hope > of_interest:
                 return None
             if any(_is_heading_for(outcome, position) for outcome in self.outcomes):

@@ -12,7 +12,7 @@ from typing import NoReturn
 from pynlmeode.errors import ModelError
 from pynlmeode.model.distributions import Distribution
 from pynlmeode.model.language.expression import Expr, names, symbol
-from pynlmeode.model.language.parser import Call, Parser, Place, Token
+from pynlmeode.model.language.parser import Call, Parser, Place, Token, suggest
 from pynlmeode.model.language.printing import as_text, quoted, with_named_parts
 
 DOSE_PROPERTIES = ("f", "alag", "rate", "dur", "transit", "mtt")
@@ -154,6 +154,7 @@ def parse_formula(text: str, functions: Functions | None = None) -> Formula:
     if parser.token.value in Distribution.families.keys() - parser.functions.keys() and _at_call(parser):
         formula = _stated_distribution(parser, response)
     else:
+        _refuse_misspelt_distribution(parser)
         formula = Formula(response, parser.expression())
     parser.finish()
     if not names([response]):
@@ -163,6 +164,12 @@ def parse_formula(text: str, functions: Functions | None = None) -> Formula:
 
 def _at_call(parser: Parser) -> bool:
     return parser.token.kind == "name" and parser.tokens[parser.position + 1].value == "("
+
+
+def _refuse_misspelt_distribution(parser: Parser) -> None:
+    name = parser.token.value
+    if _at_call(parser) and name not in parser.functions and not name.startswith("np.") and name != "if":
+        parser.fail(f"unknown function.{suggest(name, [*parser.functions, *Distribution.families])}", parser.token)
 
 
 def _stated_distribution(parser: Parser, response: Expr) -> Formula:

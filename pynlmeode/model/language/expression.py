@@ -21,6 +21,16 @@ def _comparison(test: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 # The primitive operations and their values. Truth is 1 or 0, and NaN passes through a test as in R.
+def _log_gamma(x: Any) -> Any:
+    """log Gamma(x), and NaN unless x is positive. Counts repeat, so each distinct value is computed once."""
+    distinct = np.sort(x, axis=None)
+    is_new = np.ones(len(distinct), bool)
+    is_new[1:] = distinct[1:] != distinct[:-1]
+    distinct = distinct[is_new]
+    values = np.array([math.lgamma(one) if one > 0 else math.nan for one in distinct.tolist()])
+    return values[distinct.searchsorted(x)]
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -45,7 +55,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "log1p": np.log1p,
     "erfc": np.vectorize(math.erfc, otypes=[float]),
     "expit": lambda x: 1 / (1 + np.exp(-x)),
-    "lgamma": np.vectorize(lambda x: math.lgamma(x) if x > 0 else math.nan, otypes=[float]),
+    "lgamma": _log_gamma,
     "exprel": lambda x: np.where(x == 0, 1.0, np.expm1(x) / x),
 }
 

@@ -1,4 +1,4 @@
-"""Linear and generalised linear models, whose fixed effects have no rival values.
+"""Linear and generalised linear models, whose fixed effects have no rival values, and whose subjects one mode.
 
 Their density is log-concave in the fixed and random effects together (Wedderburn 1976; Pratt 1981 for ordered
 categories), and stays so when normal random effects are integrated out (Prekopa 1973). So for given variances there
