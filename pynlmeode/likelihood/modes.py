@@ -257,14 +257,14 @@ class Modes:
         best = self.u
         before = self.state.value.copy()
         lowest = before.copy()
-        for start in self._other_starts(best, thorough):
+        for start in self.other_starts(best, thorough):
             self.find(start, known=best, to_beat=lowest)
             improved = (self.state.phase != KNOWN) & (self.state.value < lowest - BETTER)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]
         return best, np.flatnonzero(lowest < before)
 
-    def _other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
+    def other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
         """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks."""
         if self.density.problem.responses and is_generalised_linear(self.density.problem):
             return  # there is no other mode

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.likelihood.importance.proposal import MAX_COMPONENTS, Proposal
 from pynlmeode.likelihood.importance.sums import Sampler, Sums, Wanted
-from pynlmeode.likelihood.importance.traces import MAX_TRACED, NEGLIGIBLE, Places, Tracer, joined
+from pynlmeode.likelihood.importance.traces import NEGLIGIBLE, Places, Tracer, joined
 from pynlmeode.likelihood.modes import Modes
 from pynlmeode.likelihood.newton import FOUND, STALLED
 
@@ -24,9 +24,12 @@ from pynlmeode.likelihood.newton import FOUND, STALLED
 HEAVY = 2.0
 NOTICEABLE = 0.01
 
-# In u: modes that are further apart are two; and the starts along each effect, if any subject has two.
-APART = 0.1
-FURTHER_STARTS = (-3.2, -1.0, 1.0, 3.2)
+# Modes are searched for from these u, along each of so many effects: those with the largest SDs.
+FIRST_STARTS = (2.0, -2.0)
+MOST_AXES = 6
+FURTHER_STARTS = (-3.2, -1.0, 1.0, 3.2)  # if any subject has two modes
+MOST_FURTHER_AXES = 3
+APART = 0.1  # in u; nearer modes are the same
 
 # Trial draws
 TRIAL_ROUNDS = (16, 16, 32, 64)  # in each step, for the subjects that are not yet done
@@ -67,20 +70,23 @@ def _all_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
     """Each mode that is found, some more than once. ``modes`` is left at each subject's best."""
     first = modes.u
     found = [_mode_in_hand(modes, np.arange(len(first)))]
+    highest = found[0].value + NEGLIGIBLE
 
     def search_from(some: Iterable[NDArray]) -> Places:
         for start in some:
-            modes.find(start, known=first)
+            modes.find(start, known=first, to_beat=highest)
             if len(subjects := np.flatnonzero(np.isin(modes.state.phase, (FOUND, STALLED)))):
                 found.append(_mode_in_hand(modes, subjects))
         return joined(found)
 
-    places = search_from(chain(starts, modes._other_starts(first, thorough=True)))
+    widest_first = np.argsort(-np.sum(modes.density.omega.root**2, axis=1), kind="stable")
+    axes = np.eye(first.shape[1])[widest_first]
+    along_axes = (distance * axis for axis in axes[:MOST_AXES] for distance in FIRST_STARTS)
+    places = search_from(chain(starts, modes.other_starts(first, thorough=False), along_axes))
     is_other = np.abs(places.u - first[places.subject]).max(axis=1) > APART
-    is_other &= places.value < found[0].value[places.subject] + NEGLIGIBLE
+    is_other &= places.value < highest[places.subject]
     if is_other.any():  # where there are two modes there may be more
-        axes = np.eye(first.shape[1])[:MAX_TRACED]
-        places = search_from(distance * axis for axis in axes for distance in FURTHER_STARTS)
+        places = search_from(distance * axis for axis in axes[:MOST_FURTHER_AXES] for distance in FURTHER_STARTS)
     modes.find(places.u[_least_of_each(places.subject, places.value)])
     return places
 
