@@ -321,7 +321,7 @@ def test_the_bootstrap_and_a_profile_keep_the_method(linear):
 def test_sir_and_influence_take_an_exact_fit(linear):
     fit, closed = (pn.fit(LINE.update(random="a ~ 1"), linear, method) for method in ("imp", "focei"))
     ours, theirs = (pn.sir(one, 50, seed=1, n_jobs=1).intervals() for one in (fit, closed))
-    pd.testing.assert_frame_equal(ours, theirs, rtol=0.03)
+    pd.testing.assert_frame_equal(ours, theirs, rtol=0.02)
     pd.testing.assert_frame_equal(pn.influence(fit, n_jobs=1), pn.influence(closed, n_jobs=1), atol=0.03)
 
 

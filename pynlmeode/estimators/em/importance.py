@@ -60,7 +60,13 @@ class _Objective:
         self.marginal = with_penalty(exact.marginal, exact.problem.parameters, settings)
         self.evaluate = self.marginal.evaluate
         self.accept = self.marginal.accept
-        self.information = self.marginal.information
+
+    def information(self) -> NDArray:
+        """That for known draws."""
+        with ExitStack() as stack:
+            for one in self._exact.classes:
+                stack.enter_context(one.with_known_draws())
+            return self.marginal.information()
 
     def refine(self, hessian: NDArray | None = None, slack: float = 1.0) -> float:
         """Add draws at the point last evaluated, until the gradient is precise. Give what its noise still costs.
@@ -68,8 +74,7 @@ class _Objective:
         That cost is judged by the ``hessian``, or else by the expected information.
         """
         if hessian is None:
-            self._exact.find_modes()
-            hessian = self.information()
+            hessian = self.marginal.information()
         sizes = np.sqrt(np.abs(hessian.diagonal())) + LEAST_SIZE
         curvatures, axes = np.linalg.eigh(hessian / np.outer(sizes, sizes))
         root = axes / np.sqrt(np.maximum(np.abs(curvatures), FLATTEST)) / sizes[:, None]
@@ -153,7 +158,6 @@ def maximise(
             _evaluated(objective, optimum.theta)
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
-    exact.find_modes()
     at_optimum = objective.marginal.last_evaluation()
     at_optimum = at_optimum._replace(
         values=integral.values, covariances=integral.covariances, remarks=_remarks(exact, integral, noise, settings)

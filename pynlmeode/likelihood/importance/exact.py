@@ -99,11 +99,6 @@ class ExactLikelihood:
         """How many independent draws that sample is worth, over all the subjects."""
         return float(np.mean([one.sums.effective_draws.sum() for one in self.classes]))
 
-    def find_modes(self) -> None:
-        """``ImportanceSampled.find_modes``, in each class."""
-        for one in self.classes:
-            one.find_modes()
-
     def refine_scores(self, covariance: NDArray, tolerance: float) -> float:
         """``ImportanceSampled.refine_scores``, after an evaluation of ``marginal``."""
         probabilities = self.marginal.probabilities if isinstance(self.marginal, MixtureLikelihood) else self._possible

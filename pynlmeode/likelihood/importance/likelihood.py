@@ -14,7 +14,7 @@ from pynlmeode.likelihood.importance.sums import MAX_ROUNDS, Sampler, Sums, Want
 from pynlmeode.likelihood.importance.traces import Tracer
 from pynlmeode.likelihood.importance.transport import Transport, by_subject
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
 
 # The sample for a search
 SEARCH_REPLICATES = 2
@@ -37,6 +37,8 @@ class ImportanceSampled(MarginalLikelihood):
         self._rng = rng
         self.is_observed = np.diff(density.problem.first_output) > 0
         self._is_adapted = False
+        self._are_draws_known = False
+        self._were_modes_found = False
         self._theta_of_modes = NOWHERE
         self._transport: Transport | None = None
 
@@ -88,7 +90,6 @@ class ImportanceSampled(MarginalLikelihood):
         if self._transport:
             self.move_to(self.theta.copy())
             if not np.array_equal(self.theta, self.sums.theta):
-                self._theta_of_modes = NOWHERE
                 self.sums = sampler.sample(Wanted.GRADIENT, self.sums.shifts, self.sums.rounds)
         else:
             shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
@@ -144,20 +145,33 @@ class ImportanceSampled(MarginalLikelihood):
         return self._modes.u, np.zeros(0, np.int64)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
-        """Right after ``find_modes``, that of the model linearised there. Otherwise it is that for known draws.
-
-        The latter is larger, and so gives a search steps that are safe, as EM's are.
-        """
+        """That of the model linearised at the modes; but that for known draws if it is asked for, or a mode is lost."""
         assert self._transport is not None
-        if np.array_equal(self.theta, self._theta_of_modes):
+        if not self._are_draws_known and self._has_modes():
             return super().information(weights)
         counted = self.is_observed * (1.0 if weights is None else weights)
         return self._transport.information(self.sums.means().u_by_u, counted)
 
-    def find_modes(self) -> None:
-        """Search at the present theta, from the modes that were the best when the proposal was fitted."""
-        carried = self.sampler.stretch @ (self._first_modes - self.sampler.offset)[:, :, None]
-        self._theta_of_modes = self.theta.copy() if self._modes.find(carried[:, :, 0]) else NOWHERE
+    @contextmanager
+    def with_known_draws(self) -> Iterator[None]:
+        """Meanwhile, the information is that of the complete data. It is the larger, so its steps are safe, as EM's."""
+        self._are_draws_known = True
+        try:
+            yield
+        finally:
+            self._are_draws_known = False
+
+    def last_evaluation(self) -> Evaluation:
+        self._has_modes()
+        return super().last_evaluation()
+
+    def _has_modes(self) -> bool:
+        """Find them at the present theta, from those that were the best when the proposal was fitted."""
+        if not np.array_equal(self.theta, self._theta_of_modes):
+            carried = self.sampler.stretch @ (self._first_modes - self.sampler.offset)[:, :, None]
+            self._were_modes_found = self._modes.find(carried[:, :, 0])
+            self._theta_of_modes = self.theta.copy()
+        return self._were_modes_found
 
     def _covariances_of_u(self) -> NDArray:
         means = self.sums.means()
