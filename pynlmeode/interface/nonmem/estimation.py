@@ -136,7 +136,7 @@ def _values_by_draw(posterior: Posterior, translation: Translation) -> list[Valu
 
 def conditional_method(step: Step, translation: Translation) -> str:
     """The method that finds the individuals' modes under this step."""
-    if step.kind is Kind.LAPLACIAN or not all(endpoint.is_normal for endpoint in translation.model.endpoints):
+    if step.kind is Kind.LAPLACIAN or translation.has_likelihood:
         return "laplace" if step.interaction or not translation.variance_depends_on_eta else "laplace_nointer"
     return "focei" if step.interaction else "foce"
 
@@ -146,8 +146,7 @@ def method_of(step: Step, translation: Translation) -> str:
     model = translation.model
     if not model.levels:  # without random effects, every method maximises the exact likelihood
         return conditional_method(step, translation)
-    is_normal = all(endpoint.is_normal for endpoint in model.endpoints)
-    if step.kind is Kind.FIRST_ORDER and not is_normal:
+    if step.kind is Kind.FIRST_ORDER and translation.has_likelihood:
         raise StreamError("A model that gives a likelihood needs METHOD=1 LAPLACIAN, or an EM method.", step.line)
     # Our first-order method takes the residual variance at ETA = 0, and those that sample take it at ETA.
     differs = step.interaction if step.kind is Kind.FIRST_ORDER else not step.interaction

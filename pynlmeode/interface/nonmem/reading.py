@@ -100,7 +100,7 @@ def _refuse_early(run: Run) -> None:
     for step in run.steps:
         method_of(step, run.translated(run.declarations, step))
     simulation = run.simulation
-    if simulation and "DV" not in run.translation.variables and not all(e.is_normal for e in run.model.endpoints):
+    if simulation and not run.translation.can_simulate():
         raise StreamError("To simulate from a likelihood, the code must set DV where ICALL is 4.", simulation.line)
     run.table_requests  # noqa: B018
 

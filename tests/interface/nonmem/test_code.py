@@ -241,6 +241,26 @@ def test_f_flag_mixes_predictions_and_likelihoods(check, method):
     check(code + PARAMETERS, regression_data(), method=method)
 
 
+@pytest.mark.parametrize(("method", "is_censored"), [("LAPLACE INTERACTION", True), ("LAPLACE", False)])
+def test_m3_becomes_censoring(check, method, is_censored):
+    code = """
+        $PRED
+        S = THETA(1)*EXP(ETA(1)) + THETA(2)*X
+        W = THETA(3)*S
+        LLOQ = 4 + OCC/2
+        IF (DV.LT.LLOQ) THEN
+          F_FLAG = 1
+          Y = PHI((LLOQ - S)/W)
+        ELSE
+          F_FLAG = 0
+          Y = S + W*EPS(1)
+        ENDIF
+        $THETA (0,4) 0.5 (0,0.2)
+        $OMEGA 0.1
+        $SIGMA 1 FIX"""
+    assert check(code, regression_data(), method=method).fit().problem.censored == is_censored
+
+
 @pytest.mark.parametrize(("option", "y", "flag"), [("LIKE", "EXP(S)", 1), ("-2LL", "-2*S", 2)])
 def test_y_as_a_likelihood(check, option, y, flag):
     code = f"""
@@ -395,7 +415,7 @@ def test_a_value_saved_under_comact_is_at_eta_zero(translate):
 def test_a_column_that_cannot_be_computed_is_nan_and_says_so(translate):
     code = ORAL.format(abbreviated="", pk="", des="IF (A(2).GT.COM(1)) COM(1) = A(2)", error="AMAX = COM(1)")
     run = translate(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())
-    with pytest.warns(DataWarning, match="AMAX is not computed, and is NaN in tables. Line 15: COM.1. keeps"):
+    with pytest.warns(DataWarning, match="Line 15: AMAX is not computed, and is NaN in the table. COM.1. keeps"):
         table = run.tables()["tab"]
     assert table.AMAX.isna().all() and table.CL.notna().all()
 

@@ -8,8 +8,8 @@ A reading order:
    together, with NONMEM's own variables from ``reserved``, and meanings for the ``unassigned`` ones.
 4. ``usage`` finds the records on which each part of the program matters, and ``inheritance`` the values that one
    individual leaves to the next.
-5. ``residual`` with ``error_models``, ``effects``, ``pairing`` and ``shares`` turn EPS, ETA, THETA and ``$MIX`` into a
-   model's parameters.
+5. ``residual`` (with ``error_models`` and ``censoring``), ``effects``, ``pairing`` and ``shares`` turn EPS, ETA, THETA
+   and ``$MIX`` into a model's parameters.
 6. ``naming`` cuts the expressions into named equations again, and ``translation`` builds the model, with notes on
    its ``differences`` from NONMEM.
 7. ``tables`` computes any variable on every record.

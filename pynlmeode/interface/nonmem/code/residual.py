@@ -46,6 +46,16 @@ def expansion(y: Expr, epsilons: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
     return mean, slopes
 
 
+def on_records(y: Expr, usage: Usage, records: NDArray) -> Expr:
+    """Y without the outer branches that none of these records takes, such as those of another F_FLAG."""
+    while y.op == "select":
+        test = usage.values(y.args[0])[records]
+        if not (np.all(test == 0) or np.all(np.abs(test) > 0)):
+            break
+        y = y.args[1] if test[0] else y.args[2]
+    return y
+
+
 def observation_flags(program: Program, observed: NDArray) -> NDArray:
     """F_FLAG on each record. Those that are not ``observed`` take the least that any observation has."""
     flag = program.variables["F_FLAG"]
@@ -104,13 +114,7 @@ class Residual:
         self.results[name] = records
 
     def _on_records(self, y: Expr, records: NDArray) -> Expr:
-        """Y without the outer branches that belong to another F_FLAG than that of these records."""
-        while y.op == "select" and self._program.variables["F_FLAG"].op != "const":
-            test = self._usage.values(y.args[0])[records]
-            if not (np.all(test == 0) or np.all(np.abs(test) > 0)):
-                break
-            y = y.args[1] if test[0] else y.args[2]
-        return y
+        return y if self._program.variables["F_FLAG"].op == "const" else on_records(y, self._usage, records)
 
     def _log_likelihood(self, y: Expr, flags: NDArray, observed: NDArray) -> Expr:
         (y,) = substitute([y], dict.fromkeys(elements([y], "EPS"), ZERO))
@@ -288,13 +292,15 @@ class Residual:
 
     # The formulas
 
-    def formulas(self, named: dict[str, Expr]) -> dict[int, Formula]:
+    def formulas(self, response: Expr, named: dict[str, Expr]) -> dict[int, Formula]:
         """By whether Y is a likelihood, as 1 or 0. ``named`` has each of the ``results`` in the model's names."""
         formulas = {}
         if MEAN in named:
             formulas[0] = (
-                Formula.stating(_DV, Normal(), named[MEAN], named[SD]) if SD in named else Formula(_DV, named[MEAN])
+                Formula.stating(response, Normal(), named[MEAN], named[SD])
+                if SD in named
+                else Formula(response, named[MEAN])
             )
         if LOG_LIKELIHOOD in named:
-            formulas[1] = Formula.stating(_DV, LogLikelihood(), named[LOG_LIKELIHOOD])
+            formulas[1] = Formula.stating(response, LogLikelihood(), named[LOG_LIKELIHOOD])
         return formulas

@@ -37,7 +37,6 @@ from pynlmeode.problem.problem import Problem
 SIMULATED = "simulated"  # the observation that a simulation gives: Y, or else what the code puts in DV
 
 _COLUMN = "column "  # begins the name of a variable that stands for one
-_DV = symbol("DV")
 _SLOPE_IN_EPS = re.compile(r"H([1-9][0-9]{0,2})1")  # H11, H21, ...
 _BY_INDIVIDUAL = ("ETA", "MIXNUM", "MIXEST")
 
@@ -75,7 +74,7 @@ class Table:
             raise_refusals(refusals)
         if refusals:
             message, line = refusals[0].value
-            warn(f"{name} is not computed, and is NaN in tables. Line {line}: {message}", DataWarning)
+            warn(f"Line {line}: {name} is not computed, and is NaN in the table. {message}", DataWarning)
             return constant(np.nan)
         return column
 
@@ -161,7 +160,7 @@ def _expression(program: Program, name: str) -> Expr:
     if name in variables:
         return variables[name]
     if name == SIMULATED:
-        return ifelse(variables["F_FLAG"] + program.simulates_dv, variables.get("DV", _DV), variables["Y"])
+        return ifelse(variables["F_FLAG"] + program.simulates_dv, variables.get("DV", variables["Y"]), variables["Y"])
     if slope := _SLOPE_IN_EPS.fullmatch(name):
         return expansion(program.variables["Y"], [element("EPS", int(slope[1]) - 1)])[1][0]
     if name in program.targets:  # a data item that only a simulation changes

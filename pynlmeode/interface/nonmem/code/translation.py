@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import ModelError
+from pynlmeode.interface.nonmem.code.censoring import CENSORED, RESPONSE, as_censored
 from pynlmeode.interface.nonmem.code.differences import long_lags, lost_derivatives
 from pynlmeode.interface.nonmem.code.effects import Effects
 from pynlmeode.interface.nonmem.code.inheritance import inherit
@@ -28,6 +29,7 @@ from pynlmeode.interface.nonmem.code.values import ModelValues, covariance_matri
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
 from pynlmeode.interface.nonmem.records import Stream, StreamError
+from pynlmeode.interface.nonmem.steps import read_steps
 from pynlmeode.model.language.equations import TIME
 from pynlmeode.model.language.expression import ZERO, Expr, constant, dependents, leaves, symbol
 from pynlmeode.model.language.formula import Terms
@@ -50,6 +52,7 @@ class Translation:
     """A control stream's model, and how NONMEM's parameters are named in it. Places are counted from 0.
 
     model, data: what to fit. The data has the data set's rows, and perhaps more columns.
+    is_censored: whether the code's M3 method has become censored data.
     variance_depends_on_eta: whether INTERACTION makes any difference.
     notes: sentences on where the results will knowingly differ from NONMEM's.
     thetas, etas: the name of each one's parameter or effect; None if the likelihood does not have it.
@@ -95,6 +98,18 @@ class Translation:
 
     def _make_etas_residual(self, program: Program) -> None:
         program.replace({element("ETA", k): element("EPS", k) for k in range(self._declarations.omega.size)})
+
+    @property
+    def has_likelihood(self) -> bool:
+        """Whether Y is a likelihood for any observation."""
+        return self.is_censored or not all(endpoint.is_normal for endpoint in self.model.endpoints)
+
+    def can_simulate(self) -> bool:
+        """Whether Y is a prediction, or the code sets DV or gives another Y in a simulation."""
+        if not self.has_likelihood or "DV" in self.variables:
+            return True
+        simulated, fitted = (self._new_program(icall, FITTING).variables["Y"] for icall in (SIMULATING, ESTIMATING))
+        return simulated is not fitted
 
     def _roots(self) -> list[Expr]:
         """All that the model computes."""
@@ -147,6 +162,10 @@ class Translation:
     def _build(self, omega: Matrix, sigma: Matrix) -> None:
         program = self._program
         flags = observation_flags(program, self._observed)
+        # Without INTERACTION, M3's likelihood would have another variance than the measurements have.
+        interacts = all(step.interaction for step in read_steps(self._stream, []))
+        self.is_censored = interacts and as_censored(program, self._usage(), flags, self._observed, sigma)
+        flags = observation_flags(program, self._observed) if self.is_censored else flags
         is_one_formula = len(np.unique(flags != PREDICTION)) == 1
         items = model_items(program, is_one_formula and symbol("CMT") in leaves([program.variables["Y"]]))
         read = [name for name in items.frame.columns if name not in self._unread_items()]
@@ -178,11 +197,15 @@ class Translation:
         in_order = dict.fromkeys([*(name for name in self.thetas if name in values.parameters), *values.parameters])
         results = [program.variables[name] for name in self._results]
         equations, named = named_equations(program, results, in_order, values.names)
-        formulas = residual.formulas(dict(zip(self._results, named, strict=True)))
+        formulas = residual.formulas(
+            symbol(RESPONSE if self.is_censored else "DV"), dict(zip(self._results, named, strict=True))
+        )
         self.data = (
             effects.frame if is_one_formula else effects.frame.assign(**{IS_LIKELIHOOD: 1 * (flags != PREDICTION)})
         )
         is_nested = effects.grouping[:1] not in ([], [items.individual])
+        roles = {"ID": items.individual} if is_nested else {}
+        roles |= {"CENS": CENSORED, "DV": RESPONSE} if self.is_censored else {}
         self.model = Model(
             formulas.popitem()[1] if is_one_formula else formulas,
             equations,
@@ -191,7 +214,7 @@ class Translation:
             groups=effects.grouping or items.individual,
             error=residual.error or "additive",
             endpoint=None if is_one_formula else IS_LIKELIHOOD,
-            columns=items.columns | ({"ID": items.individual} if is_nested else {}),
+            columns=items.columns | roles,
             mixture=mixture,
             **values.arguments(),
         )
