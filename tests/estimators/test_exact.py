@@ -183,6 +183,17 @@ def test_saem_comes_from_a_poor_start(lagged):
     lagged.check(pn.fit(poor, lagged.data, "saem", multistart=0))
 
 
+def test_an_sd_that_the_approximation_takes_to_zero_comes_back():
+    equations = pn.library.oral() + pn.library.compartments(1) + pn.library.linear_elimination()
+    start = {"ka": 1, "CL": 1, "V": 10, "sigma": 0.2, "sd(CL)": 0.3, "sd(V)": 0.3, "sd(ka)": 0.3}
+    random = pn.PdDiag("CL + V + ka ~ 1")
+    model = pn.Model("DV ~ cp", equations, random=random, transform="log", error="proportional", start=start)
+    data = pn.simulate(model.update(start={"sd(ka)": 1e-4}), pn.regimen(100, [2, 6, 24], subjects=40), seed=3)
+    with pytest.warns(pn.ConvergenceWarning, match="At zero"):
+        local = pn.fit(model, data, "imp", multistart=0)
+    assert pn.fit(model, data, "imp").ofv < local.ofv - 2
+
+
 @BOTH
 def test_a_fit_that_is_cut_short_says_so(two_modes, method):
     with pytest.warns(pn.ConvergenceWarning, match="max_iter = 1"):
@@ -262,6 +273,13 @@ def test_the_default_fit_finishes_exactly(request, name, cause):
     assert fit.method == "imp"
     study.check(fit)
     assert pn.refit(fit).method == "imp"
+
+
+def test_a_little_censoring_of_sparse_data_is_finished_too(censored):
+    data = censored.data.assign(CENS=censored.data.CENS * (censored.data.ID % 3 == 0))
+    data.loc[data.CENS != censored.data.CENS, "DV"] -= np.linspace(0, 2, np.sum(data.CENS != censored.data.CENS))
+    with pytest.warns(pn.ConvergenceWarning, match=f"fewer measured values.*{FINISHED}"):
+        assert pn.fit(censored.model, data).method == "imp"
 
 
 def test_a_named_method_is_kept(lagged, censored):

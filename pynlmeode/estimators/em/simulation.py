@@ -23,6 +23,8 @@ LONGEST_STEP = 0.6 * QUARTER_TURN
 SHORTEST_STEP = 1e-3
 ACCEPTANCE = 0.75  # to which each subject's step size is tuned
 TUNING_GAIN = 0.5
+EARLY_TUNING_GAIN = 1.5
+LONGEST_JUMP = 4.0  # in the effect's SD
 
 # The information costs a solution of the model. After the first few iterations it is renewed only now and then, and is
 # averaged with its past, so that it hardly depends on the draws that it is used to move.
@@ -32,6 +34,21 @@ INFORMATION_MEMORY = 0.6
 
 RIDGE = 1e-10  # relative; with the next, it lets a singular Omega be inverted
 LEAST_VARIANCE = 1e-30
+
+
+class _CarefulChains(Chains):
+    """Chains that reject, unsolved, a jump of more than ``longest`` in any effect.
+
+    From a poor start, a trajectory can fly off to values at which one solution takes minutes. The rule is the same in
+    both directions, so the chains keep their distribution.
+    """
+
+    longest: NDArray | float = np.inf
+
+    def evaluate_submitted(self, wanted: NDArray | None = None) -> None:
+        is_near = np.all(np.abs(self.proposed.eta - self.current.eta) <= self.longest, axis=1)
+        super().evaluate_submitted(is_near if wanted is None else wanted & is_near)
+        self.state.density.run_gradient[~is_near[self.density.subject_of_run]] = np.nan
 
 
 class SimulatedEffects(MarginalLikelihood):
@@ -47,7 +64,7 @@ class SimulatedEffects(MarginalLikelihood):
         super().__init__(density)
         self._rng = rng
         n_chains = min(-(-DRAWS // self.n_subjects), MAX_CHAINS)
-        self._chains = chains = Chains(density.problem, n_chains, density.evaluator.numerics)
+        self._chains = chains = _CarefulChains(density.problem, n_chains, density.evaluator.numerics)
         self._metric = new_metric(chains)
         self._move = EffectsMove(chains, self._metric, RandomSupply(rng, normals_needed(chains.n_rows, chains.q)))
         self._move.set_n_steps(np.full(self.n_subjects, LEAPFROG_STEPS))
@@ -82,6 +99,7 @@ class SimulatedEffects(MarginalLikelihood):
         root = self._density.omega.root
         omega = root @ root.T
         chains.omega_inverse[:] = np.linalg.inv(omega + np.diag(RIDGE * omega.diagonal() + LEAST_VARIANCE))
+        chains.longest = LONGEST_JUMP * np.sqrt(omega.diagonal() + LEAST_VARIANCE)
         is_early = self._iterations < EARLY_ITERATIONS
         if is_early or not self._iterations % INFORMATION_INTERVAL:
             memory = 0.0 if is_early else INFORMATION_MEMORY
@@ -91,7 +109,8 @@ class SimulatedEffects(MarginalLikelihood):
 
         self._draw_from_population()
         move.run()
-        tuned = move.step_size * np.exp(TUNING_GAIN * (move.acceptance.mean(axis=0) - ACCEPTANCE))
+        gain = EARLY_TUNING_GAIN if is_early else TUNING_GAIN
+        tuned = move.step_size * np.exp(gain * (move.acceptance.mean(axis=0) - ACCEPTANCE))
         move.step_size[:] = np.clip(tuned, SHORTEST_STEP, LONGEST_STEP)
 
         self._u = self._drawn = self.eta @ np.linalg.pinv(root).T

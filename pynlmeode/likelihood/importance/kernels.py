@@ -77,32 +77,34 @@ def make_draws(w: Batch, n_subjects: int) -> int:
     count = 0
     for i in range(n_subjects):
         subject = w.subjects[i]
-        first = plan.next_draw[subject]
-        taken = min(plan.end_draw[subject] - first, copies, len(w.rows) - count)
-        if taken <= 0:
+        number = plan.next_draw[subject]
+        if number >= plan.end_draw[subject]:
             continue
         sizes = plan.components.size[subject]
         round_size = 0
         for k in range(len(sizes)):
             round_size += sizes[k]
-        for copy in range(taken):
-            turn = (first + copy) // round_size
-            place = (first + copy) % round_size
+        copy = 0
+        while number < plan.end_draw[subject] and copy < copies and count < len(w.rows):
+            turn = number // round_size
+            place = number % round_size
             component = 0
             while place >= sizes[component]:
                 place -= sizes[component]
                 component += 1
             w.rows[count] = copy * stride + subject
             w.replicate[count] = turn % n_replicates
-            _draw(w, count, subject, component, turn // n_replicates * sizes[component] + place)
-            count += 1
-        plan.next_draw[subject] = first + taken
+            if _draw(w, count, subject, component, turn // n_replicates * sizes[component] + place):
+                copy += 1
+                count += 1
+            number += 1
+        plan.next_draw[subject] = number
     return count
 
 
 @helper
-def _draw(w: Batch, draw: int, subject: int, component: int, point: int) -> None:
-    """Make one draw from this point of the component's lattice, and begin its weight."""
+def _draw(w: Batch, draw: int, subject: int, component: int, point: int) -> bool:
+    """Make one draw from this point of the component's lattice, and begin its weight. Say whether it is in reach."""
     plan = w.plan
     components = plan.components
     q = len(w.z)
@@ -113,11 +115,14 @@ def _draw(w: Batch, draw: int, subject: int, component: int, point: int) -> None
     transform(components.axes[slot], w.z, q, w.origin)
     for r in range(q):
         w.origin[r] += components.centre[slot, r]
+        if abs(w.origin[r]) > components.reach[subject]:
+            return False
         w.deviation[r] = w.origin[r] - plan.offset[subject, r]
     u = w.u[draw]
     transform(plan.stretch[subject], w.deviation, q, u)
     transform(plan.root, u, q, w.eta[w.rows[draw]])
     w.weight[draw] = 0.5 * (plan.usual_value[subject] - dot(u, u, q)) - _log_proposal(w, draw, subject, component)
+    return True
 
 
 @helper

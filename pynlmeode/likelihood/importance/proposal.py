@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.native.structs import Floats2, Floats3, Ints, Ints2, Struct
+from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Ints2, Struct
 
 MAX_COMPONENTS = 8  # of a subject. The first is the population's distribution, which bounds the weights
 LARGEST_SIZE = 8  # draws in a round, from a subject's main component; the population's has one
@@ -17,6 +17,10 @@ LEAST_DEGREES = 5  # of freedom. They grow with the dimensions, each of which wo
 # more, the draws that it wastes come to matter, and the excess falls as the square of their number.
 WIDTH = 1.6
 FEW_DIMENSIONS = 3
+
+# In u, beyond every component's centre. The population's density there is lower by exp(-32) or more, and a solution can
+# be very slow, so the heavy tails' few draws that go further are not evaluated.
+FARTHEST = 8.0
 
 LEAST_VARIANCE = 1e-14  # in u, along an axis; rounding can leave less
 
@@ -30,6 +34,7 @@ class Components(Struct):
 
     degrees: int  # odd, so that the density is a whole power
     count: Ints  # (subjects): the components in use
+    reach: Floats  # (subjects): a draw with any larger |u| has no weight
     size: Ints2  # (subjects, components): a power of 2, or 0
     log_height: Floats2  # (subjects, components): of size times the density at the centre, over the standard normal's
     centre: Floats2  # (slots, q)
@@ -53,6 +58,7 @@ class Proposal:
         self.components = Components(
             degrees=max(LEAST_DEGREES, q + 1 + q % 2),
             count=np.ones(n_subjects, np.int64),
+            reach=np.zeros(n_subjects),
             size=np.zeros(shape, np.int64),
             log_height=np.zeros(shape),
             centre=self.means.reshape(n_slots, q),
@@ -95,6 +101,8 @@ class Proposal:
         wanted = np.clip(LARGEST_SIZE * np.sqrt(relative), 1, LARGEST_SIZE)
         sizes = np.where(k > 0, 2 ** np.round(np.log2(wanted)), 1)
         components.size[place] = sizes
+
+        components.reach[subjects] = np.abs(self.means[subjects]).max(axis=(1, 2)) + FARTHEST
 
         variances, directions = np.linalg.eigh(self.covariances[place])
         width = 1 + (WIDTH - 1) * (FEW_DIMENSIONS / max(q, FEW_DIMENSIONS)) ** 2
