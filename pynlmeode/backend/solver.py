@@ -21,7 +21,7 @@ from pynlmeode.backend.kernels.engine import (
 )
 from pynlmeode.backend.kernels.explicit import dormand_prince
 from pynlmeode.backend.kernels.implicit import STAGES, radau
-from pynlmeode.backend.kernels.linear import LEVELS, MAX_SHIFT, propagate
+from pynlmeode.backend.kernels.linear import EXACT_SERIES, LEVELS, MAX_SHIFT, ROUGH_SERIES, propagate
 from pynlmeode.backend.kernels.queue import STORED_RATE, TIMING, reread_rates
 from pynlmeode.backend.kernels.records import solve_runs
 from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES, skip_cycles
@@ -142,6 +142,12 @@ class Solver:
         self.runs_solved += count
         self.steps += float(self._engines[0].total_steps[0])  # of the last pass only
 
+    def allow_rough_exponentials(self) -> None:
+        """From now on, solve a linear system less than exactly."""
+        if self.system.tables.linear:
+            exponential = self._engines[0].exponential
+            exponential.max_norm, exponential.terms = ROUGH_SERIES
+
     def limit_steps(self, limit: float) -> None:
         """From now on, fail any run that takes more work than this many explicit steps."""
         for each in self._engines:
@@ -171,7 +177,10 @@ class Solver:
         if model.linear:
             main.advance = propagate.address
             main.control = Control(weights=weights)
+            max_norm, terms = EXACT_SERIES
             main.exponential = Exponential(
+                max_norm=max_norm,
+                terms=terms,
                 base=rows(1),
                 powers=rows(LEVELS + MAX_SHIFT, model.propagator.count + 1),
                 diagonal_less_one=rows(n),

@@ -73,7 +73,8 @@ class Evaluator:
     share the problem's records, and follow one another along the first axis of ``theta``, ``eta`` and ``jets``.
     A ``lender`` is another evaluator of the problem, never at work at the same time, whose solutions may be reused.
     ``given`` are directions that seldom change, and whose derivatives the caller will not read.
-    With ``eta_only``, there are first derivatives along the random directions, and no others.
+    With ``eta_only``, there are first derivatives along the random directions, and no others; nor is a linear system
+    then solved exactly.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Evaluator:
             self.basis = Basis(self.design.n_random)
             self.system = compiled(problem.dynamics, self.basis, numerics.solver)
         self._has_variance = variance
+        self._is_rough = eta_only
 
         n_parameters = problem.parameters.size
         self.theta = np.zeros(n_parameters if copies is None else (copies, n_parameters))
@@ -144,6 +146,8 @@ class Evaluator:
         solver = Solver(
             system, self.records, self.directions, results, self._failures, sizes, self.numerics.rtol, implicit
         )
+        if self._is_rough:
+            solver.allow_rough_exponentials()
         if self.numerics.meter:
             self.numerics.meter.watch(solver)
         return solver

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,9 @@ from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
 
 Job = Callable[[int, NDArray], None]  # takes a thread's number and some subjects
 
+MAX_EVALUATIONS = 200  # for one subject
+HOPELESS = 1e12  # after a step in theta, an l that is so many times the largest before it is not worth a search
+
 # Further starts, in search of a better mode. Distances are in SDs of the random effects.
 FAR_SIDE = 1.5  # how far the start opposite the known mode lies from zero
 AXIS_END = 2.0  # how far a thorough search starts along each effect, both ways
@@ -25,8 +30,9 @@ KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
-GUIDE_TOLERANCE = 1e-2
+GUIDE_TOLERANCE = 1e-2  # in search of a better mode
 FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
+GUIDE_EVALUATIONS = 25  # a subject that needs more is left to Newton's method, unless a better mode is sought
 GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
 FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
 NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
@@ -34,6 +40,14 @@ NEAR = 1e-5  # after one that gains less than this in all, they need none. In be
 # A long step in theta needs no precise modes. Each search may leave this share of the step's gain for one subject.
 SHARE_OF_GAIN = 1e-2
 LOOSEST = 1e-2
+
+
+class _Limits(NamedTuple):
+    """When a search ends. These are fields of ``ModeSearch``."""
+
+    tolerance: float
+    max_evaluations: int = MAX_EVALUATIONS
+    ceiling: float = math.inf
 
 
 def scan(evaluator: Evaluator, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
@@ -79,6 +93,7 @@ class Modes:
         self._earlier_eta = np.zeros((n, q))
         self._earlier_theta: NDArray | None = None
         self._has_moved = np.zeros(n, bool)  # whether a subject has been solved since ``remember``
+        self._ceiling = math.inf
         self._do_predictions_miss = False  # whether second solutions last cost more than a guide would have
         self._theta_change = np.zeros(len(density.theta))
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
@@ -95,7 +110,8 @@ class Modes:
                 omega=density.omega,
                 sums=density.sums,
                 state=self.state,
-                tolerance=self._tolerance,
+                scales_steps=density.gauss_newton,
+                **_Limits(self._tolerance)._asdict(),
                 known_modes=np.zeros((0, q)),
                 subjects=np.zeros(n, np.int64),
                 own=subject_derivatives(q),
@@ -154,7 +170,10 @@ class Modes:
         is_mispredicted = is_warm and gain > NEAR and self._do_predictions_miss
         wants_guide = (is_far or is_mispredicted) and not density.evaluator.kinked
         guide = self._guide if known is not None or wants_guide else None
-        guide_tolerance = max(tolerance, FINEST_GUIDE) if is_warm else GUIDE_TOLERANCE
+        limits = _Limits(tolerance, ceiling=self._ceiling if is_warm else math.inf)
+        guide_limits = _Limits(GUIDE_TOLERANCE)
+        if known is None:
+            guide_limits = _Limits(max(tolerance, FINEST_GUIDE), GUIDE_EVALUATIONS, limits.ceiling)
         self._begin(0.0 if start is None else start, guide)
         if is_warm:
             self._theta_change[:] = density.theta - self._earlier_theta
@@ -165,10 +184,10 @@ class Modes:
                 warm_start.subjects[: len(subjects)] = subjects
                 predict_modes(warm_start, len(subjects))
             if guide:
-                left = self._follow(guide, worker, subjects, guide_tolerance, known, to_beat)
-                self._search(worker, left, tolerance, known)
+                left = self._follow(guide, worker, subjects, guide_limits, known, to_beat)
+                self._search(worker, left, limits, known)
             else:
-                self._search(worker, subjects, tolerance, known)
+                self._search(worker, subjects, limits, known)
             if then:
                 then(worker, subjects)
 
@@ -192,13 +211,13 @@ class Modes:
             guide.density.theta[:] = self.density.theta
             guide._begin(start)
 
-    def _search(self, worker: int, subjects: NDArray, tolerance: float, known: NDArray | None) -> None:
+    def _search(self, worker: int, subjects: NDArray, limits: _Limits, known: NDArray | None) -> None:
         """Search from these subjects' trial points. One that is heading for its ``known`` mode is dropped."""
         search, _ = self._memory(worker)
+        if limits != (search.tolerance, search.max_evaluations, search.ceiling):
+            search.tolerance, search.max_evaluations, search.ceiling = limits
         if known is not None:
             search = search.replace(known_modes=known)
-        if tolerance != search.tolerance:
-            search.tolerance = tolerance
         count = len(subjects)
         search.subjects[:count] = subjects
         self._has_moved[subjects] = True
@@ -211,7 +230,7 @@ class Modes:
         guide: Modes,
         worker: int,
         subjects: NDArray,
-        tolerance: float,
+        limits: _Limits,
         known: NDArray | None,
         to_beat: NDArray | None,
     ) -> NDArray:
@@ -220,7 +239,7 @@ class Modes:
         rough = guide.state
         rough.trial[subjects] = state.trial[subjects]
         rough.eta[subjects] = state.eta[subjects]
-        guide._search(worker, subjects, tolerance, known)
+        guide._search(worker, subjects, limits, known)
 
         led = subjects[rough.phase[subjects] != FAILED]
         state.trial[led] = rough.u[led] + rough.step[led]
@@ -236,6 +255,7 @@ class Modes:
         sums = self.density.sums
         self._earlier_theta = self.density.theta.copy()
         self._earlier_eta[:] = self.density.eta
+        self._ceiling = HOPELESS * (1 + float(np.abs(self.state.value).max(initial=0.0)))
         self._has_moved[:] = False
         self._earlier_sums.gradient[:] = sums.gradient
         self._earlier_sums.hessian[:] = sums.hessian

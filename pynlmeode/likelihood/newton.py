@@ -31,13 +31,18 @@ STALLED = 4  # it rests on a kink, or has run out of evaluations
 FAILED = 5  # the density is not finite at the start, nor at u = 0
 KNOWN = 6  # it was heading for the mode that is already known
 
-MAX_EVALUATIONS = 200  # for one subject
 MAX_STEP = 3.0  # in SDs of a random effect; further out, the model may be too stiff to solve
 
 # The line search (Nocedal and Wright 2006, section 3.1). Gains are in units of l.
 SUFFICIENT_DECREASE = 1e-4  # the share of the promised gain that a step must achieve
 SHRINK = 0.2  # the factor by which a rejected step is shortened
 SMALLEST_GAIN = 1e-6  # a line search that promises less has failed
+
+# Gauss-Newton's steps are scaled, within these limits. A step that promises less than the last number shows nothing.
+SHORTEST_LENGTH = 0.5
+LONGEST_LENGTH = 4.0
+LENGTH_GROWTH = 2.0  # from one step to the next
+JUDGED_GAIN = 1e-2
 
 # An indefinite Hessian is replaced by its expectation, which is safe but crawls along a ridge. Once steps promise less
 # than CRAWLING, it is moved only as far as it must be, starting with the share SLIGHTLY.
@@ -78,6 +83,9 @@ class ModeSearch(Struct):
     sums: RunSums
     state: SearchState
     tolerance: float  # the search ends when a step's slope is smaller
+    max_evaluations: int  # for one subject
+    ceiling: float  # a point with a higher l counts as one where the model fails
+    scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that a step's length is learnt from the last
     known_modes: Floats2  # (subjects, q), or empty
     subjects: Ints  # those still searching
     own: SubjectDerivatives
@@ -99,9 +107,10 @@ def newton(w: ModeSearch, count: int) -> int:
         trial = state.trial[subject]
         value = subject_deviance(w.design, w.sums, subject) + dot(trial, trial, q)
         state.evaluations[subject] += 1
-        if _is_acceptable(state, subject, value) and _move_to_trial(w, subject):
+        scale = _best_length(state, subject, value) if w.scales_steps else 1.0
+        if value < w.ceiling and _is_acceptable(state, subject, value) and _move_to_trial(w, subject):
             state.value[subject] = value
-            _stop_or_go_on(w, subject)
+            _stop_or_go_on(w, subject, scale)
         elif state.phase[subject] == SEARCHING:
             _shorten_step(w, subject)
         elif state.phase[subject] == STARTING and dot(trial, trial, q) != 0.0:
@@ -132,11 +141,26 @@ def _is_acceptable(state: SearchState, subject: int, value: float) -> bool:
 
 
 @helper
+def _best_length(state: SearchState, subject: int, value: float) -> float:
+    """The length of the last step that would have been best, by the parabola through the trial point's ``value``.
+
+    Where the Hessian is wrong it tends to be so for the next step too, which gets this length (Barzilai and Borwein
+    1988). It is 1 if there was no last step, or if that gained too little to judge by.
+    """
+    if state.phase[subject] != SEARCHING or state.slope[subject] > -JUDGED_GAIN:
+        return 1.0
+    length = state.length[subject]
+    share_gained = (value - state.value[subject]) / (length * state.slope[subject])  # 1/2 at the best length
+    best = 0.5 * length / max(1.0 - share_gained, 0.5 / LENGTH_GROWTH)
+    return min(max(best, SHORTEST_LENGTH), LONGEST_LENGTH)
+
+
+@helper
 def _shorten_step(w: ModeSearch, subject: int) -> None:
     """Try a shorter step. If that promises nothing, return to the best point."""
     state = w.state
     state.length[subject] *= SHRINK
-    exhausted = state.evaluations[subject] >= MAX_EVALUATIONS
+    exhausted = state.evaluations[subject] >= w.max_evaluations
     if state.length[subject] * state.slope[subject] > -SMALLEST_GAIN or exhausted:
         _gradient_at_trial(w, subject, state.gradient_beyond[subject])
         state.phase[subject] = RETURNING
@@ -208,22 +232,22 @@ def _balance_across_kink(w: ModeSearch, subject: int) -> None:
 
 
 @helper
-def _stop_or_go_on(w: ModeSearch, subject: int) -> None:
-    """After a move: end the search, or set the length of the next step."""
+def _stop_or_go_on(w: ModeSearch, subject: int, scale: float) -> None:
+    """After a move: end the search, or set the length of the next step, which is at most ``scale``."""
     state = w.state
     step = state.step[subject]
     promise = -state.slope[subject]
     on_kink = state.phase[subject] == RETURNING
-    longest = MAX_STEP
+    longest = 0.0
     for r in range(len(step)):
         longest = max(longest, abs(step[r]))
 
-    if promise < w.tolerance and longest == MAX_STEP and not on_kink:
+    if promise < w.tolerance and longest <= MAX_STEP and not on_kink:
         state.phase[subject] = FOUND
         return
     progress = state.value_at_kink[subject] - state.value[subject]
     resting_on_kink = on_kink and (promise < KINK_PROMISE or progress < KINK_PROGRESS)
-    if resting_on_kink or state.evaluations[subject] >= MAX_EVALUATIONS:
+    if resting_on_kink or state.evaluations[subject] >= w.max_evaluations:
         state.phase[subject] = STALLED
         for r in range(len(step)):
             step[r] = 0.0
@@ -232,7 +256,7 @@ def _stop_or_go_on(w: ModeSearch, subject: int) -> None:
     if on_kink:
         state.value_at_kink[subject] = state.value[subject]
     state.phase[subject] = SEARCHING
-    state.length[subject] = MAX_STEP / longest
+    state.length[subject] = min(scale, MAX_STEP / longest)
     if len(w.known_modes) and promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, subject) < SAME_MODE_DISTANCE:
         state.phase[subject] = KNOWN
 

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.algebra import add_multiple, clear, dot
+from pynlmeode.backend.algebra import add_multiple, dot
 from pynlmeode.backend.native.jit import Kernel, helper
-from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
+from pynlmeode.backend.native.lanes import LANES, some, spread
+from pynlmeode.backend.native.structs import Blocks, Floats, Floats2, Floats3, Ints, Rows, Struct, rows
 from pynlmeode.likelihood.observation_loop import ObservationLoop, Source
 from pynlmeode.likelihood.terms import Quantity, Terms
 
-FEWEST_DIRECTIONS = 14  # that are random; with fewer, generated code is as quick
+FEWEST_DIRECTIONS = 18  # that are random; with fewer, generated code is as quick
 
 DERIVATIVES = (Terms.deviance, Terms.gradient, Terms.hessian, Terms.eta_information)
 # For each set of sums that can be taken, the partial derivatives that it needs.
@@ -58,9 +59,13 @@ class Chain(Struct):
     information: Floats3
 
     rows: Ints  # (m): the row of ``jets`` that has each input
-    slopes: Floats2  # (m, n): the inputs' first derivatives
+    slopes: Floats2  # (m, n or a little more): the inputs' first derivatives
+    slope_vectors: Blocks  # the same memory. Here the lanes of a vector are eight directions
+    combined_vectors: Rows  # a sum over the inputs
+    hessian_sum: Blocks  # (r, vectors)
+    information_sum: Blocks  # (r or n, vectors)
     weighted: Floats2  # (m, r): W times those
-    combined: Floats  # (n): a sum over the inputs
+    combined: Floats  # (n): the same, for the trace
     packed: Floats  # a sum for each second derivative, in the order of a jet's
 
 
@@ -73,8 +78,8 @@ def sum_derivatives(w: Chain, count: int) -> int:
         w.deviance[run] = 0.0
         _zero(w.gradient[run])
         _zero(w.packed)
-        clear(w.hessian[run])
-        clear(w.information[run])
+        _clear(w.hessian_sum)
+        _clear(w.information_sum)
         for output in range(w.first_output[run], w.first_output[run + 1]):
             _load_slopes(w, output)
             w.deviance[run] += w.deviances[output]
@@ -86,13 +91,13 @@ def sum_derivatives(w: Chain, count: int) -> int:
                     first = w.column[v] + 1 + n
                     for k in range(len(w.packed)):
                         w.packed[k] += partial * jet[first + k]
-            _add_products(w, w.second_partials[output], w.hessian[run])
-            _add_products(w, w.information_in_inputs[output], w.information[run])
+            _add_products(w, w.second_partials[output], w.hessian_sum)
+            _add_products(w, w.information_in_inputs[output], w.information_sum)
         for a in range(w.n_random):
             for d in range(a, n):
-                w.hessian[run, a, d] += w.packed[_row_offset(a, n) + d]
-        _mirror(w.hessian[run])
-        _mirror(w.information[run])
+                w.hessian_sum[a, d // LANES, d % LANES] += w.packed[_row_offset(a, n) + d]
+        _store_symmetric(w.hessian_sum, w.hessian[run])
+        _store_symmetric(w.information_sum, w.information[run])
     return 0
 
 
@@ -101,11 +106,11 @@ def sum_information(w: Chain, count: int) -> int:
     """Fill the information on all the directions."""
     for i in range(count):
         run = w.runs[i]
-        clear(w.information[run])
+        _clear(w.information_sum)
         for output in range(w.first_output[run], w.first_output[run + 1]):
             _load_slopes(w, output)
-            _add_products(w, w.information_in_inputs[output], w.information[run])
-        _mirror(w.information[run])
+            _add_products(w, w.information_in_inputs[output], w.information_sum)
+        _store_symmetric(w.information_sum, w.information[run])
     return 0
 
 
@@ -151,11 +156,18 @@ def _zero(values: Floats) -> None:
 
 
 @helper
-def _mirror(matrix: Floats2) -> None:
-    """Fill the part below the diagonal from that above."""
-    for a in range(len(matrix)):
-        for d in range(a):
-            matrix[a, d] = matrix[d, a]
+def _clear(blocks: Blocks) -> None:
+    for a in range(len(blocks)):
+        for k in range(len(blocks[a])):
+            blocks[a, k] = 0.0
+
+
+@helper
+def _store_symmetric(upper: Blocks, out: Floats2) -> None:
+    """Fill a matrix from the entries on and above its diagonal."""
+    for a in range(len(out)):
+        for d in range(len(out[a])):
+            out[a, d] = upper[a, d // LANES, d % LANES] if a <= d else out[d, a]
 
 
 @helper
@@ -173,17 +185,23 @@ def _load_slopes(w: Chain, output: int) -> None:
 
 
 @helper
-def _add_products(w: Chain, in_inputs: Floats2, total: Floats2) -> None:
-    """Add sum_vw in_inputs[v, w] v_a w_d to total[a, d], for d from a on."""
-    n = len(total[0])
+def _add_products(w: Chain, in_inputs: Floats2, total: Blocks) -> None:
+    """Add sum_vw in_inputs[v, w] v_a w_d to total[a, d], at least for d from a on."""
+    combined = w.combined_vectors
     for v in range(len(in_inputs)):
-        _zero(w.combined)
-        for other in range(len(in_inputs[v])):
-            add_multiple(in_inputs[v, other], w.slopes[other], 0, n, w.combined)
-        if dot(in_inputs[v], in_inputs[v], len(in_inputs[v])) != 0.0:  # else it is another endpoint's
-            for a in range(len(total)):
-                if w.slopes[v, a] != 0.0:
-                    add_multiple(w.slopes[v, a], w.combined, a, n, total[a])
+        end = 0  # of the vectors that are not zero
+        for k in range(len(combined)):
+            vector = spread(0.0)
+            for other in range(len(in_inputs[v])):
+                vector += in_inputs[v, other] * w.slope_vectors[other, k]
+            combined[k] = vector
+            if some(~(vector == 0.0)):
+                end = k + 1
+        for a in range(min(len(total), end * LANES)):
+            slope = w.slopes[v, a]
+            if slope != 0.0:
+                for k in range(a // LANES, end):
+                    total[a, k] += slope * combined[k]
 
 
 @helper
@@ -276,10 +294,18 @@ class WideLoop:
         """Fill in the results of these runs, on the thread with this number."""
         if worker not in self._by_worker:
             m, n = self._constant_slopes.shape
+            vectors = -(-n // LANES)
+            slope_vectors = rows(m, vectors)
+            slopes = slope_vectors.reshape(m, vectors * LANES)
+            slopes[:, :n] = self._constant_slopes
             self._by_worker[worker] = self._shared.replace(
                 runs=np.empty(len(self._shared.first_output) - 1, np.int64),
                 rows=np.zeros(m, np.int64),
-                slopes=self._constant_slopes.copy(),
+                slopes=slopes,
+                slope_vectors=slope_vectors,
+                combined_vectors=rows(vectors),
+                hessian_sum=rows(self._shared.n_random, vectors),
+                information_sum=rows(n if self._kernel is sum_information else self._shared.n_random, vectors),
                 weighted=np.zeros((self._n_random_inputs, self._shared.n_random)),
                 combined=np.zeros(n),
                 packed=np.zeros(self._n_second),

@@ -224,6 +224,8 @@ class Radau(Struct):
 class Exponential(Struct):
     """For a linear system."""
 
+    max_norm: float  # of A h
+    terms: int  # of Taylor's series
     base: Rows  # (1,): the base step h
     powers: Blocks  # (levels, rows of P + 1): exp(A h 2^level / first_power)
     diagonal_less_one: Rows  # (states,): of the highest power so far

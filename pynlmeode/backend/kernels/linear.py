@@ -29,8 +29,9 @@ from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES, Lanes, floor, larger, smaller, some, spread, where
 from pynlmeode.backend.native.structs import Ints, Rows, generated
 
-MAX_NORM = 1 / 8  # of A h
-TERMS = 10  # of Taylor's series, which is then exact to rounding
+# The greatest norm of A h, and the terms of the series. The first pair is exact to rounding, and the second to 1e-6.
+EXACT_SERIES = (1 / 8, 10)
+ROUGH_SERIES = (1 / 4, 5)
 LEAST_NORM = 1e-200  # keeps the base step finite when A is 0
 # The binary digits that an interval may have. States in very different units make A large and the base step short,
 # which costs digits but no accuracy: there are 64 for the rates themselves, and 128 for a factor of 1e38.
@@ -84,11 +85,12 @@ def _apply_series(w: Engine, n: int, span: Lanes) -> None:
     product = w.exponential.partial_sums[1]
     for i in range(len(x)):
         partial_sum[i] = x[i]
-    for term in range(TERMS, 0, -1):
+    for term in range(w.exponential.terms, 0, -1):
         length = span * (1.0 / term)
         _multiply(w.model.propagator.a_times_x, live, n, w.constants, partial_sum, product)
         for k in range(n):
-            partial_sum[live[k]] = x[live[k]] + length * product[live[k]]
+            row = live[k]
+            partial_sum[row] = x[row] + length * product[row]
     for k in range(n):
         x[live[k]] = where(span > 0.0, partial_sum[live[k]], x[live[k]])
 
@@ -108,7 +110,8 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
         if some(odd):
             _multiply(w.model.propagator.p_times_x, live, n, w.exponential.powers[level], x, product)
             for k in range(n):
-                x[live[k]] = where(odd, product[live[k]], x[live[k]])
+                row = live[k]
+                x[row] = where(odd, product[row], x[row])
         steps = half
         level += 1
 
@@ -126,7 +129,7 @@ def _choose_base(w: Engine) -> None:
     for j in range(w.model.states):
         norm = larger(norm, sums[j]) + 0.0 * norm  # the last term keeps a NaN
     base = w.exponential.base
-    base[0] = MAX_NORM / norm
+    base[0] = w.exponential.max_norm / norm
     shortest = math.inf
     for lane in range(LANES):
         longest = base[0, lane]
@@ -158,7 +161,7 @@ def _add_power(w: Engine, level: int) -> None:
             power[live[k]] = 0.0
         for j in range(len(diagonal)):
             power[diagonal[j]] = 1.0
-        for term in range(TERMS, 0, -1):
+        for term in range(w.exponential.terms, 0, -1):
             length = work.base[0] * (1.0 / term)
             _multiply(propagator.a_times_p, live, n, w.constants, power, work.matrix_term)
             for k in range(n):
