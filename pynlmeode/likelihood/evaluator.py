@@ -193,7 +193,7 @@ class Evaluator:
         tables = self.system.tables
         return not tables.states or bool(tables.linear and self.records.repeats.max(initial=0) <= FEWEST_CYCLES)
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """A rough measure of one solution's work, to compare with COSTLY."""
         tables = self.system.tables
@@ -283,16 +283,21 @@ class Evaluator:
         """Each prediction's derivatives in the free coefficients and residual parameters, and in its subject's eta."""
         return self.theta_slopes(), self.eta_slopes()
 
+    @property
+    def _first_derivatives(self) -> NDArray:
+        """Of the predictions. ``take`` copies the whole of a view, so the many second ones are left out of it."""
+        return self.jets[:, MEAN, 1 : 1 + self.basis.directions]
+
     def theta_slopes(self) -> NDArray:
         """The first of ``slopes``."""
         design = self.design
-        return self.jets[:, MEAN].take(1 + design.theta_direction, axis=1) * design.x.take(self.problem.run, axis=0)
+        return self._first_derivatives.take(design.theta_direction, axis=1) * design.x.take(self.problem.run, axis=0)
 
     def eta_slopes(self, rows: NDArray | slice = slice(None)) -> NDArray:
         """The second of ``slopes``, for these observations."""
         design = self.design
         z = design.z.take(self.problem.run[rows], axis=0)
-        return self.jets[rows, MEAN].take(1 + design.eta_direction, axis=1) * z
+        return self._first_derivatives[rows].take(design.eta_direction, axis=1) * z
 
     def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         """Raise an error that says where and why, if the last solution has an output that cannot be used.

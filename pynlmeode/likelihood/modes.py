@@ -32,7 +32,7 @@ BETTER = 1e-3  # a mode is new if its l is this much lower
 # Where solving is costly, a search on the rough density goes first.
 GUIDE_TOLERANCE = 1e-2  # in search of a better mode
 FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
-GUIDE_EVALUATIONS = 25  # a subject that needs more is left to Newton's method, unless a better mode is sought
+GUIDE_EVALUATIONS = 60  # a subject that needs more is left to Newton's method, unless a better mode is sought
 GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
 FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
 NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
