@@ -54,6 +54,18 @@ FAILURES = {
 }
 
 
+def _may_pause(system: System, records: Records) -> bool:
+    """Whether a lane can be left between two stops and come to no harm from what the others do meanwhile.
+
+    Then a subject with a long interval does not hold up seven with short ones.
+    """
+    model = system.tables
+    has_switches = model.guard_count or len(model.thresholds) or model.timed or system.rates_vary
+    has_cycles = records.steady.any() or records.repeats.max(initial=0) > FEWEST_CYCLES
+    actions = np.bitwise_or.reduce(records.action)
+    return not (model.linear or has_switches or has_cycles or actions & engine.GATHER)
+
+
 class Solver:
     """Solves runs: for each, it reads ``directions[run]``, and writes its records' ``results`` and ``failures[run]``.
 
@@ -114,6 +126,7 @@ class Solver:
             main.skip = skip_cycles.address
             main.cycle_start = rows(system.size)
             main.doses_given = np.zeros(LANES)
+        main.may_pause = _may_pause(system, records)
         if implicit:
             self._allow_implicit()
         elif system.has_jacobian and not model.linear:

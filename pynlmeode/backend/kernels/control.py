@@ -11,6 +11,7 @@ and takes only square roots.
 from __future__ import annotations
 
 from pynlmeode.backend.kernels.engine import (
+    AT_WORK,
     CEILING,
     CROSSED,
     EXCESS_STEPS,
@@ -33,6 +34,7 @@ from pynlmeode.backend.kernels.engine import (
     guard_flag,
     guard_row,
     no_lanes,
+    running,
 )
 from pynlmeode.backend.kernels.tolerance import estimate_sizes, watch_for_regrowth
 from pynlmeode.backend.native.jit import helper, inline
@@ -56,6 +58,10 @@ LEAST_WAVE_STEP = 0.1 / MAX_STEPS  # so short that a wave is never stepped over:
 LEAST_PULSE_STEP = 1e-4
 PULSE_HORIZON = 100.0  # among waves, pulses recur: the interval then counts as at most this many of a wave's steps
 
+# The integrators pause when a lane has waited at its stop for so many steps, and another has so many more to take.
+LONG_WAIT = 3.0
+LONG_WAY = 12.0
+
 EMPTYING = 0.1  # what is left of a state that a step would take just below zero
 GUARD_PRECISION = 1e3  # a change of guard is located to within this many least steps
 BLIND_RETREAT = 0.9  # the share of a step to go back, if Newton's method cannot say where a guard changed
@@ -76,6 +82,20 @@ def step_size(w: Engine, active: Mask) -> Lanes:
     reaches = left <= smaller(STRETCH * h, lane[CEILING])
     h = where(left < 2.0 * h, 0.5 * left, h)
     return where(active, where(reaches, left, h), 0.0)
+
+
+@inline
+def waiting(w: Engine) -> Mask:
+    """The lanes that have reached their stop, and have more to do."""
+    return (w.lane[AT_WORK] > 0.0) & ~running(w)
+
+
+@inline
+def should_pause(w: Engine, active: Mask, waited: Lanes) -> bool:
+    """Whether to let the lanes that have ``waited`` for so many steps move on, before the ``active`` ones arrive."""
+    if not (w.may_pause and some(waited >= LONG_WAIT)):
+        return False
+    return some(active & (w.lane[STOP] - w.lane[TIME] > LONG_WAY * w.lane[STEP]))
 
 
 @helper

@@ -27,9 +27,13 @@ STIFFNESS = 8  # the evidence of stiffness so far, or STIFF
 STEPS = 9  # the steps tried since the last stop
 EXCESS_STEPS = 10  # those of them that the progress in time has not paid for
 SIZING = 11  # whether the states' sizes are to be estimated: one of the three values below
-LANE_ROWS = 12
+LAST_STEP = 12  # the implicit integrator's last accepted step since the stop
+PAUSED = 13  # 0, or the integrator that has left the lane on its way to the stop, and will go on as if it had not
+AT_WORK = 14  # 1 where the lane has a record in this round
+LANE_ROWS = 15
 
 STIFF = -1.0
+IN_EXPLICIT, IN_IMPLICIT = 1.0, 2.0
 SIZES_OLD, SIZES_DUE, SIZES_NEW = 0.0, 1.0, 2.0
 
 # The first rows of Engine.constants. The directions, covariates and flags follow, and then what setup computes.
@@ -261,6 +265,7 @@ class Engine(Struct):
     outputs_per_copy: int  # several copies of the runs may share the records; their results follow one another
     failures: Floats2  # (runs, 2): the failure and its time
     rtol: float
+    may_pause: int  # whether lanes that are far from their stop may be left there, while the others take their records
     step_limit: float  # for one run, in explicit steps
     total_steps: Floats  # (1,): the sum of run_steps over the runs solved
     last_steps: Floats  # (runs,): run_steps when each was last solved

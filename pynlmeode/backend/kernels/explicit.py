@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from pynlmeode.backend.kernels.control import judge, step_size, worse
+from pynlmeode.backend.kernels.control import judge, should_pause, step_size, waiting, worse
 from pynlmeode.backend.kernels.engine import (
     FAILURE,
     HUGE,
+    IN_EXPLICIT,
     NEEDS_IMPLICIT,
+    PAUSED,
     STEPS,
     STIFF,
     STIFFNESS,
@@ -45,10 +47,17 @@ def dormand_prince(w: Engine, order: int) -> int:
     constants = w.constants
     n = model.count[2]
     active = running(w) & (w.lane[STIFFNESS] > STIFF)
-    if some(active):
+    resumed = w.lane[PAUSED] == IN_EXPLICIT
+    if some(active & ~resumed):
         update_transit(w, spread(0.0))
-        generated(model.rhs, x, x, constants, k1)
-    while some(active):
+        generated(model.rhs, x, x, constants, k2 if some(resumed) else k1)
+        if some(resumed):
+            for i in range(n):
+                k1[i] = where(resumed, k1[i], k2[i])
+    w.lane[PAUSED] = where(active, IN_EXPLICIT, w.lane[PAUSED])
+    waited = spread(0.0)
+    while some(active) and not should_pause(w, active, waited):
+        waited += where(waiting(w), 1.0, 0.0)
         h = step_size(w, active)
         for i in range(n):
             z[i] = x[i] + h * (1 / 5 * k1[i])
@@ -100,10 +109,11 @@ def dormand_prince(w: Engine, order: int) -> int:
         _weigh_stiffness(w, active, accepted, h, h * rhs_gap > STIFF_STEP * stage_gap)
         active = running(w) & (w.lane[STIFFNESS] > STIFF)
 
-    if some(running(w)):
+    stiff = running(w) & ~active
+    if some(stiff):
         if w.implicit:
             return invoke(w.implicit, w, order)
-        w.lane[FAILURE] = where(running(w), NEEDS_IMPLICIT, w.lane[FAILURE])
+        w.lane[FAILURE] = where(stiff, NEEDS_IMPLICIT, w.lane[FAILURE])
     return 0
 
 

@@ -9,8 +9,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from pynlmeode.backend.kernels.control import MAX_FACTOR, judge, step_size, worse
-from pynlmeode.backend.kernels.engine import HUGE, SECOND_ORDER, Engine, Products, Radau, no_lanes, running
+from pynlmeode.backend.kernels.control import MAX_FACTOR, judge, should_pause, step_size, waiting, worse
+from pynlmeode.backend.kernels.engine import (
+    HUGE,
+    IN_IMPLICIT,
+    LAST_STEP,
+    PAUSED,
+    SECOND_ORDER,
+    STIFF,
+    STIFFNESS,
+    Engine,
+    Products,
+    Radau,
+    no_lanes,
+    running,
+)
 from pynlmeode.backend.kernels.tolerance import set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
 from pynlmeode.backend.native.jit import Kernel, helper, inline
@@ -61,15 +74,21 @@ def radau(w: Engine, order: int) -> int:
     y = work.end
     n = w.model.count[2]
     slack = max(1.0, SLACK * w.rtol ** (-1 / 3))
-    last_h = spread(HUGE)
+    lane = w.lane
+    resumed = lane[PAUSED] == IN_IMPLICIT
+    lane[LAST_STEP] = where(resumed, lane[LAST_STEP], HUGE)
     for i in range(n):
         for s in range(STAGES):
-            work.last_z[s, i] = 0.0
-    active = running(w)
-    while some(active):
+            work.last_z[s, i] = where(resumed, work.last_z[s, i], 0.0)
+    own = running(w) if w.advance == w.implicit else lane[STIFFNESS] <= STIFF
+    active = running(w) & own
+    lane[PAUSED] = where(active, IN_IMPLICIT, lane[PAUSED])
+    waited = spread(0.0)
+    while some(active) and not should_pause(w, active, waited):
+        waited += where(waiting(w), 1.0, 0.0)
         h = step_size(w, active)
         _factorise(w, h)
-        _extrapolate(w, h / last_h)
+        _extrapolate(w, h / lane[LAST_STEP])
         converged = active
         for rank in range(SECOND_ORDER + 1):
             if some(converged) and (rank == 0 or w.model.count[rank] > w.model.count[rank - 1]):
@@ -84,8 +103,8 @@ def radau(w: Engine, order: int) -> int:
             x[i] = where(accepted, y[i], x[i])
             for s in range(STAGES):
                 work.last_z[s, i] = where(accepted, work.z[s, i], where(converged, work.last_z[s, i], 0.0))
-        last_h = where(accepted, h, last_h)
-        active = running(w)
+        lane[LAST_STEP] = where(accepted, h, lane[LAST_STEP])
+        active = running(w) & own
     return 0
 
 

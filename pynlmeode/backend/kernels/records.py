@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from pynlmeode.backend.kernels.engine import (
+    AT_WORK,
     CARRY,
     CROSSED,
     DOSE,
@@ -13,6 +14,7 @@ from pynlmeode.backend.kernels.engine import (
     GATHER,
     JUMP,
     NOW_ROW,
+    PAUSED,
     RECORD_TIME_ROW,
     REFRESH,
     REGROWS,
@@ -27,6 +29,7 @@ from pynlmeode.backend.kernels.engine import (
     UPDATE,
     Engine,
     SteadyState,
+    running,
 )
 from pynlmeode.backend.kernels.queue import due, queue_dose
 from pynlmeode.backend.kernels.timeline import refresh
@@ -73,7 +76,7 @@ def solve_runs(steady: SteadyState, count: int) -> int:
 def _begin_runs(w: Engine, first: int, count: int) -> None:
     """Put the runs from position ``first`` in the lanes. Spare lanes repeat the last run."""
     runs_per_copy = len(w.records.first) - 1
-    w.lane[FAILURE] = w.lane[CROSSED] = w.lane[STIFFNESS] = 0.0
+    w.lane[FAILURE] = w.lane[CROSSED] = w.lane[STIFFNESS] = w.lane[PAUSED] = 0.0
     w.run_steps[0] = 0.0
     for lane in range(LANES):
         run = w.runs[min(first + lane, count - 1)]
@@ -87,7 +90,7 @@ def _begin_runs(w: Engine, first: int, count: int) -> None:
 
 @inline
 def _follow_records(steady: SteadyState) -> None:
-    """Take every lane through its records, one round at a time."""
+    """Take every lane through its records, one round at a time. A lane that is paused keeps its record."""
     w = steady.main
     while True:
         needs = _load_records(w)
@@ -99,7 +102,7 @@ def _follow_records(steady: SteadyState) -> None:
         if needs & (OUTPUT | UPDATE):
             _observe(w)
         for lane in range(LANES):
-            if w.record[lane] >= 0:
+            if w.lane[AT_WORK, lane]:
                 w.record[lane] += 1
 
 
@@ -113,7 +116,9 @@ def _load_records(w: Engine) -> int:
         record = w.record[lane]
         if record < 0 or record == w.end_record[lane]:
             w.record[lane] = -1
+            w.lane[AT_WORK, lane] = 0.0
             continue
+        w.lane[AT_WORK, lane] = 1.0
         needs |= BUSY | records.action[record]
         if records.steady[record] > 0:
             needs |= STEADY
@@ -165,6 +170,8 @@ def _act(steady: SteadyState, needs: int) -> None:
             if _has_action(w, lane, GATHER):
                 w.lane[TIME, lane] -= records.interval[w.record[lane]]
     invoke(w.travel, w, SECOND_ORDER)
+    if w.may_pause:
+        w.lane[AT_WORK] = where(running(w), 0.0, w.lane[AT_WORK])
     if w.model.timed:
         w.constants[NOW_ROW] = w.lane[TARGET]
         refresh(w)
@@ -180,7 +187,7 @@ def _act(steady: SteadyState, needs: int) -> None:
 
 @inline
 def _has_action(w: Engine, lane: int, action: int) -> bool:
-    return w.record[lane] >= 0 and (w.records.action[w.record[lane]] & action) != 0
+    return w.lane[AT_WORK, lane] != 0.0 and (w.records.action[w.record[lane]] & action) != 0
 
 
 @helper
@@ -203,7 +210,7 @@ def _observe(w: Engine) -> None:
     for first in range(0, len(targets), TILE):
         for lane in range(LANES):
             record = w.record[lane]
-            if record >= 0 and w.records.output[record] >= 0:
+            if w.lane[AT_WORK, lane] and w.records.output[record] >= 0:
                 result = w.results[w.first_result[lane] + w.records.output[record]]
                 for k in range(first, min(first + TILE, len(targets))):
                     result[targets[k]] = w.observed[k, lane]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 
+from pynlmeode.backend.kernels.control import waiting
 from pynlmeode.backend.kernels.engine import (
     BASE_VALID,
     CROSSED,
@@ -20,6 +21,7 @@ from pynlmeode.backend.kernels.engine import (
     INTERVAL,
     MATRIX_VALID,
     NOW_ROW,
+    PAUSED,
     SECOND_ORDER,
     SIZES_NEW,
     SIZES_OLD,
@@ -47,8 +49,10 @@ FIRST_THRESHOLD = -2
 
 @Kernel
 def travel(w: Engine, order: int) -> int:
-    """Take each lane to its target. An event that falls on the target happens before it."""
-    model = w.model
+    """Take each lane to its target. An event that falls on the target happens before it.
+
+    If the engine ``may_pause``, some lanes may be left on their way, as soon as another is at its target.
+    """
     lane = w.lane
     for i in range(len(w.doses_given)):
         w.doses_given[i] = math.nan
@@ -56,22 +60,53 @@ def travel(w: Engine, order: int) -> int:
         events = 0
         for i in range(LANES):
             events += _find_next_event(w, i)
-        lane[INTERVAL] = lane[STOP] - lane[TIME]
-        lane[STEPS] = lane[EXCESS_STEPS] = 0.0
-        while some(running(w)):
-            lane[SIZING] = where(running(w) & (lane[SIZING] == SIZES_NEW), SIZES_OLD, lane[SIZING])
-            if model.clock >= 0:
-                w.x[model.clock] = lane[TIME]
-            if model.guard_count:
-                _set_guards(w)
-            invoke(w.advance, w, order)
-            if some(lane[CROSSED] > 0.0):
-                _cross_guard(w)
-        if not events:
+        holds_others_up = some(lane[PAUSED] > 0.0) and some(waiting(w))
+        if not holds_others_up:
+            _advance(w, order)
+        is_paused = some(lane[PAUSED] > 0.0)
+        if is_paused:
+            events = _postpone_events(w)
+        if events:
+            _carry_out_events(w)
+            if w.skip:
+                invoke(w.skip, w, 0)
+        elif holds_others_up or not is_paused:
             return 0
-        _carry_out_events(w)
-        if w.skip:
-            invoke(w.skip, w, 0)
+
+
+@inline
+def _advance(w: Engine, order: int) -> None:
+    """Take the lanes to their stops, through any changes of guard; or until the integrator pauses."""
+    model = w.model
+    lane = w.lane
+    fresh = lane[PAUSED] == 0.0
+    lane[INTERVAL] = where(fresh, lane[STOP] - lane[TIME], lane[INTERVAL])
+    lane[STEPS] = where(fresh, 0.0, lane[STEPS])
+    lane[EXCESS_STEPS] = where(fresh, 0.0, lane[EXCESS_STEPS])
+    while some(running(w)):
+        lane[SIZING] = where(fresh & running(w) & (lane[SIZING] == SIZES_NEW), SIZES_OLD, lane[SIZING])
+        if model.clock >= 0:
+            w.x[model.clock] = where(fresh, lane[TIME], w.x[model.clock])
+        if model.guard_count:
+            _set_guards(w)
+        invoke(w.advance, w, order)
+        lane[PAUSED] = where(running(w), lane[PAUSED], 0.0)
+        if some(lane[CROSSED] > 0.0):
+            _cross_guard(w)
+        elif w.may_pause:
+            return
+
+
+@helper
+def _postpone_events(w: Engine) -> int:
+    """Forget for now the events of the lanes that have yet to reach their stop. Give the number of the others."""
+    w.chosen[0] = where(running(w), 1.0, 0.0)
+    events = 0
+    for lane in range(LANES):
+        if w.chosen[0, lane]:
+            w.next_event[lane] = NO_EVENT
+        events += w.next_event[lane] != NO_EVENT
+    return events
 
 
 @helper
