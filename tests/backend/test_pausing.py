@@ -22,7 +22,7 @@ TRANSIT = library.transit(estimate=True) + library.compartments(1) + library.mic
 
 
 def irregular(infusions):
-    """Each subject has its own doses, samples, changes of weight and a reset, at intervals of very different lengths."""
+    """Each subject has its own doses, samples, changes of weight and a reset, at very uneven intervals."""
     rng = np.random.default_rng(0)
     subjects = []
     for subject in range(13):
