@@ -32,6 +32,11 @@ EARLY_ITERATIONS = 10
 INFORMATION_INTERVAL = 3
 INFORMATION_MEMORY = 0.6
 
+# Among a subject's draws, l varies as chi-square. A chain has strayed if its l is above the best one's by the first of
+# these, and the second for each effect.
+STRAY = 20.0
+STRAY_BY_EFFECT = 2.0
+
 RIDGE = 1e-10  # relative; with the next, it lets a singular Omega be inverted
 LEAST_VARIANCE = 1e-30
 
@@ -113,6 +118,7 @@ class SimulatedEffects(MarginalLikelihood):
         tuned = move.step_size * np.exp(gain * (move.acceptance.mean(axis=0) - ACCEPTANCE))
         move.step_size[:] = np.clip(tuned, SHORTEST_STEP, LONGEST_STEP)
 
+        self._recall_strays()
         self._u = self._drawn = self.eta @ np.linalg.pinv(root).T
         self._transport = Transport(self._density, information, self._u.mean(axis=0))
         precision = np.eye(chains.q) + root.T @ information[:, : chains.q, : chains.q] @ root
@@ -131,6 +137,21 @@ class SimulatedEffects(MarginalLikelihood):
         current.eta[accepted] = proposed.eta[accepted]
         current.deviance[accepted] = proposed.deviance[accepted]
         current.score[accepted] = proposed.score[accepted]
+
+    def _recall_strays(self) -> None:
+        """Move a chain that is far less likely than its subject's best one to that one's place.
+
+        It is stuck, or in a mode that does not count, and its residuals would hold the variances up.
+        """
+        chains = self._chains
+        current = chains.current
+        prior = np.sum(current.eta @ chains.omega_inverse[0] * current.eta, axis=1)
+        joint = np.nan_to_num(chains.by_chain(current.deviance.sum(axis=1) + prior), nan=np.inf)
+        chain, subject = np.nonzero(joint > joint.min(axis=0) + STRAY + STRAY_BY_EFFECT * chains.q)
+        best = joint.argmin(axis=0)[subject]
+        for by_row in (current.eta, current.deviance, current.score):
+            by_chain = chains.by_chain(by_row)
+            by_chain[chain, subject] = by_chain[best, subject]
 
     def _fill(self, start: NDArray | None) -> bool:
         chains = self._chains
