@@ -13,7 +13,8 @@ PACKAGE = ROOT / "pynlmeode"
 # Messages are given to ``warn``, or first gathered in lists. These are the names of such lists, and of the functions
 # that make or take them.
 CARRIERS = "warn|warnings|messages|remarks|cautions|doubts|saying|flip_flop"
-CARRIERS_BY_FOLDER = dict.fromkeys(("nonmem", "code"), f"{CARRIERS}|notes")  # a control stream's notes are warned of
+# A control stream's notes are warned of too.
+CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|long_lags|lost_derivatives"}
 LEAST_WORDS = 4  # a text with fewer only passes another message on
 UNKNOWN = "{}"
 
@@ -51,18 +52,25 @@ def carried(function, carriers):
                 yield node.value
             case ast.Assign(targets=[name]) | ast.AugAssign(target=name) if is_carrier(ast.unparse(name)):
                 yield node.value
-            case ast.Return() if is_carrier(function.name):
+            case ast.Return() | ast.Yield() if is_carrier(function.name):
                 yield node.value
 
 
+def assignments(nodes):
+    assigned = {}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            assigned.setdefault(node.targets[0].id, []).append(node.value)
+    return assigned
+
+
 def messages_in(source, carriers=CARRIERS):
-    for function in ast.walk(ast.parse(source)):
+    module = ast.parse(source)
+    constants = assignments(module.body)
+    for function in ast.walk(module):
         if not isinstance(function, ast.FunctionDef):
             continue
-        assigned = {}
-        for node in ast.walk(function):
-            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-                assigned.setdefault(node.targets[0].id, []).append(node.value)
+        assigned = constants | assignments(ast.walk(function))
         for node in carried(function, carriers):
             yield from (text for text in spellings(node, assigned) if len(re.findall(r"\w+", text)) >= LEAST_WORDS)
 
