@@ -27,6 +27,7 @@ OLD_RULES = (*old_rules(1), OldRule.UNCHECKED_SIMULATION)  # by which the replic
 # The parts of a study's description that come from a fit. A script that fits its model again, with a later release,
 # gets other digests: from other last digits, and from other text for the equations that R's calls build.
 FROM_A_FIT = frozenset({"model", "parameter values", "fitted models"})
+FROM_A_MODEL = frozenset({"parameter values"})  # which have been through their transforms, and differ in a last digit
 SAME_IN_ERRORS = 0.05  # two fits of one replicate agree if their estimates are within this many standard errors
 SAME_RELATIVE = 1e-3  # and their log-likelihoods, and the typical estimate, within this share
 SAME_LLF = 0.1  # or the log-likelihoods within this much, if they are near zero

@@ -111,7 +111,8 @@ def bootstrap(
     read = partial(read_records, arms)
     if folder:
         differences = folder.claim(seed, _description(source, kind, sampler, column_names(strata), arms))
-        may_be_same = resumes_format_1 and isinstance(source, Fit) and format_1.FROM_A_FIT.issuperset(differences)
+        may_differ = format_1.FROM_A_FIT if isinstance(source, Fit) else format_1.FROM_A_MODEL
+        may_be_same = resumes_format_1 and may_differ.issuperset(differences)
         if differences and not may_be_same:
             raise folder.refusal(differences)
         if resumes_format_1:
