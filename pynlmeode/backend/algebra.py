@@ -9,6 +9,7 @@ from pynlmeode.backend.native.structs import Floats, Floats2
 
 # A determinant is built as a product, which saves logarithms, and folded into its logarithm before it can overflow.
 LARGEST_PRODUCT = 1e100
+LONG_SUM = 8  # terms
 
 
 @helper
@@ -127,16 +128,22 @@ def sandwich(a: Floats2, middle: Floats2, n: int, shift: float, product: Floats2
 def transform(a: Floats2, x: Floats, n: int, out: Floats) -> None:
     """out = a x."""
     for i in range(n):
-        value = 0.0
-        for k in range(n):
-            value += a[i, k] * x[k]
-        out[i] = value
+        out[i] = dot(a[i], x, n)
 
 
-@helper
+@inline
 def dot(a: Floats, b: Floats, n: int) -> float:
-    """a' b."""
+    """a' b. A long one is taken as four sums, since each waits for its last term."""
     value = 0.0
-    for k in range(n):
+    fours = n - n % 4 if n >= LONG_SUM else 0
+    if fours:
+        second = third = fourth = 0.0
+        for k in range(0, fours, 4):
+            value += a[k] * b[k]
+            second += a[k + 1] * b[k + 1]
+            third += a[k + 2] * b[k + 2]
+            fourth += a[k + 3] * b[k + 3]
+        value = (value + second) + (third + fourth)
+    for k in range(fours, n):
         value += a[k] * b[k]
     return value

@@ -255,13 +255,17 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
     return _definition(name, f, calls)
 
 
-def _sums_of_products(start: Sequence[int], left: Sequence[int], right: Sequence[int], calls: set[str]) -> str:
+def _sums_of_products(
+    start: Sequence[int], left: Sequence[int], right: Sequence[int], factor: int | None, calls: set[str]
+) -> str:
     """The text of ``Module.of_products``. Each sum is taken term by term, and fused where a kernel would fuse it."""
     f = _Body()
     for row, (begin, end) in enumerate(pairwise(start)):
         total = _number(0.0)
         for k in range(begin, end):
             total = f.call("fmuladd", f.load((X, left[k])), f.load((INPUTS, right[k])), total)
+        if factor is not None:
+            total = f.call("fmuladd", f.load((INPUTS, factor)), total, f.load((CONSTANTS, row)))
         f.store(total, row)
         f.end_long_block()
     return _definition("products", f, calls)
@@ -297,11 +301,14 @@ class Module:
         self._compile(texts, calls, functions)
 
     @classmethod
-    def of_products(cls, start: Sequence[int], left: Sequence[int], right: Sequence[int]) -> Module:
-        """One function, ``products``: out[i] is the sum of x[left[k]] inputs[right[k]], from start[i] to the next."""
+    def of_products(cls, start: Sequence[int], left: Sequence[int], right: Sequence[int], factor: int | None) -> Module:
+        """One function, ``products``: out[i] is the sum of x[left[k]] inputs[right[k]], from start[i] to the next.
+
+        With a ``factor``, it is constants[i] + inputs[factor] times that sum.
+        """
         module = cls.__new__(cls)
         calls: set[str] = set()
-        module._compile([_sums_of_products(start, left, right, calls)], calls, ["products"])
+        module._compile([_sums_of_products(start, left, right, factor, calls)], calls, ["products"])
         return module
 
     def _compile(self, texts: list[str], calls: set[str], names: Iterable[str]) -> None:

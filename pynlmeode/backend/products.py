@@ -139,6 +139,7 @@ class PropagatorCode:
     def __init__(self, propagator: Propagator) -> None:
         self._for_each_record = [propagator.a_times_x, propagator.p_times_x]
         self._for_each_run = [propagator.a_times_p, propagator.p_times_p]
+        self._propagator = propagator
         self._records = 0.0
         self._runs = 0.0
         self._modules: list[Module] = []
@@ -152,7 +153,8 @@ class PropagatorCode:
                 wanted = [table for table in tables if len(table.left) in GENERATED_PRODUCTS]
                 tables.clear()
                 for table in wanted:
-                    self._modules.append(module := Module.of_products(table.start, table.left, table.right))
+                    factor = len(self._propagator.x_directions) if table is self._propagator.a_times_x else None
+                    self._modules.append(module := Module.of_products(table.start, table.left, table.right, factor))
                     table.code = module.addresses["products"]
 
 

@@ -79,6 +79,9 @@ MATRIX_VALID = 2  # 1 if SteadyState.matrix is, for the periods in SteadyState.f
 IS_SPARSE = 0  # 1 if some derivative of A is not live (kernels/live.py)
 LIVE_POWER_ROWS = 1  # how many are listed in Exponential.live_power_rows
 LEVELS_USED = 2  # how many of Exponential.powers have been written since that list was made
+ROWS_LISTED_FOR = 3  # the number of x's rows for which the next two were found; 0 if A has changed since
+LIVE_ROWS = 4  # how many are listed in Exponential.live_rows
+DEAD_ROWS = 5  # and in Exponential.dead_rows
 
 
 class Products(Struct):
@@ -93,7 +96,7 @@ class Products(Struct):
 class Propagator(Struct):
     """For dx/dt = A x: products of the jets of A (in the constants), of P = exp(A h), and of x."""
 
-    a_times_x: Products
+    a_times_x: Products  # its code takes a whole step of Horner's rule
     p_times_x: Products
     a_times_p: Products
     p_times_p: Products
@@ -235,11 +238,12 @@ class Exponential(Struct):
     diagonal_less_one: Rows  # (states,): of the highest power so far
     column_sums: Rows  # (states,): of |A|
     matrix_term: Rows  # (rows of P,): A times a partial sum of Taylor's series
-    partial_sums: Blocks  # (2, like x): of Taylor's series for exp(A h) x
+    partial_sums: Blocks  # (2, like x + 1): of Taylor's series for exp(A h) x, and the next term's factor
     product: Rows  # like x: a power times x
     first_power: Rows  # (1,): 2^level, for the level at which each lane's powers begin
     counts: Ints
     live_rows: Ints  # of x
+    dead_rows: Ints  # of x, with its inputs
     live_power_rows: Ints
     in_rates: Ints  # (1 + directions,): whether each direction is live in A
     in_states: Ints  # the same in A or x

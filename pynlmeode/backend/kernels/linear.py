@@ -81,18 +81,24 @@ def _apply_series(w: Engine, n: int, span: Lanes) -> None:
     """Multiply the first n live rows of x by exp(A span), by Horner's rule. The span is less than the base step."""
     x = w.x
     live = w.exponential.live_rows
+    products = w.model.propagator.a_times_x
     partial_sum = w.exponential.partial_sums[0]
-    product = w.exponential.partial_sums[1]
+    next_sum = w.exponential.partial_sums[1]
     for i in range(len(x)):
-        partial_sum[i] = x[i]
+        partial_sum[i] = next_sum[i] = x[i]
     for term in range(w.exponential.terms, 0, -1):
         length = span * (1.0 / term)
-        _multiply(w.model.propagator.a_times_x, live, n, w.constants, partial_sum, product)
-        for k in range(n):
-            row = live[k]
-            partial_sum[row] = x[row] + length * product[row]
+        if products.code and n == len(products.start) - 1:
+            partial_sum[len(x)] = length
+            generated(products.code, w.constants, partial_sum, x, next_sum)
+        else:
+            for k in range(n):
+                row = live[k]
+                next_sum[row] = x[row] + length * total(products, row, w.constants, partial_sum)
+        partial_sum, next_sum = next_sum, partial_sum
     for k in range(n):
-        x[live[k]] = where(span > 0.0, partial_sum[live[k]], x[live[k]])
+        row = live[k]
+        x[row] = where(span > 0.0, partial_sum[row], x[row])
 
 
 @inline

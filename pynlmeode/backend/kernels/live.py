@@ -6,7 +6,16 @@ occasions most derivatives are zero at any time. Leaving them out changes no res
 
 from __future__ import annotations
 
-from pynlmeode.backend.kernels.engine import IS_SPARSE, LEVELS_USED, LIVE_POWER_ROWS, Engine
+from pynlmeode.backend.kernels.engine import (
+    DEAD_ROWS,
+    IS_SPARSE,
+    LEVELS_USED,
+    LIVE_POWER_ROWS,
+    LIVE_ROWS,
+    ROWS_LISTED_FOR,
+    Engine,
+    no_lanes,
+)
 from pynlmeode.backend.native.jit import helper, inline
 from pynlmeode.backend.native.lanes import some
 from pynlmeode.backend.native.structs import Ints, Ints2, Rows
@@ -15,7 +24,7 @@ from pynlmeode.backend.native.structs import Ints, Ints2, Rows
 @inline
 def _mark(values: Rows, row: int, pair: Ints, is_live: Ints) -> None:
     """Mark the pair of directions as live if the row, which is the derivative along them, is not zero in some lane."""
-    if some(~(values[row] == 0.0)):
+    if not is_live[pair[0]] & is_live[pair[1]] and some(~(values[row] == 0.0)):
         is_live[pair[0]] = is_live[pair[1]] = 1
 
 
@@ -40,6 +49,7 @@ def find_live_powers(w: Engine) -> None:
     for k in range(len(tables.a_rows)):
         _mark(w.constants, tables.a_rows[k], tables.a_directions[k], is_live)
 
+    work.counts[ROWS_LISTED_FOR] = 0
     was_sparse = work.counts[IS_SPARSE]
     work.counts[IS_SPARSE] = 0
     for k in range(len(tables.a_rows)):
@@ -59,9 +69,32 @@ def find_live_states(w: Engine, n: int) -> int:
     """List those of the first n rows of x that are live, or will be after a product with A. Give their number."""
     tables = w.model.propagator
     work = w.exponential
+    if work.counts[ROWS_LISTED_FOR] == n and _are_still_dead(w):
+        return work.counts[LIVE_ROWS]
     is_live = work.in_states
     for d in range(len(is_live)):
         is_live[d] = work.in_rates[d]
     for row in range(len(tables.x_directions)):
         _mark(w.x, row, tables.x_directions[row], is_live)
-    return _list_rows(tables.x_directions, n, is_live, work.live_rows)
+    n_live = n_dead = 0
+    for row in range(len(tables.x_directions)):
+        if not is_live[tables.x_directions[row, 0]] & is_live[tables.x_directions[row, 1]]:
+            work.dead_rows[n_dead] = row
+            n_dead += 1
+        elif row < n:
+            work.live_rows[n_live] = row
+            n_live += 1
+    work.counts[ROWS_LISTED_FOR] = n
+    work.counts[LIVE_ROWS] = n_live
+    work.counts[DEAD_ROWS] = n_dead
+    return n_live
+
+
+@inline
+def _are_still_dead(w: Engine) -> bool:
+    """Whether the rows of x that were left out are still zero. A dose may have changed one."""
+    work = w.exponential
+    revived = no_lanes()
+    for k in range(work.counts[DEAD_ROWS]):
+        revived = revived | ~(w.x[work.dead_rows[k]] == 0.0)
+    return not some(revived)
