@@ -2,7 +2,12 @@
 
 ``against_release`` runs these with other versions too, so they use public calls only. Those that are simulated take a
 number of subjects, so that a small study can stand in while tuning.
+
+``python -m tests.benchmarks.hard_fits`` prints how this version's CPU time grows with the subjects.
 """
+
+import time
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -159,3 +164,22 @@ def by_lindstrom_bates(make):
 
 ORDINARY |= {f"{name}, Lindstrom-Bates": by_lindstrom_bates(make) for name, make in ORDINARY.items()}
 GROWTH = {f"{n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (60, 600, 6000, 60000)}
+
+
+def main():
+    print("| Study | CPU seconds | Evaluations | Times the one before |\n|---|--:|--:|--:|")
+    before = np.nan
+    for name, make in GROWTH.items():
+        model, data, _ = make()
+        times = []
+        while not times or (sum(times) < 4 and len(times) < 5):  # the first fits compile
+            began = time.process_time()
+            with warnings.catch_warnings(action="ignore"):
+                fit = pn.fit(model, data, threads=1, progress=False)
+            times.append(time.process_time() - began)
+        print(f"| {name} | {min(times):.3f} | {fit.estimate.evaluations} | {min(times) / before:.1f} |", flush=True)
+        before = min(times)
+
+
+if __name__ == "__main__":
+    main()
