@@ -58,6 +58,7 @@ class Optimum(NamedTuple):
     hessian: NDArray | None  # at theta, or a negligible step from it
     status: Status
     history: History
+    hessian_at: tuple[NDArray, NDArray] | None = None  # the theta at which the Hessian was taken, and the gradient
 
     @property
     def converged(self) -> bool:
@@ -110,10 +111,11 @@ def minimize(
     )
     history = [_iteration(region, 0.0)]
     hessian = None  # at the present point
+    hessian_at = None
     hessians = 0
 
     def ended(status: Status) -> Optimum:
-        return Optimum(region.theta, region.value, region.gradient, hessian, status, tuple(history))
+        return Optimum(region.theta, region.value, region.gradient, hessian, status, tuple(history), hessian_at)
 
     while region.is_finite:
         proposal = region.propose(region.radius)
@@ -127,6 +129,7 @@ def minimize(
                 region.revalue(lower)
             else:
                 hessian = region.use_hessian(WIDE_RADIUS)
+                hessian_at = region.theta, region.gradient
                 hessians += 1
             continue
 

@@ -17,6 +17,7 @@ from pynlmeode.estimators.guesses import fast_peripheral_first, guesses, guesses
 from pynlmeode.estimators.optimizer import Optimum
 from pynlmeode.estimators.pooled import PooledLeastSquares, PooledLikelihood, endpoint_spreads, rms_of_nonzero
 from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.model.transforms import FOLDED, IDENTITY, LOG, Kind
 from pynlmeode.problem.parameters import Coefficient
@@ -69,6 +70,7 @@ class Start:
         self._eta_covariates, self._beta_covariates = problem.layout.sizes
         self._levels = problem.layout.levels
         self._linear = problem.model.is_linear and not problem.responses
+        self.has_one_optimum = is_generalised_linear(problem)  # in the fixed effects
         self._states_distribution = bool(problem.responses)
         are_normal = all(one.is_normal and one.response.op == "symbol" for one in problem.model.endpoints)
         self._has_stated_curve = self._states_distribution and are_normal and problem.n_effects > 0
@@ -100,15 +102,15 @@ class Start:
             if self._states_distribution:
                 evaluator.refuse_failure("at the starting values")
                 self._choose_residual_parameters()
-            beta = self._pooled_fit([beta], free=missing, scatter=not self._self_starting)
+            beta = self._pooled_fit([beta], free=missing, scatter=not (self._self_starting or self.has_one_optimum))
             beta = fast_peripheral_first(parameters, beta, guessed)
         self.settle(beta, evaluated=not self.was_guessed)
 
     # Fixed effects
 
     def is_poor(self) -> bool:
-        """Whether the typical curve, as last evaluated, is far from the data; which is no harm to a linear model."""
-        if self._linear:
+        """Whether the typical curve, as last evaluated, is far from the data, where that may mislead a search."""
+        if self.has_one_optimum:
             return False
         if self._has_stated_curve:  # its SD is round each subject's own curve, and would make any typical one seem poor
             return PooledLeastSquares(self._evaluator).is_poor()
@@ -139,14 +141,14 @@ class Start:
                 if value < lowest and np.isfinite(gradient).all():
                     best = candidate
                     lowest = value
+                    if self.has_one_optimum:  # so any guess at which the model works will do
+                        break
         return best
 
-    def mended(self, beta: NDArray, scatter: bool = False, has_one_optimum: bool = False) -> NDArray:
+    def mended(self, beta: NDArray, scatter: bool = False) -> NDArray:
         """The fixed effects of a pooled fit, from ``beta`` or from the guesses."""
         if self._linear:
             return self._least_squares(np.full(len(beta), np.nan))
-        if has_one_optimum and (optimum := self._only_optimum(beta)).converged:
-            return optimum.theta
         guessed = self.guessed(np.full(len(beta), np.nan))
         # A self-starting curve's guesses are preferred, since they keep its phases in their conventional order.
         starts = [guessed, beta] if self._self_starting else [beta, guessed]
@@ -184,12 +186,6 @@ class Start:
         good_enough = min(fit.optimum.value for fit in fits) + CLEARLY_BETTER * len(self._y)
         chosen = next(fit for fit in fits if fit.optimum.value <= good_enough)
         return self._within_reach(chosen)
-
-    def _only_optimum(self, beta: NDArray) -> Optimum:
-        """A pooled fit from ``beta`` alone, in the scales of the present start."""
-        limits = self._parameters.limits()[:, : len(beta)]
-        scale = self.coordinates.scale[: len(beta)]
-        return self._pooled.fit(beta, Coordinates(scale, np.zeros(len(beta), bool), limits))
 
     def _within_reach(self, fit: _PooledFit) -> NDArray:
         """Pooled data may let a parameter drift far away. It is kept near its start if that costs little."""

@@ -12,6 +12,7 @@ from pynlmeode.estimators.carrying import NOTHING, Carried, excess_curvature
 from pynlmeode.estimators.conditional.review import ModeReview
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.diagnosis import diagnose
+from pynlmeode.estimators.near_singular import settled_hessian
 from pynlmeode.estimators.optimizer import Optimum, SearchSettings, minimize
 from pynlmeode.estimators.outcome import Outcome, Report, failure_messages
 from pynlmeode.estimators.penalties import prior_weights, scores_for_covariance
@@ -89,7 +90,7 @@ def diagnosed(
     settings: Settings,
 ) -> Outcome:
     """The outcome of a search that has ended: its estimates, their covariance, and what must be said of them."""
-    hessian = optimum.hessian
+    hessian = settled_hessian(parameters, optimum)
     if objective.nonsmooth and settings.max_iter:
         hessian = objective.hessian_between_kinks(optimum.theta, at_optimum)
     scores = scores_for_covariance(settings.covariance, at_optimum)
@@ -148,7 +149,7 @@ def _search(
     review = ModeReview(objective, thorough=settings.multistart > 1)
     search_settings = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH
     status = Status.NOT_SEARCHED
-    hessian = None
+    hessian = hessian_at = None
     history = [Iteration(value, theta, _gradient_norm(coordinates, theta, gradient), 0.0)]
 
     for rounds_left in reversed(range(MAX_ROUNDS)):
@@ -167,6 +168,7 @@ def _search(
             theta = optimum.theta
             status = optimum.status
             hessian = optimum.hessian
+            hessian_at = optimum.hessian_at
             history += optimum.history[1:]
             value, gradient = optimum.value, optimum.gradient
             if hessian is None or not np.array_equal(objective.theta, theta):  # or it was just evaluated there
@@ -183,7 +185,7 @@ def _search(
         value, gradient = lower
 
     history[-1] = history[-1]._replace(objective=value, gradient_norm=_gradient_norm(coordinates, theta, gradient))
-    return Optimum(theta, value, gradient, hessian, status, tuple(history)), at_optimum
+    return Optimum(theta, value, gradient, hessian, status, tuple(history), hessian_at), at_optimum
 
 
 def _gradient_norm(coordinates: Coordinates, theta: NDArray, gradient: NDArray) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,6 @@ from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, roug
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
-from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
@@ -133,10 +132,6 @@ class Search:
     def best(self) -> Outcome:
         return self._choice.best(self.outcomes)
 
-    @cached_property
-    def _is_generalised_linear(self) -> bool:
-        return is_generalised_linear(self._problem)
-
     # The first attempt
 
     def _first_attempt(self, is_poor: bool) -> None:
@@ -172,9 +167,9 @@ class Search:
         """
         start = self._start
         given = self._proposals.from_beta(None)
-        beta = start.mended(self._given, has_one_optimum=self._is_generalised_linear)
+        beta = start.mended(self._given)
         has_modes = self._routine is conditional and self._problem.n_effects
-        if start.was_guessed or self._is_generalised_linear or not has_modes:
+        if start.was_guessed or not has_modes:
             return beta
         mended = self._proposals.from_beta(beta)
         objective = conditional_objective(self.evaluator, self._settings)
@@ -223,7 +218,9 @@ class Search:
             return
 
         first = self.best
-        if first.estimate.converged and self._is_generalised_linear:
+        # From far off, a count's or a probability's likelihood can be flat to rounding, and stop a search in doubt.
+        is_sound = not handicap(first) if self._problem.responses else first.estimate.converged
+        if is_sound and self._start.has_one_optimum:
             yield "other variances", proposals.other_variances(self._first, self._has_strayed())
             yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
             return
