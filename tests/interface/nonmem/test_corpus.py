@@ -37,7 +37,7 @@ def test_a_run_agrees_at_nonmems_estimates_and_from_its_initial_values(name):
     assert {"objective from the initial values", "estimates"} <= agreeing
 
 
-@pytest.mark.parametrize("name", ["ferx_tte_frailty"])
+@pytest.mark.parametrize("name", ["ferx_tte_frailty", "babel_pheno_ode"])
 def test_standard_errors_that_are_not_nonmems_follow_from_differences_of_the_objective(name):
     require(CORPUS.is_dir(), "../shared/nonmem")
     run = pn.nonmem.read(CORPUS / name / "run.mod")
