@@ -1,6 +1,7 @@
 """The trust-region search on functions with known minima, and the record that a fit keeps of its search."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize
 
@@ -128,3 +129,19 @@ def test_the_status_of_a_fit_that_was_cut_short(method):
         short = pn.fit(THEOPH, theoph(), method, max_iter=1)
     assert short.status is Status.MAX_ITER
     assert len(short.estimate.history) == 2
+
+
+def test_sds_that_start_far_too_large_are_brought_down_in_a_few_steps():
+    fit = pn.fit(THEOPH.update(start={"sd(ka)": 2, "sd(CL)": 2, "sd(V)": 2}), theoph(), multistart=0)
+    assert fit.converged
+    assert fit.history["ofv"][5] < fit.ofv + 1
+
+
+@pytest.mark.parametrize("intercept", [-40, 40])
+@pytest.mark.parametrize("formula", ["DV ~ Poisson(exp(a + b * TIME))", "DV ~ Bernoulli(expit(a + b * TIME))"])
+def test_a_generalised_linear_model_reaches_its_optimum_from_far_off(formula, intercept):
+    model = pn.Model(formula, random="a ~ 1", start={"a": 0.5, "b": -0.3, "sd(a)": 1})
+    design = pd.DataFrame({"ID": np.repeat(range(40), 6), "TIME": np.tile(range(6), 40)})
+    data = pn.simulate(model, design, seed=1)
+    far = pn.fit(model.update(start={"a": intercept}), data)
+    assert far.ofv == pytest.approx(pn.fit(model, data).ofv, abs=1e-3)
