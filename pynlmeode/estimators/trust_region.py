@@ -112,6 +112,7 @@ class TrustRegion:
         self._scoring_gain = scoring_gain
         self._noise = noise
         self._curvature = curvature
+        self._may_be_indefinite = False  # said of B
         self._error = 0.0  # of ``value``, beyond the noise
         self._x_limits = coordinates.x(coordinates.limits) if coordinates.bounded else None
         self._x = self._first_x = coordinates.x(theta)
@@ -136,6 +137,7 @@ class TrustRegion:
         hessian = self._objective.hessian(self.theta, differences * self._slope)
         self.matrix[:] = self._coordinates.hessian(self.theta, self.gradient, hessian)
         self.radius = radius
+        self._may_be_indefinite = True
         return hessian
 
     @property
@@ -179,6 +181,8 @@ class TrustRegion:
             self.theta = theta
             self.revalue((value, gradient))
             self._error = ERROR_AFTER_STEP * min(gained, promised)
+            if self._may_be_indefinite:
+                self._make_positive()
             if gained < RUNAWAY_GAIN and length >= RUNAWAY_STEP:
                 self._stop_runaways(step)
 
@@ -192,6 +196,13 @@ class TrustRegion:
             bfgs_update(self._model)
         self._resize(length, ratio)
         return taken
+
+    def _make_positive(self) -> None:
+        """Once a step has left a saddle. BFGS cannot correct a negative curvature, and the search would zigzag."""
+        eigenvalues, eigenvectors = np.linalg.eigh(self.matrix)
+        if eigenvalues[0] < 0:
+            self.matrix[:] = (eigenvectors * np.abs(eigenvalues)) @ eigenvectors.T
+        self._may_be_indefinite = False
 
     def _stop_runaways(self, step: NDArray) -> None:
         """Bound each coordinate that is running away, where it now is. It is free to come back."""

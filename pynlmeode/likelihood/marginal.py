@@ -8,8 +8,7 @@ exact for FO and FOCE; Laplace's approximation and quadrature take one term of i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import NamedTuple
 
@@ -131,10 +130,9 @@ class MarginalLikelihood:
             return differenced(self.evaluate, theta, steps)
         return refined(self.evaluate, theta, steps, rows)
 
-    @contextmanager
-    def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
+    def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
         """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done."""
-        yield False
+        return nullcontext(False)
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
         """The Hessian of an objective that is ``nonsmooth``, where differences are erratic.
@@ -246,4 +244,5 @@ class MarginalLikelihood:
             row=np.zeros(q),
             whitened=np.zeros((q, q)),
         )
-        return loop, runs, memory, omega_memory(density.omega, memory.precisions, memory.in_omega, memory.information)
+        roots = density.omega.root, density.omega.transposed, density.omega.slopes
+        return loop, runs, memory, omega_memory(roots, memory.precisions, memory.in_omega, memory.information)

@@ -41,11 +41,14 @@ class OmegaInformation(Struct):
     scale: Floats  # (n)
 
 
-def omega_memory(omega: OmegaRoot, precisions: NDArray, in_omega: NDArray, information: NDArray) -> OmegaInformation:
-    """Memory for ``omega_information``, which reads the first three arguments and writes into the last."""
-    n, q, _ = omega.slopes.shape
+def omega_memory(
+    roots: tuple[NDArray, NDArray, NDArray], precisions: NDArray, in_omega: NDArray, information: NDArray
+) -> OmegaInformation:
+    """Memory for ``omega_information``, which writes into the last argument. ``roots`` has L, L' and the L_k."""
+    root, transposed, slopes = roots
+    n, q, _ = slopes.shape
     return OmegaInformation(
-        omega=omega,
+        omega=OmegaRoot(root=root, transposed=transposed, slopes=slopes),
         precisions=precisions,
         in_omega=in_omega,
         information=information,

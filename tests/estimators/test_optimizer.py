@@ -64,6 +64,22 @@ def test_a_start_exactly_at_a_saddle_is_left():
     np.testing.assert_allclose(np.abs(found.theta), [0, 1], atol=1e-5)
 
 
+def test_a_curved_valley_is_followed_quickly_from_a_saddle():
+    """The Hessian's negative curvature must not outlast the step that leaves the saddle."""
+
+    def value(x):
+        return 1e3 * (x[0] - 0.3 * x[1] ** 2) ** 2 + 0.01 * (x[1] ** 2 - 9) ** 2
+
+    def gradient(x):
+        across = 2e3 * (x[0] - 0.3 * x[1] ** 2)
+        return np.array([across, -0.6 * x[1] * across + 0.04 * x[1] * (x[1] ** 2 - 9)])
+
+    valley = Function(value, gradient, lambda x: optimize.approx_fprime(x, gradient))
+    found = minimize(valley, np.zeros(2), plain(), CHECKED)
+    assert found.converged
+    np.testing.assert_allclose(np.abs(found.theta), [2.7, 3], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("function", "settings", "status"),
     [

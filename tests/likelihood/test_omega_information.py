@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from pynlmeode.likelihood.omega_information import omega_information, omega_memory
-from pynlmeode.likelihood.subject import OmegaRoot
 
 
 @pytest.mark.parametrize("signed", [True, False])
@@ -17,8 +16,7 @@ def test_a_full_block(q, signed):
     precisions = halves @ halves.mT
     in_omega = 100 * (halves[0] + halves[0].T)
     found = np.zeros((len(slopes), len(slopes)))
-    omega = OmegaRoot(root=root, transposed=root.T, slopes=slopes)
-    omega_information(omega_memory(omega, precisions, in_omega, found), signed)
+    omega_information(omega_memory((root, root.T, slopes), precisions, in_omega, found), signed)
 
     changes = slopes @ root.T + root @ slopes.mT
     expected = np.einsum("sab,kbc,scd,lda->kl", precisions, changes, precisions, changes)

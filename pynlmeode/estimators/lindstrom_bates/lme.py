@@ -19,7 +19,6 @@ from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.moments import MEAN
 from pynlmeode.likelihood.omega_information import omega_information, omega_memory
-from pynlmeode.likelihood.subject import OmegaRoot
 from pynlmeode.likelihood.whitening import Whitening
 from pynlmeode.model.transforms import Kind
 
@@ -71,11 +70,11 @@ class LinearMixed:
         self._weights = np.ones(len(self._y)) if correlated else blocks.weights
         size = parameters.size - p
         root_slopes = np.zeros((size - self._n_residual, q, q))
-        self._omega = OmegaRoot(root=blocks.root, transposed=blocks.root_transposed, slopes=root_slopes)
         self._variances = Variances(
             jets=evaluator.jets,
             components=1 + evaluator.design.theta_direction[p:],
-            omega=self._omega,
+            root=blocks.root,
+            root_slopes=root_slopes,
             weights=self._weights,
             log_slopes=np.zeros((self._n_residual, len(self._y))),
             log_determinant=np.zeros(1),
@@ -87,7 +86,10 @@ class LinearMixed:
             information=np.zeros((size, size)),
         )
         self._of_omega = omega_memory(
-            self._omega, blocks.precisions, self.least_squares.omega_gradient, self._variances.information
+            (blocks.root, blocks.root_transposed, root_slopes),
+            blocks.precisions,
+            self.least_squares.omega_gradient,
+            self._variances.information,
         )
 
     # The model and its weights
@@ -102,7 +104,7 @@ class LinearMixed:
         theta = evaluator.theta
         theta[self.n_fixed :] = variances
         evaluator.revise(theta)
-        omega = self._omega
+        omega = self._of_omega.omega
         omega.root[:], omega.slopes[:] = self._root_at(theta)
         omega.transposed[:] = omega.root.T
         weigh(self._variances)

@@ -11,7 +11,6 @@ from pynlmeode.backend.algebra import LARGEST_PRODUCT, clear, dot, multiply
 from pynlmeode.backend.native.jit import Kernel
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.likelihood.moments import VARIANCE
-from pynlmeode.likelihood.subject import OmegaRoot
 
 
 class Variances(Struct):
@@ -19,7 +18,8 @@ class Variances(Struct):
 
     jets: Floats3  # the evaluator's
     components: Ints  # those of the jets that are derivatives in the residual parameters
-    omega: OmegaRoot
+    root: Floats2  # (q, q): L
+    root_slopes: Floats3  # (its parameters, q, q)
     # From ``weigh``
     weights: Floats  # (n,): 1 / SD
     log_slopes: Floats2  # (residual parameters, n): the derivatives of the log variance
@@ -63,11 +63,11 @@ def differentiate_variances(w: Variances, unused: int) -> int:
         for j in range(len(w.explained)):
             total += (1.0 - w.explained[j]) * w.log_slopes[k, j]
         w.gradient[k] = total
-    multiply(w.omega_gradient, w.omega.root, q, q, w.in_root)
-    for k in range(len(w.omega.slopes)):
+    multiply(w.omega_gradient, w.root, q, q, w.in_root)
+    for k in range(len(w.root_slopes)):
         total = 0.0
         for r in range(q):
-            total += dot(w.omega.slopes[k, r], w.in_root[r], q)
+            total += dot(w.root_slopes[k, r], w.in_root[r], q)
         w.gradient[n_residual + k] = 2.0 * total
     return 0
 
