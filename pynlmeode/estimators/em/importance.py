@@ -33,13 +33,13 @@ ROUGH_SEARCH = SearchSettings(gain_tolerance=0.03, max_iter=0)
 FINAL_SEARCH = SearchSettings(gain_tolerance=0.005, hessian_tolerance=0.05, max_hessians=3, max_iter=0)
 FAR = 2.0  # after a search that gains more than this, and than the next number for each subject, draws are made anew
 FAR_BY_SUBJECT = 0.02
-NOISE_COST = 0.001  # what the noise in the gradient may cost, for each parameter
-SLACK = 2.5  # times that, before the search is taken up again once the Hessian is known
+NOISE_COST = 0.0004  # what the noise in the gradient may cost, for each parameter
+SLACK = 5.0  # times that, before the search is taken up again once the Hessian is known
 NOISY = 0.5  # a fit says so if that cost stays above this
 
 # A standard error's relative noise is about the first of these, times the ratio of missing to observed information,
 # over the root of the effective draws. The second is the aim.
-SE_NOISE = 0.3
+SE_NOISE = 0.33
 SE_ERROR = 0.022
 MOST_HESSIAN_REPLICATES = 4
 
@@ -90,7 +90,8 @@ class _Objective:
         if not (np.isfinite(hessians[0]).all() and np.linalg.eigvalsh(hessians[0] * np.outer(steps, steps))[0] > 0):
             return differenced(self.evaluate, theta, steps)
         self.evaluate(theta)
-        missing = np.linalg.eigvals(np.linalg.solve(hessians[0], self.information())).real.max() - 1
+        inverse = np.linalg.inv(hessians[0])
+        missing = np.max(np.diag(inverse @ self.information() @ inverse) / np.diag(inverse)) - 1  # for any parameter
         variance = (SE_NOISE * missing) ** 2 * SEARCH_REPLICATES / self._exact.effective_draws
         while len(hessians) < min(variance / SE_ERROR**2, MOST_HESSIAN_REPLICATES):
             hessians.append(self._differenced(theta, steps, is_new=True))
