@@ -127,7 +127,7 @@ class Solver:
             main.cycle_start = rows(system.size)
             main.doses_given = np.zeros(LANES)
         main.may_pause = _may_pause(system, records)
-        if implicit:
+        if implicit or system.has_been_stiff:
             self._allow_implicit()
         elif system.has_jacobian and not model.linear:
             self._allow_jacobian()

@@ -199,6 +199,10 @@ class System:
     def has_jacobian(self) -> bool:
         return "jacobian" in vars(self)
 
+    @property
+    def has_been_stiff(self) -> bool:
+        return "lower_orders" in vars(self)
+
     # Which derivatives can be other than zero, and where they are kept.
 
     def _find_dependence(self, means: Sequence[Expr]) -> None:

@@ -26,7 +26,7 @@ from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored, with_give
 from pynlmeode.likelihood.moments import MEAN, VARIANCE, variance_loop
 from pynlmeode.likelihood.observation_loop import ObservationLoop
 from pynlmeode.likelihood.requirements import refuse_unmet_requirements
-from pynlmeode.likelihood.taylor import TaylorJets
+from pynlmeode.likelihood.taylor import TaylorJets, alternate_sides
 from pynlmeode.likelihood.work import WorkMeter
 from pynlmeode.model.transforms import IDENTITY
 from pynlmeode.problem.problem import Problem
@@ -38,6 +38,7 @@ ROUGH_RTOL = 3e-4
 # overhead; or until their jets hold so many numbers, which keeps them in the CPU's cache.
 BATCH_SUBJECTS = 256 * LANES
 BATCH_NUMBERS = 250_000
+SIDE_BY_SIDE_NUMBERS = 5_000_000  # in the jets of all the Hessian's solutions, if they are to be found at once
 
 # Solving is costly, beside Python's overhead and the compiling of a cheaper system, if the records times the rows of
 # the system come to so many. An integrator's rows count several times.
@@ -141,11 +142,12 @@ class Evaluator:
         return self._solvers[worker]
 
     def _new_solver(self, system: System, results: NDArray) -> Solver:
+        return self._solver_of(system, self.directions, results, self._failures)
+
+    def _solver_of(self, system: System, directions: NDArray, results: NDArray, failures: NDArray) -> Solver:
         sizes = self._usual_sizes()
         implicit = self.numerics.solver == "implicit"
-        solver = Solver(
-            system, self.records, self.directions, results, self._failures, sizes, self.numerics.rtol, implicit
-        )
+        solver = Solver(system, self.records, directions, results, failures, sizes, self.numerics.rtol, implicit)
         if self._is_rough:
             solver.allow_rough_exponentials()
         if self.numerics.meter:
@@ -216,14 +218,21 @@ class Evaluator:
     @contextmanager
     def extrapolating(self, steps: NDArray) -> Iterator[None]:
         """Meanwhile, extrapolate from the last solution, and solve nothing. ``steps`` has a difference by direction."""
+        changes = np.outer(steps, alternate_sides(len(self.directions)))  # by direction and run
+        is_small = 0 < len(self.moving) * self.jets.size <= SIDE_BY_SIDE_NUMBERS
+        is_integrated = self.system.tables.states and not self.system.tables.linear and self._kept_states is None
+        solved = self._solve_side_by_side(changes) if is_small and is_integrated and self.cost >= COSTLY else {}
 
-        def solve_moved(direction: int, changes: NDArray) -> None:
+        def solve_moved(direction: int) -> None:
             def job(worker: int, subjects: NDArray) -> None:
                 runs = self._directions.update(worker, subjects)
-                self.directions[runs, direction] += changes[runs]
+                self.directions[runs, direction] += changes[direction, runs]
                 self._solve_runs(worker, runs)
 
-            self.pool.run(job)
+            if solved:
+                self.flat_jets[:] = solved[direction]
+            else:
+                self.pool.run(job)
 
         columns = self.system.tables.targets
         first_output = self.design.first_output
@@ -234,6 +243,28 @@ class Evaluator:
             yield
         finally:
             self._taylor = None
+
+    def _solve_side_by_side(self, changes: NDArray) -> dict[int, NDArray]:
+        """For each moving direction, ``flat_jets`` after its changes.
+
+        A run's solutions take the same steps, so in neighbouring lanes none of them waits for another.
+        """
+        moving = self.moving
+        directions = np.repeat(self.directions[None], len(moving), axis=0)
+        directions[np.arange(len(moving)), :, moving] += changes[moving]
+        directions = np.concatenate(directions)
+        results = np.zeros((len(moving), *self.flat_jets.shape))
+        failures = np.zeros((len(directions), 2))
+        first_runs = len(self.directions) * np.arange(len(moving))
+
+        def job(worker: int, subjects: NDArray) -> None:
+            runs = np.add.outer(self._directions.update(worker, subjects), first_runs).ravel()
+            solver = self._solver_of(self.system, directions, results.reshape(-1, results.shape[2]), failures)
+            solver.runs[: len(runs)] = runs
+            solver.solve(len(runs))
+
+        self.pool.run(job)
+        return dict(zip(moving, results, strict=True))
 
     def evaluate(self, theta: NDArray, eta: NDArray | float = 0.0) -> NDArray:
         """Fill ``jets`` for all the subjects, and return it."""

@@ -19,7 +19,6 @@ from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
 
 Job = Callable[[int, NDArray], None]  # takes a thread's number and some subjects
 
-MAX_EVALUATIONS = 200  # for one subject
 HOPELESS = 1e12  # after a step in theta, an l that is so many times the largest before it is not worth a search
 
 # Further starts, in search of a better mode. Distances are in SDs of the random effects.
@@ -32,7 +31,7 @@ BETTER = 1e-3  # a mode is new if its l is this much lower
 # Where solving is costly, a search on the rough density goes first.
 GUIDE_TOLERANCE = 1e-2  # in search of a better mode
 FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
-GUIDE_EVALUATIONS = 60  # a subject that needs more is left to Newton's method, unless a better mode is sought
+GUIDE_PATIENCE = 15  # evaluations; Gauss-Newton's method may crawl, so after these GUIDE_TOLERANCE is enough
 GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
 FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
 NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
@@ -46,7 +45,6 @@ class _Limits(NamedTuple):
     """When a search ends. These are fields of ``ModeSearch``."""
 
     tolerance: float
-    max_evaluations: int = MAX_EVALUATIONS
     ceiling: float = math.inf
 
 
@@ -173,7 +171,7 @@ class Modes:
         limits = _Limits(tolerance, ceiling=self._ceiling if is_warm else math.inf)
         guide_limits = _Limits(GUIDE_TOLERANCE)
         if known is None:
-            guide_limits = _Limits(max(tolerance, FINEST_GUIDE), GUIDE_EVALUATIONS, limits.ceiling)
+            guide_limits = _Limits(max(tolerance, FINEST_GUIDE), limits.ceiling)
         self._begin(0.0 if start is None else start, guide)
         if is_warm:
             self._theta_change[:] = density.theta - self._earlier_theta
@@ -214,14 +212,18 @@ class Modes:
     def _search(self, worker: int, subjects: NDArray, limits: _Limits, known: NDArray | None) -> None:
         """Search from these subjects' trial points. One that is heading for its ``known`` mode is dropped."""
         search, _ = self._memory(worker)
-        if limits != (search.tolerance, search.max_evaluations, search.ceiling):
-            search.tolerance, search.max_evaluations, search.ceiling = limits
+        if limits != (search.tolerance, search.ceiling):
+            search.tolerance, search.ceiling = limits
         if known is not None:
             search = search.replace(known_modes=known)
         count = len(subjects)
         search.subjects[:count] = subjects
         self._has_moved[subjects] = True
+        evaluations = 0
         while count:
+            evaluations += 1
+            if evaluations == GUIDE_PATIENCE and self.density.gauss_newton:
+                search.tolerance = GUIDE_TOLERANCE
             self.density.evaluate_some(worker, search.subjects[:count])
             count = newton(search, count)
 

@@ -31,6 +31,7 @@ STALLED = 4  # it rests on a kink, or has run out of evaluations
 FAILED = 5  # the density is not finite at the start, nor at u = 0
 KNOWN = 6  # it was heading for the mode that is already known
 
+MAX_EVALUATIONS = 200  # for one subject
 MAX_STEP = 3.0  # in SDs of a random effect; further out, the model may be too stiff to solve
 
 # The line search (Nocedal and Wright 2006, section 3.1). Gains are in units of l.
@@ -83,7 +84,6 @@ class ModeSearch(Struct):
     sums: RunSums
     state: SearchState
     tolerance: float  # the search ends when a step's slope is smaller
-    max_evaluations: int  # for one subject
     ceiling: float  # a point with a higher l counts as one where the model fails
     scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that a step's length is learnt from the last
     known_modes: Floats2  # (subjects, q), or empty
@@ -160,7 +160,7 @@ def _shorten_step(w: ModeSearch, subject: int) -> None:
     """Try a shorter step. If that promises nothing, return to the best point."""
     state = w.state
     state.length[subject] *= SHRINK
-    exhausted = state.evaluations[subject] >= w.max_evaluations
+    exhausted = state.evaluations[subject] >= MAX_EVALUATIONS
     if state.length[subject] * state.slope[subject] > -SMALLEST_GAIN or exhausted:
         _gradient_at_trial(w, subject, state.gradient_beyond[subject])
         state.phase[subject] = RETURNING
@@ -247,7 +247,7 @@ def _stop_or_go_on(w: ModeSearch, subject: int, scale: float) -> None:
         return
     progress = state.value_at_kink[subject] - state.value[subject]
     resting_on_kink = on_kink and (promise < KINK_PROMISE or progress < KINK_PROGRESS)
-    if resting_on_kink or state.evaluations[subject] >= w.max_evaluations:
+    if resting_on_kink or state.evaluations[subject] >= MAX_EVALUATIONS:
         state.phase[subject] = STALLED
         for r in range(len(step)):
             step[r] = 0.0

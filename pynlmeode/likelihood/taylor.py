@@ -67,11 +67,16 @@ def _exact_slopes(basis: Basis, columns: tuple[int, ...], direction: int) -> NDA
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
+def alternate_sides(n_runs: int) -> NDArray:
+    """Runs step to alternate sides, so that the errors of one-sided differences cancel in the sum over subjects."""
+    return 1.0 - 2.0 * (np.arange(n_runs) % 2)
+
+
 class TaylorJets:
     """``jets`` has a row for each output, and holds the solution at ``directions``, which are (runs, directions).
 
-    ``solve_moved(d, changes)`` solves the model with each run's direction d changed by so much. ``steps`` has the size
-    of that change for each direction.
+    ``solve_moved(d)`` fills ``jets`` with the solution where direction d is changed by ``steps[d]``, to
+    ``alternate_sides``.
     """
 
     def __init__(
@@ -83,16 +88,15 @@ class TaylorJets:
         first_output: NDArray,
         moving: Sequence[int],
         steps: NDArray,
-        solve_moved: Callable[[int, NDArray], None],
+        solve_moved: Callable[[int], None],
     ) -> None:
         origin = directions.copy()
         values = jets.take(columns, axis=1)
         slopes = np.empty((len(moving), *values.shape))
-        # Runs step to alternate sides, so that the errors of one-sided differences cancel in the sum over subjects.
-        sides = 1.0 - 2.0 * (np.arange(len(directions)) % 2)
+        sides = alternate_sides(len(directions))
         side_of_output = np.repeat(sides, np.diff(first_output))[:, None]
         for d, along in zip(moving, slopes, strict=True):
-            solve_moved(d, steps[d] * sides)
+            solve_moved(d)
             jets.take(columns, axis=1, out=along, mode="clip")  # any other mode goes through a copy
             along -= values
             along *= side_of_output / steps[d]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pynlmeode as pn
+from pynlmeode.likelihood import evaluator
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.hessian import differenced, forward_rows, refined
 from pynlmeode.results.approximation import approximation
@@ -76,3 +77,12 @@ def test_standard_errors_equal_those_of_central_differences(name, method):
     assert ours.evaluations - before < 2 * len(theta)
     exact = differenced(objective(1e-10).evaluate, theta, 0.1 * steps)
     assert np.diag(np.linalg.inv(hessian)) == pytest.approx(np.diag(np.linalg.inv(exact)), rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["focei", "foce"])
+def test_solving_the_differences_side_by_side_changes_no_bit(method, monkeypatch):
+    model, data = STUDIES["saturable"]()
+    monkeypatch.setattr(evaluator, "COSTLY", 0)
+    together = pn.fit(model, data, method, multistart=0, threads=3).estimate.covariance
+    monkeypatch.setattr(evaluator, "SIDE_BY_SIDE_NUMBERS", 0)
+    assert np.array_equal(together, pn.fit(model, data, method, multistart=0, threads=1).estimate.covariance)

@@ -102,6 +102,20 @@ def test_a_guided_search_ends_at_the_minimum(make, monkeypatch):
     assert found.ravel() == pytest.approx(minimize(joint, np.zeros(found.size), jac=True).x, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [(lambda: occasions(18, subjects=19), "focei"), (lambda: study(subjects=27), "laplace")],
+    ids=["wide", "ode"],
+)
+def test_a_costly_fit_is_the_same_on_any_number_of_threads(make, method, monkeypatch):
+    monkeypatch.setattr(modes, "COSTLY", 0)
+    monkeypatch.setattr(laplace.Laplace, "_are_gradients_cheaper", lambda _: True)
+    model, data = make()
+    one, three = (pn.fit(model, data, method, multistart=0, threads=threads).estimate for threads in (1, 3))
+    assert one.ofv == three.ofv
+    assert np.array_equal(one.covariance, three.covariance)
+
+
 def test_a_hopeless_step_fails_without_a_search():
     objective, theta = objective_of(*study(ORAL, "V + CL", subjects=4))
     objective.evaluate(theta)
