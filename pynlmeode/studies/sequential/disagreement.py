@@ -30,6 +30,7 @@ SIGNIFICANCE = 0.05
 # A shift of so many SDs in each direction is always allowed. It covers the Monte Carlo error of 200 effective draws in
 # each posterior, and keeps a direction in which the PD data says nothing from seeming to be in conflict.
 NEGLIGIBLE_SHIFT = 0.1
+DRAWS_PER_EFFECTIVE = 2.0  # as is usual at the default thinning
 
 _SINGULAR = 1e-10  # an eigenvalue below this share of the largest is rounding error
 _NEAR_MEAN = 1e-3  # the saddlepoint formula is 0 / 0 at the mean, so it is taken so many SDs beside it
@@ -40,7 +41,8 @@ class Conflict:
     """The result of ``pn.sequential.conflict``.
 
     p: the chance of so much movement, in the population or in the subjects, if both models are right.
-    tests: for those two, the ``statistic`` Q, its ``expected`` value and its ``p``.
+    tests: the ``statistic`` Q, its ``expected`` value and its ``p``; for each of those two as a whole, and for the
+    most extreme parameter and subject.
     parameters: for each PK parameter, its median under the ``cut`` and in the ``joint`` fit, the ``shift`` of its mean
     in SDs under the cut, the ``sd_ratio`` of joint to cut, and its own ``p``.
     subjects: as ``tests``, for each subject's PK random effects.
@@ -77,7 +79,10 @@ class _Shift(NamedTuple):
         is_kept = variances > _SINGULAR * variances.max()
         whitened = (joint - cut.mean(axis=0)) / sd @ (axes[:, is_kept] / np.sqrt(variances[is_kept]))
         remaining = np.linalg.eigvalsh(np.atleast_2d(np.cov(whitened, rowvar=False)))
-        return cls(float(np.sum(whitened.mean(axis=0) ** 2)), np.maximum(1 - remaining, 0) + NEGLIGIBLE_SHIFT**2)
+        # A loss of variance that is within the Monte Carlo error of a ratio of variances could not have been seen.
+        unseen = np.sqrt(2 * DRAWS_PER_EFFECTIVE * (1 / len(cut) + 1 / len(joint)))
+        weights = np.maximum(1 - remaining, unseen / len(remaining)) + NEGLIGIBLE_SHIFT**2
+        return cls(float(np.sum(whitened.mean(axis=0) ** 2)), weights)
 
     def row(self) -> dict[str, float]:
         return {"statistic": self.statistic, "expected": self.weights.sum(), "p": upper_tail(*self)}
@@ -142,6 +147,8 @@ def conflict(*posteriors: Any) -> Conflict:
         }
     )
     tests = {"population": _Shift.between(in_cut.to_numpy(), in_joint.to_numpy()).row()}
+    if len(shifts) > 1:
+        tests["one parameter"] = _most_extreme(list(shifts.values()))
 
     by_subject = _subject_shifts(alone, together)
     subjects = pd.DataFrame([shift.row() for shift in by_subject], columns=["statistic", "expected", "p"])
@@ -149,8 +156,15 @@ def conflict(*posteriors: Any) -> Conflict:
         subjects.index, _, _ = alone.problem.slots(0)
         statistics, weights = zip(*by_subject, strict=True)
         tests["subjects"] = _Shift(sum(statistics), np.concatenate(weights)).row()
+        tests["one subject"] = _most_extreme(by_subject)
     table = pd.DataFrame(tests).T
     return Conflict(min(1.0, len(table) * float(table["p"].min())), table, parameters, subjects)  # by Bonferroni's rule
+
+
+def _most_extreme(shifts: list[_Shift]) -> dict[str, float]:
+    """The test with the least p, which is multiplied by their number. It finds what a sum over all would dilute."""
+    row = min((shift.row() for shift in shifts), key=lambda row: row["p"])
+    return row | {"p": min(1.0, len(shifts) * row["p"])}
 
 
 def _cut_and_joint(given: tuple[Any, ...]) -> tuple[Posterior, Posterior]:
