@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from pynlmeode.model.language.expression import encode
 from pynlmeode.model.transforms import FOLDED, Kind
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
+from pynlmeode.results.estimate import Settings
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.inference import p_value
 from pynlmeode.results.summary import RANDOM_KINDS, number
@@ -96,7 +97,8 @@ def anova(
     fits = _on_one_scale(fits)
     rows = [{"df": fit.n_parameters, "aic": fit.aic, "bic": fit.bic, "llf": fit.llf} for fit in fits]
     for row, (before, fit) in zip(rows[1:], pairwise(fits), strict=True):
-        _refuse_incomparable(before, fit)
+        refuse_other_first_stage(before.first_stage, fit.first_stage)
+        refuse_incomparable(before, fit)
         if not test:
             continue
         if not (before.converged and fit.converged):
@@ -212,12 +214,20 @@ def refuse_other_first_stage(a: Any, b: Any) -> None:
         )
 
 
-def _refuse_incomparable(a: Fit, b: Fit) -> None:
-    refuse_other_first_stage(a.first_stage, b.first_stage)
+class Unfitted(NamedTuple):
+    """What a fit's likelihood would be of."""
+
+    problem: Problem
+    settings: Settings
+
+
+def refuse_incomparable(a: Fit | Unfitted, b: Fit | Unfitted) -> None:
+    """Refuse likelihoods of other observations, or by other methods."""
     if not _same_response(a.problem, b.problem):
         raise ModelError(
-            f"The fits are of different observations ({a.nobs} and {b.nobs} rows), or differ in the response's "
-            "scale or censoring, so their likelihoods cannot be compared. Fit both to the same rows."
+            f"The fits are of different observations ({len(a.problem.rows)} and {len(b.problem.rows)} rows), or "
+            "differ in the response's scale or censoring, so their likelihoods cannot be compared. Fit both to the "
+            "same rows."
         )
     if not _same_measure(a.problem, b.problem):
         raise ModelError(
@@ -225,7 +235,7 @@ def _refuse_incomparable(a: Fit, b: Fit) -> None:
             "compared with a density. Use distributions of one kind, or compare predictive checks."
         )
     if a.settings.reml != b.settings.reml or not _same_approximation(a, b):
-        sampled = [fit.method for fit in (a, b) if fit.settings.estimator.is_sampled]
+        sampled = [fit.settings.method for fit in (a, b) if fit.settings.estimator.is_sampled]
         how = f', as pn.refit(fit, method="{sampled[0]}") does' if sampled else ""
         raise ModelError(
             f"The fits are by different methods, whose likelihoods cannot be compared. Use one for both{how}."
@@ -280,7 +290,7 @@ def _same_measure(a: Problem, b: Problem) -> bool:
     return counts[0] == counts[1]
 
 
-def _same_approximation(a: Fit, b: Fit) -> bool:
+def _same_approximation(a: Fit | Unfitted, b: Fit | Unfitted) -> bool:
     first = a.settings.estimator
     second = b.settings.estimator
     if not (a.problem.n_effects and b.problem.n_effects):  # with no random effects, a likelihood is exact
@@ -290,17 +300,21 @@ def _same_approximation(a: Fit, b: Fit) -> bool:
     return first is second and (a.settings.points == b.settings.points or not first.uses_points)
 
 
-def _same_contrasts(a: Fit, b: Fit) -> bool:
+def _same_contrasts(a: Fit | Unfitted, b: Fit | Unfitted) -> bool:
     """A restricted likelihood is that of the contrasts that are free of the fixed effects, and so depends on them."""
     if a.settings.reml and b.settings.reml:
         return _fixed_part(a) == _fixed_part(b)
     return a.settings.reml == b.settings.reml
 
 
-def _fixed_part(fit: Fit) -> tuple:
-    model = fit.initial_model
+def _fixed_part(fit: Fit | Unfitted) -> tuple:
+    model = fit.problem.model
     right_sides = [list(map(encode, endpoint.right_side)) for endpoint in model.endpoints]
-    return sorted(fit.params.index), right_sides, list(map(encode, model.system.expressions()))
+    return (
+        sorted(c.label for c in fit.problem.parameters.fixed if not c.held),
+        right_sides,
+        list(map(encode, model.system.expressions())),
+    )
 
 
 # Side by side

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pynlmeode.errors import ModelError
+from pynlmeode.model.model import Model
 from pynlmeode.results.comparison import NO_GAIN, anova
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.resampling.running import bootstrap
@@ -82,7 +83,7 @@ def bootstrap_test(
         raise ModelError("Give the smaller fit first: the replicates are simulated from it.")
     if null.priors:
         raise ModelError("bootstrap_test keeps no penalties, so it cannot test fits with priors.")
-    models = {"null": null, "alternative": alternative}
+    models = {"null": null, "alternative": _started_for(null, alternative)}
     options = {"covariance": None, **options}
     study = bootstrap(
         null, n, models=models, seed=seed, n_jobs=n_jobs, checkpoint=checkpoint, progress=progress, **options
@@ -94,3 +95,16 @@ def bootstrap_test(
     as_large = (simulated >= observed["statistic"]) | (observed["statistic"] <= NO_GAIN)
     p = float((as_large.sum() + 1) / (len(simulated) + 1))
     return BootstrapTest(float(observed["statistic"]), p, float(observed["p"]), simulated, study)
+
+
+def _started_for(null: Fit, alternative: Fit) -> Model | Fit:
+    """The larger model, starting at its own estimates but with the null's residual error, which the replicates have.
+
+    Where the larger model explains much of that error, its own estimate is so small that a filter may diverge there.
+    """
+    if alternative.first_stage:
+        return alternative
+    start, of_null = alternative.start_values(), null.start_values()
+    residual = {c.name for c in alternative.problem.parameters.residual}
+    shared = {name: of_null[name] for name in residual if name in start and name in of_null}
+    return alternative.initial_model.update(start=start | shared)

@@ -11,11 +11,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.estimators.fitting import fit
+from pynlmeode.estimators.methods import method_named
 from pynlmeode.model.model import Model
-from pynlmeode.results.comparison import anova, likelihood_ratio, refuse_other_first_stage
-from pynlmeode.results.fit import Fit
+from pynlmeode.problem.classes import without_classes
+from pynlmeode.problem.problem import Problem
+from pynlmeode.results.comparison import Unfitted, likelihood_ratio, refuse_incomparable, refuse_other_first_stage
+from pynlmeode.results.estimate import Settings
 from pynlmeode.results.inference import fraction, p_value, quantile
+from pynlmeode.results.methods import default_method
 from pynlmeode.studies.arguments import whole_number
 from pynlmeode.studies.resampling.arms import COLUMNS, Arm, Record
 
@@ -342,18 +345,21 @@ class Study:
                 raise ModelError("A study keeps no penalties, so it cannot test fits with priors. Give priors=None.")
             refuse_other_first_stage(*(self._arms[k].stages and self._arms[k].stages.first_stage for k in pair))
             small, large = (self._unfitted(self._arms[k]) for k in pair)
-            anova(small, large, test=False)  # refuses likelihoods that cannot be compared
+            refuse_incomparable(small, large)
             statistics = 2 * (llf[:, pair[1]] - llf[:, pair[0]])
             rows = [likelihood_ratio(value, small.problem.parameters, large.problem.parameters) for value in statistics]
             tables[method] = pd.DataFrame(rows, pd.RangeIndex(1, self.n + 1, name="replicate"))
         table = pd.concat(tables, names=["method"])
         return table.where(table["statistic"].notna(), axis=0)
 
-    def _unfitted(self, arm: Arm) -> Fit:
-        """The arm's model on the example at its starting values, which shows what its likelihood is of."""
-        method = arm.method if isinstance(arm.method, str) else None
+    def _unfitted(self, arm: Arm) -> Unfitted:
+        """What the arm's likelihood is of. Nothing is solved, since the model may fail on the example."""
+        named = method_named(arm.method) if isinstance(arm.method, str) else None
+        problem = Problem(arm.model, without_classes(arm.model, self._example), markov=bool(named and named.markov))
+        method = named or default_method(problem.censored, arm.model)
         reml = arm.options.get("reml", False)
-        return fit(arm.model, self._example, method, max_iter=0, covariance=None, reml=reml, progress=False)
+        settings = Settings(method.name, reml, None, 0, rtol=0.0, solver="auto", points=None, multistart=0, seed=0)
+        return Unfitted(problem, settings)
 
     def power(self, null: str | None = None, alternative: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """How often the likelihood-ratio test rejects the null, by method: its type I error if the null is the truth.
