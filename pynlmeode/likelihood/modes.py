@@ -173,7 +173,7 @@ class Modes:
         if known is None:
             guide_limits = _Limits(max(tolerance, FINEST_GUIDE), limits.ceiling)
         self._begin(0.0 if start is None else start, guide)
-        if is_warm:
+        if self._earlier_theta is not None:
             self._theta_change[:] = density.theta - self._earlier_theta
 
         def job(worker: int, subjects: NDArray) -> None:

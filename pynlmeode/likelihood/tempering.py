@@ -7,15 +7,15 @@ from functools import cache, wraps
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.observation_loop import ObservationLoop, Result, Source
+from pynlmeode.likelihood.joint_density import JointDensity, Loop
+from pynlmeode.likelihood.observation_loop import Result, Source
 from pynlmeode.likelihood.observation_model import ENDPOINT
 from pynlmeode.likelihood.terms import Quantity, Terms
 from pynlmeode.model.language.expression import ZERO, apply
 from pynlmeode.model.language.functions import ifelse
 
 
-def tempered_loop(density: JointDensity, powers: NDArray | None, *quantities: Quantity) -> ObservationLoop:
+def tempered_loop(density: JointDensity, powers: NDArray | None, *quantities: Quantity) -> Loop:
     """As ``density.loop``, with each observation's share multiplied by its endpoint's power, if there are powers."""
     if powers is None:
         return density.loop(*quantities)

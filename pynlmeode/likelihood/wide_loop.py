@@ -263,6 +263,7 @@ class WideLoop:
             own = {"information_in_inputs": by_output["information_in_inputs"]}
             shapes = {"information": (n, n)}
         else:
+            assert run_inputs is not None
             self._kernel = sum_trace_gradient
             own = {
                 "information_in_inputs": by_output["eta_information_in_inputs"],

@@ -24,7 +24,7 @@ from pynlmeode.backend.native.structs import Ints, Ints2, Rows
 @inline
 def _mark(values: Rows, row: int, pair: Ints, is_live: Ints) -> None:
     """Mark the pair of directions as live if the row, which is the derivative along them, is not zero in some lane."""
-    if not is_live[pair[0]] & is_live[pair[1]] and some(~(values[row] == 0.0)):
+    if some(~(values[row] == 0.0)):
         is_live[pair[0]] = is_live[pair[1]] = 1
 
 
@@ -33,8 +33,9 @@ def _list_rows(pairs: Ints2, n: int, is_live: Ints, listed: Ints) -> int:
     """List those of the first n rows whose directions are both live, and give their number."""
     count = 0
     for row in range(n):
-        listed[count] = row
-        count += is_live[pairs[row, 0]] & is_live[pairs[row, 1]]
+        if is_live[pairs[row, 0]] and is_live[pairs[row, 1]]:
+            listed[count] = row
+            count += 1
     return count
 
 
@@ -53,13 +54,16 @@ def find_live_powers(w: Engine) -> None:
     was_sparse = work.counts[IS_SPARSE]
     work.counts[IS_SPARSE] = 0
     for k in range(len(tables.a_rows)):
-        work.counts[IS_SPARSE] |= 1 - (is_live[tables.a_directions[k, 0]] & is_live[tables.a_directions[k, 1]])
+        if not is_live[tables.a_directions[k, 0]] & is_live[tables.a_directions[k, 1]]:
+            work.counts[IS_SPARSE] = 1
+            break
     if was_sparse or work.counts[IS_SPARSE]:
         for level in range(work.counts[LEVELS_USED]):
             for k in range(work.counts[LIVE_POWER_ROWS]):
                 work.powers[level, work.live_power_rows[k]] = 0.0
         work.counts[LEVELS_USED] = 0
         work.counts[LIVE_POWER_ROWS] = _list_rows(tables.p_directions, tables.count, is_live, work.live_power_rows)
+    if was_sparse and not work.counts[IS_SPARSE]:
         for row in range(len(work.live_rows)):
             work.live_rows[row] = row
 

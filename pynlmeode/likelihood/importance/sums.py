@@ -17,8 +17,7 @@ from pynlmeode.likelihood.importance.kernels import Batch, Plan, Totals, add_dra
 from pynlmeode.likelihood.importance.points import GRID, lattice, t_quantiles
 from pynlmeode.likelihood.importance.proposal import LARGEST_SIZE, MAX_COMPONENTS, Proposal
 from pynlmeode.likelihood.importance.transport import Moments
-from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.observation_loop import ObservationLoop
+from pynlmeode.likelihood.joint_density import JointDensity, Loop
 from pynlmeode.likelihood.terms import Terms
 
 FIRST_ROUNDS = 8
@@ -118,7 +117,7 @@ class Sampler:
         sizes = np.diff(problem.first_output)
         self._pools = {wanted: SubjectPool(sizes, density.evaluator.numerics.threads) for wanted in Wanted}
         self._copies: dict[int, JointDensity] = {}  # by the order of their derivatives
-        self._loops: dict[Wanted, ObservationLoop] = {}
+        self._loops: dict[Wanted, Loop] = {}
         self._batches: dict[tuple[Wanted, int], Batch] = {}
         self.use(Proposal(n, q))
 
@@ -206,7 +205,7 @@ class Sampler:
             self._copies[order] = JointDensity(evaluator)
         return self._copies[order]
 
-    def _loop(self, copies: JointDensity, wanted: Wanted) -> ObservationLoop:
+    def _loop(self, copies: JointDensity, wanted: Wanted) -> Loop:
         if wanted not in self._loops:
             further = {Wanted.GRADIENT: [Terms.gradient], Wanted.INFORMATION: [Terms.gradient, Terms.information]}
             self._loops[wanted] = copies.loop(Terms.deviance, *further.get(wanted, []))
