@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pynlmeode import plot
 from pynlmeode.data import check, datasets, read
 from pynlmeode.errors import ConvergenceWarning, DataError, DataWarning, ModelError
 from pynlmeode.estimators import importance as _importance
@@ -38,39 +37,56 @@ from pynlmeode.report import report as _report
 from pynlmeode.results.comparison import anova, compare
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.prediction import predict
-from pynlmeode.studies import (
-    Study,
-    bootstrap,
-    exposure,
-    npde,
-    npde_test,
-    predictive_check,
-    regimen,
-    sequential,
-    simulate,
-    vpc,
-)
-from pynlmeode.studies.attainment import attainment
-from pynlmeode.studies.checks.leave_one_out import loo
-from pynlmeode.studies.loading import load
-from pynlmeode.studies.resampling.ratio_test import bootstrap_test
 from pynlmeode.version import __version__
 
 if TYPE_CHECKING:
+    from pynlmeode import plot
     from pynlmeode.interface import nonmem
     from pynlmeode.report.parameters import parameter_table
-    from pynlmeode.studies import search
+    from pynlmeode.studies import (
+        Study,
+        bootstrap,
+        exposure,
+        npde,
+        npde_test,
+        predictive_check,
+        regimen,
+        search,
+        sequential,
+        simulate,
+        vpc,
+    )
+    from pynlmeode.studies.attainment import attainment
     from pynlmeode.studies.case_deletion import influence
+    from pynlmeode.studies.checks.leave_one_out import loo
     from pynlmeode.studies.importance_resampling import ImportanceResampling, sir
+    from pynlmeode.studies.loading import load
+    from pynlmeode.studies.resampling.ratio_test import bootstrap_test
 
-# Names that are imported on first use. Each is a module, or an attribute of one.
+# What a plain fit does not need is imported on first use. Each name is one of its module's, or that module itself.
 _ON_FIRST_USE = {
-    "ImportanceResampling": "pynlmeode.studies.importance_resampling",
-    "influence": "pynlmeode.studies.case_deletion",
-    "nonmem": "pynlmeode.interface.nonmem",
-    "parameter_table": "pynlmeode.report.parameters",
-    "search": "pynlmeode.studies.search",
-    "sir": "pynlmeode.studies.importance_resampling",
+    "pynlmeode.interface.nonmem": ["nonmem"],
+    "pynlmeode.plot": ["plot"],
+    "pynlmeode.report.parameters": ["parameter_table"],
+    "pynlmeode.studies": [
+        "Study",
+        "bootstrap",
+        "exposure",
+        "npde",
+        "npde_test",
+        "predictive_check",
+        "regimen",
+        "simulate",
+        "vpc",
+    ],
+    "pynlmeode.studies.attainment": ["attainment"],
+    "pynlmeode.studies.case_deletion": ["influence"],
+    "pynlmeode.studies.checks.leave_one_out": ["loo"],
+    "pynlmeode.studies.importance_resampling": ["ImportanceResampling", "sir"],
+    "pynlmeode.studies.loading": ["load"],
+    "pynlmeode.studies.resampling.ratio_test": ["bootstrap_test"],
+    "pynlmeode.studies.search": ["search"],
+    "pynlmeode.studies.sequential": ["sequential"],
 }
 
 __all__ = [
@@ -160,12 +176,13 @@ accept_whole_doubles(globals(), passed_on_to=[fit, sample])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_module(_ON_FIRST_USE[name])
-    globals()[name] = module if module.__name__.endswith(f".{name}") else getattr(module, name)
-    accept_whole_doubles(globals(), passed_on_to=[fit, sample], only=[name])
-    return globals()[name]
+    for path, names in _ON_FIRST_USE.items():
+        if name in names:
+            module = import_module(path)
+            globals().update({each: getattr(module, each, module) for each in names})
+            accept_whole_doubles(globals(), passed_on_to=[fit, sample], only=names)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

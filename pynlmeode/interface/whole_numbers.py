@@ -69,8 +69,8 @@ def accept_whole_doubles(
 
 
 def _accept_in_methods(kind: type, more_names: set[str]) -> None:
-    for name in dir(kind):
-        method = inspect.getattr_static(kind, name)
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    for name, method in members.items():
         if name.startswith("_") or not inspect.isfunction(method):
             continue
         accepting = _accepting(method, more_names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
+from pynlmeode.results import student
 from pynlmeode.results.estimate import Settings
 from pynlmeode.results.interval_scale import IntervalScale
 
@@ -23,12 +23,7 @@ def quantile(level: float, df: NDArray | float = np.inf) -> NDArray:
     """The multiple of a standard error that gives an interval this coverage: by Student's t, or the normal."""
     if not 0 < level < 1:
         raise ModelError(f"The level must lie between 0 and 1, not {level!r}.")
-    probability = 0.5 + level / 2
-    if np.isinf(df).all():
-        return np.full(np.shape(df), NormalDist().inv_cdf(probability))
-    from scipy.special import stdtrit
-
-    return stdtrit(df, probability)
+    return student.critical_value(1 - level, df)
 
 
 def p_value(statistic: NDArray, numerator: NDArray | float, denominator: NDArray | float) -> NDArray:

@@ -21,7 +21,7 @@ from pynlmeode.model.transforms import FOLDED, Kind
 from pynlmeode.problem.classes import in_classes
 from pynlmeode.problem.left_sides import left_values
 from pynlmeode.problem.problem import Problem
-from pynlmeode.results import inference
+from pynlmeode.results import inference, student
 from pynlmeode.results.as_priors import as_priors
 from pynlmeode.results.convergence import Status, history_table
 from pynlmeode.results.derived import Covariates, Quantities, Uncertainty, derived
@@ -278,7 +278,7 @@ class ParameterEstimates:
     @property
     def pvalues(self) -> pd.Series:
         """Two-sided, for each of ``params`` being zero."""
-        return pd.Series(inference.p_value(self.tvalues.to_numpy() ** 2, 1, self.df_resid.to_numpy()), self._labels)
+        return pd.Series(student.p_value(self.tvalues.to_numpy(), self.df_resid.to_numpy()), self._labels)
 
     def t_table(self) -> pd.DataFrame:
         """R's table of the fixed effects: ``estimate se df t p``.

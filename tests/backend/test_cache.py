@@ -105,7 +105,7 @@ def test_no_key_depends_on_an_address():
             kernels += [value.function for value in values if isinstance(value, jit.Kernel)]
     assert len(kernels) > 10
     for function in kernels:
-        assert not [part for part in fingerprint._describe_function(function, set()) if " at 0x" in part], function
+        assert not [part for part in fingerprint._describe_reached(function) if " at 0x" in part], function
 
 
 def test_a_new_process_runs_a_saved_kernel_without_importing_numba(run, tmp_path):

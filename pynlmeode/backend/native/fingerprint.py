@@ -23,21 +23,30 @@ def fingerprint(function: Callable[..., Any], struct: type) -> str:
 
     Comments, docstrings, line numbers and the rest of its module do not count.
     """
-    parts = [*_describe_function(function, set()), _describe_struct(struct), _compiler_digest()]
+    parts = [_describe_struct(struct), _compiler_digest(), *_describe_reached(function)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 
-def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
-    """Text that differs whenever a value would compile differently. ``seen`` holds the functions described so far."""
-    if hasattr(value, "is_inlined"):  # a helper
-        yield f"inlined {value.is_inlined}"
-        yield from _describe_function(value, seen)
+def _describe_reached(function: Callable[..., Any]) -> Iterator[str]:
+    """The text of a function and of each helper that it reaches."""
+    reached = [function]
+    for caller in reached:  # which grows on the way
+        text, helpers = _describe_function(caller)
+        reached += [helper for helper in dict.fromkeys(helpers) if helper not in reached]
+        yield f"{text} calls {[reached.index(helper) for helper in helpers]}"
+
+
+def _describe(value: Any, helpers: list[Any]) -> Iterator[str]:
+    """Text that differs whenever a value would compile differently. A helper is added to ``helpers``, unread."""
+    if hasattr(value, "is_inlined"):
+        helpers.append(value)
+        yield f"helper, inlined {value.is_inlined}"
     elif Struct in getattr(value, "__mro__", ()):
         yield _describe_struct(value)
     elif isinstance(value, tuple):
         yield f"tuple of {len(value)} {getattr(value, '_fields', '')}"
         for item in value:
-            yield from _describe(item, seen)
+            yield from _describe(item, helpers)
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype} {value.tolist()}"
     elif isinstance(value, frozenset):
@@ -50,39 +59,40 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
 
 @cache
 def _describe_struct(struct: Any) -> str:
-    return " ".join(f"{name} {' '.join(_describe(field.kind, set()))}" for name, field in struct.fields.items())
+    return " ".join(f"{name} {' '.join(_describe(field.kind, []))}" for name, field in struct.fields.items())
 
 
-def _describe_function(function: Any, seen: set[Any]) -> Iterator[str]:
-    yield f"{function.__module__}.{function.__name__}"
-    if function in seen:
-        return
-    seen.add(function)
-    yield from _describe(function.__defaults__, seen)
-    for cell in function.__closure__ or ():
-        yield from _describe(cell.cell_contents, seen)
-    yield from _describe_code(function.__code__, function, seen)
+@cache
+def _describe_function(function: Any) -> tuple[str, list[Any]]:
+    """The text of one function, and the helpers that it names."""
+    helpers: list[Any] = []
+    enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    parts = [
+        f"{function.__module__}.{function.__name__}",
+        *_describe((function.__defaults__, enclosed), helpers),
+        *_describe_code(function.__code__, function, helpers),
+    ]
+    return "\0".join(parts), helpers
 
 
-def _describe_code(code: CodeType, function: Any, seen: set[Any]) -> Iterator[str]:
+def _describe_code(code: CodeType, function: Any, helpers: list[Any]) -> Iterator[str]:
     """The bytecode of a function, or of one nested in it, with its literals and the globals that it names."""
     yield f"{code.co_code.hex()} {code.co_names} {code.co_varnames[: code.co_argcount]}"
     for literal in code.co_consts:
         if isinstance(literal, CodeType):
-            yield from _describe_code(literal, function, seen)
+            yield from _describe_code(literal, function, helpers)
         elif literal is not function.__doc__:
-            yield from _describe(literal, seen)
-    for name in code.co_names:
-        value = function.__globals__.get(name) if name in _global_names(code) else None
+            yield from _describe(literal, helpers)
+    for name in sorted(_global_names(code)):
+        value = function.__globals__.get(name)
         if isinstance(value, ModuleType):
             yield value.__name__
             attributes = tuple(vars(value).get(attribute) for attribute in code.co_names)
-            yield from _describe(tuple(item for item in attributes if not isinstance(item, ModuleType)), seen)
+            yield from _describe(tuple(item for item in attributes if not isinstance(item, ModuleType)), helpers)
         else:
-            yield from _describe(value, seen)
+            yield from _describe(value, helpers)
 
 
-@cache
 def _global_names(code: CodeType) -> set[str]:
     """Those of the code's names that are globals. The others are attributes, such as a struct's fields."""
     # dis.get_instructions would take a tenth of a new process's time. An instruction is a byte and its argument.
