@@ -33,6 +33,7 @@ from pynlmeode.likelihood.terms import Expansion
 # Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
 CENTRAL_STEP = 2e-3
 FORWARD_STEP = 1e-5
+NO_DEPENDENCE = 1e-7  # of (dF/dH) H, which for Laplace's approximation is the identity
 MUCH_CHEAPER = 1.5  # times, by the rows solved
 EQUAL_EIGENVALUES = 1e-6  # closer ones get the floor's derivative instead of its divided difference
 
@@ -117,9 +118,27 @@ class Laplace(MarginalLikelihood):
         )
         self._is_smooth = density.evaluator.is_exact and not density.evaluator.system.kinked
         self._subjects = np.arange(n)
-        self._by_gradients = None
+        self._by_gradients: GradientDifferences | None = None
+        self._has_third_derivatives = False
+
+    def _take_third_derivatives(self) -> None:
+        """Fill ``along_directions``, from the first time that the objective depends on H. A fine grid's does not."""
+        in_h = self._scoring.in_h
+        if not self._has_third_derivatives:
+            if np.abs(in_h @ self._curvature.precision).max(initial=0) < NO_DEPENDENCE:
+                return
+            self._prepare_third_derivatives()
+        if self._by_gradients:
+            irregular = np.flatnonzero(self._curvature.is_flat) if self.has_l else self._subjects
+            self._scoring.along_directions[:] = self._by_gradients.of_trace(in_h, irregular)
+        else:
+            self._difference_hessians()
+            differentiate_trace(self._differences, self.n_subjects)
+
+    def _prepare_third_derivatives(self) -> None:
+        self._has_third_derivatives = True
         if self._are_gradients_cheaper():
-            self._by_gradients = GradientDifferences(density, self._modes.state.u, self._curvature)
+            self._by_gradients = GradientDifferences(self._density, self._modes.state.u, self._curvature)
         else:
             self._prepare_hessian_differences()
 
@@ -177,12 +196,7 @@ class Laplace(MarginalLikelihood):
         if n_flat:  # along the eigenvectors, and then through the floor (Daleckii-Krein)
             in_floored = eigenvectors.mT @ in_h[flat] @ eigenvectors
             self._scoring.in_h[flat] = eigenvectors @ (divided_differences * in_floored) @ eigenvectors.mT
-        if self._by_gradients:
-            irregular = np.flatnonzero(curvature.is_flat) if self.has_l else self._subjects
-            self._scoring.along_directions[:] = self._by_gradients.of_trace(self._scoring.in_h, irregular)
-        else:
-            self._difference_hessians()
-            differentiate_trace(self._differences, self.n_subjects)
+        self._take_third_derivatives()
 
         self._score(self._scoring, 0, self._subjects)
         self.scores += integral_scores

@@ -53,7 +53,7 @@ def test_the_residual_error_of_a_model_with_a_random_lag_has_the_objectives_curv
     equations = pn.library.oral(lag=True) + pn.library.compartments(1) + pn.library.linear_elimination()
     model = pn.Model("DV ~ cp", equations, random=pn.PdDiag("CL + V + tlag ~ 1"), transform="log", start=start)
     data = pn.simulate(model, pn.regimen(100, [2, 3, 5, 8, 12, 24], subjects=60), seed=1)
-    fit = pn.fit(model, data, covariance="hessian")
+    fit = pn.fit(model, data, "focei", covariance="hessian")
     sigma, se = fit.estimates.loc["sigma", ["estimate", "se"]]
     at = model.update(start=fit.start_values())
     low, high = (pn.fit(at.update(start={"sigma": sigma + step}), data, max_iter=0).ofv for step in (-se, se))
