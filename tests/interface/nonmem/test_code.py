@@ -412,6 +412,12 @@ def test_a_value_saved_under_comact_is_at_eta_zero(translate):
     assert not np.allclose(table.S, table.PREDV)
 
 
+def test_mdvres_holds_for_one_record(translate):
+    data = regression_data()
+    run = translate(f"{LINE}IF (X.EQ.2) MDVRES = 1{PARAMETERS}\n$TABLE X FILE=tab", data)
+    np.testing.assert_array_equal(run.tables()["tab"].WRES == 0, data.X == 2)
+
+
 def test_a_column_that_cannot_be_computed_is_nan_and_says_so(translate):
     code = ORAL.format(abbreviated="", pk="", des="IF (A(2).GT.COM(1)) COM(1) = A(2)", error="AMAX = COM(1)")
     run = translate(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())

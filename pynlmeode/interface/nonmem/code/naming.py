@@ -13,7 +13,7 @@ from pynlmeode.model.language.expression import Expr, leaves, rebuild, symbol, w
 from pynlmeode.model.language.history import CARRIED, calls, carried, name_in
 from pynlmeode.model.names import RESERVED
 
-_NOT_SHOWN = ("F_FLAG", "EXIT", "DADT(", "A_0(")  # variables that the model has in other forms
+_NOT_SHOWN = ("F_FLAG", "MDVRES", "EXIT", "DADT(", "A_0(")  # variables that the model has in other forms
 _PLAIN_NUMBERS = (-1, 0, 0.5, 1, 2)  # the translation writes these itself, so they take no variable's name
 
 

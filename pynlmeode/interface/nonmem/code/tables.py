@@ -155,7 +155,7 @@ class Table:
 
 
 def _expression(program: Program, name: str) -> Expr:
-    """A variable; or else Y's derivative in an EPS, MDVRES or ``SIMULATED``."""
+    """A variable; or else Y's derivative in an EPS, or ``SIMULATED``."""
     variables = program.variables
     if name in variables:
         return variables[name]
@@ -165,6 +165,6 @@ def _expression(program: Program, name: str) -> Expr:
         return expansion(program.variables["Y"], [element("EPS", int(slope[1]) - 1)])[1][0]
     if name in program.targets:  # a data item that only a simulation changes
         return symbol(program.dataset.synonyms.get(name, name))
-    if name == "MDVRES" or name.endswith(")"):
+    if name.endswith(")"):  # an element that is saved under COMACT, but not on this pass
         return ZERO
     raise KeyError(name)

@@ -99,7 +99,7 @@ class Variables:
     """
 
     def __init__(self, abbreviations: Abbreviations) -> None:
-        self.values: Values = {EXIT: ZERO, "F_FLAG": ZERO}
+        self.values: Values = {EXIT: ZERO, "F_FLAG": ZERO, "MDVRES": ZERO}  # NONMEM clears these on every record
         self.assignments: dict[Expr, tuple[str, int]] = {}
         self.literals: dict[Expr, set[int]] = defaultdict(set)
         self.lines: dict[str, int] = {}
