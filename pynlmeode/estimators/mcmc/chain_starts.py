@@ -77,7 +77,7 @@ def chain_starts(
     shares = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
     shares /= shares.sum()
     points = [target.with_fixed(start, modes[k].mean) for k in _apportioned(shares, n_chains)]
-    return ChainStarts(points, [_message(target, modes, shares)] if len(modes) > 1 else [])
+    return ChainStarts(points, [_modes_warning(target, modes, shares)] if len(modes) > 1 else [])
 
 
 def _apportioned(shares: NDArray, n_chains: int) -> NDArray:
@@ -88,7 +88,7 @@ def _apportioned(shares: NDArray, n_chains: int) -> NDArray:
     return np.repeat(np.arange(len(shares)), counts)
 
 
-def _message(target: Target, modes: Sequence[Mode], shares: NDArray) -> str:
+def _modes_warning(target: Target, modes: Sequence[Mode], shares: NDArray) -> str:
     """Where the modes are, by the fixed effects that differ most between them."""
     separation = np.ptp([mode.mean for mode in modes], axis=0) / np.mean([mode.sd for mode in modes], axis=0)
     shown = np.sort(np.argsort(-separation)[:SHOWN])
