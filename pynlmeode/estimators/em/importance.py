@@ -6,6 +6,7 @@ does for a conditional method. Draws are made anew only after a long way, and ar
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,11 +38,8 @@ NOISE_COST = 0.0004  # what the noise in the gradient may cost, for each paramet
 SLACK = 5.0  # times that, before the search is taken up again once the Hessian is known
 NOISY = 0.5  # a fit says so if that cost stays above this
 
-# A standard error's relative noise is about the first of these, times the ratio of missing to observed information,
-# over the root of the effective draws. The second is the aim.
-SE_NOISE = 0.33
-SE_ERROR = 0.022
-MOST_HESSIAN_REPLICATES = 4
+SE_ERROR = 0.02  # the relative noise that a standard error may have
+MOST_HESSIAN_REPLICATES = 6
 
 FLATTEST = 1e-3  # the least curvature that is allowed for, where each parameter's own is 1
 LEAST_SIZE = 1e-150  # keeps a divisor above zero
@@ -81,10 +79,10 @@ class _Objective:
         return self._exact.refine_scores(root @ root.T, slack * NOISE_COST * len(root))
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
-        """The mean over as many replicates as the standard errors need; one is usually enough.
+        """The mean over as many replicates as the standard errors need.
 
         By Louis's identity it is the information for known draws, less the variance of their scores. Only the latter is
-        noisy, so the more of the information that is missing, the more draws it takes.
+        noisy, so one replicate serves if little information is missing. Otherwise their spread says when to stop.
         """
         hessians = [self._differenced(theta, steps, is_new=False)]
         if not (np.isfinite(hessians[0]).all() and np.linalg.eigvalsh(hessians[0] * np.outer(steps, steps))[0] > 0):
@@ -92,9 +90,11 @@ class _Objective:
         self.evaluate(theta)
         inverse = np.linalg.inv(hessians[0])
         missing = np.max(np.diag(inverse @ self.information() @ inverse) / np.diag(inverse)) - 1  # for any parameter
-        variance = (SE_NOISE * missing) ** 2 * SEARCH_REPLICATES / self._exact.effective_draws
-        while len(hessians) < min(variance / SE_ERROR**2, MOST_HESSIAN_REPLICATES):
+        noise = abs(missing) * math.sqrt(SEARCH_REPLICATES / self._exact.effective_draws)
+        while noise > SE_ERROR and len(hessians) < MOST_HESSIAN_REPLICATES:
             hessians.append(self._differenced(theta, steps, is_new=True))
+            changes = 0.5 * np.diagonal(inverse @ hessians @ inverse, axis1=1, axis2=2) / np.diag(inverse)
+            noise = np.max(changes.std(axis=0, ddof=1)) / math.sqrt(len(hessians))
         return np.mean(hessians, axis=0)
 
     def _differenced(self, theta: NDArray, steps: NDArray, is_new: bool) -> NDArray:

@@ -83,7 +83,7 @@ def _all_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
     axes = np.eye(first.shape[1])[widest_first]
     along_axes = (distance * axis for axis in axes[:MOST_AXES] for distance in FIRST_STARTS)
     places = search_from(chain(starts, modes.other_starts(first, thorough=False), along_axes))
-    is_other = np.abs(places.u - first[places.subject]).max(axis=1) > APART
+    is_other = np.abs(places.u - first[places.subject]).max(axis=1, initial=0) > APART
     is_other &= places.value < highest[places.subject]
     if is_other.any():  # where there are two modes there may be more
         places = search_from(distance * axis for axis in axes[:MOST_FURTHER_AXES] for distance in FURTHER_STARTS)

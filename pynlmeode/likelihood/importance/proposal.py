@@ -102,7 +102,7 @@ class Proposal:
         sizes = np.where(k > 0, 2 ** np.round(np.log2(wanted)), 1)
         components.size[place] = sizes
 
-        components.reach[subjects] = np.abs(self.means[subjects]).max(axis=(1, 2)) + FARTHEST
+        components.reach[subjects] = np.abs(self.means[subjects]).max(axis=(1, 2), initial=0) + FARTHEST
 
         variances, directions = np.linalg.eigh(self.covariances[place])
         width = 1 + (WIDTH - 1) * (FEW_DIMENSIONS / max(q, FEW_DIMENSIONS)) ** 2
