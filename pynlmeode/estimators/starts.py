@@ -311,7 +311,10 @@ class Start:
             given = [pair for one in self._parameters.blocks for pair in zip(one.effects, one.given, strict=False)]
             sds = {effect.parameter: sd for effect, sd in given if not effect.column.name}
             least = np.fmax(LEAST_SCALE * largest, np.array([sds.get(owner, 0.0) for owner in owners]) * scales)
-            scales = np.where(untransformed, np.maximum(np.minimum(1 / sensitivity, largest), least), scales)
+            # A slope beyond all measure comes from a curve that has run away, and would freeze the parameter.
+            own_size = np.array([typical.get(owner, 0) for owner in owners]) * scales
+            responding = np.where(1 / sensitivity < LEAST_SCALE * own_size, own_size, 1 / sensitivity)
+            scales = np.where(untransformed, np.maximum(np.minimum(responding, largest), least), scales)
         return scales[:p], scales[p:]
 
     def _least_folded_scale(self, c: Coefficient) -> float:

@@ -1,4 +1,4 @@
-"""Every public NONMEM run in ../shared/nonmem, beside NONMEM's results: the table of the manual's validation page.
+"""Every public NONMEM run in ../shared/nonmem, beside NONMEM's results: the manual's table of them.
 
 ``python -m tests.benchmarks.corpus`` compares each run at NONMEM's estimates, and then fits it from its own initial
 values. Each result is kept in a folder as it comes, so the command may be stopped and started again. ``--write`` puts
@@ -27,7 +27,7 @@ AT_ESTIMATES = "objective at NONMEM's estimates"
 AT_START = "objective at the initial values"  # compared only if the estimates are rounded
 FROM_START = "objective from the initial values"
 ERRORS = "standard errors"
-PAGE = Path(__file__).parents[2] / "vignettes" / "reference" / "validation.md"
+PAGE = Path(__file__).parents[2] / "vignettes" / "reference" / "nonmem_runs.md"
 UNKNOWN_SECONDS = 100  # stands for NONMEM's time where its listing gives none, in ordering the runs
 
 
@@ -136,14 +136,23 @@ def table(runs, folder):
         file = folder / f"{name}.{stage}.json"
         return json.loads(file.read_text()) if file.exists() else None
 
-    heading = ["Run", "Methods", "At NONMEM's estimates", "At the initial values", "Tables", "From the initial values"]
+    heading = [
+        "Run",
+        "Source",
+        "Methods",
+        "At NONMEM's estimates",
+        "At the initial values",
+        "Tables",
+        "From the initial values",
+    ]
     heading += ["Standard errors", "Our CPU seconds", "NONMEM's seconds, on other machines"]
-    lines = [f"| {' | '.join(heading)} |", "|---|---|--:|--:|---|--:|--:|--:|--:|"]
+    lines = [f"| {' | '.join(heading)} |", "|---|---|---|--:|--:|---|--:|--:|--:|--:|"]
     counts = {stage: Counter() for stage in STAGES}
     for run in sorted(runs, key=lambda run: run["name"]):
         evaluated, searched = (kept(run["name"], stage) for stage in STAGES)
         counts["evaluate"][verdict(evaluated)] += 1
-        cells = [f"`{run['name']}`", ", ".join(run["methods"]), objective_cell(evaluated, AT_ESTIMATES)]
+        cells = [f"`{run['name']}`", run["source"]["repository"], ", ".join(run["methods"])]
+        cells += [objective_cell(evaluated, AT_ESTIMATES)]
         cells += [objective_cell(evaluated, AT_START) * ("checks" in (evaluated or {})), tables_cell(evaluated)]
         if searches(run):
             counts["search"][verdict(searched)] += 1
@@ -162,7 +171,7 @@ def table(runs, folder):
 def write_to_page(text):
     """Replace the page's table, and the counts below it."""
     page = PAGE.read_text(encoding="utf-8")
-    before, after = re.split(r"(?s)\| Run \| Methods \|.*?- From the initial values, [^\n]*", page)
+    before, after = re.split(r"(?s)\| Run \|.*?- From the initial values, [^\n]*", page)
     PAGE.write_text(before + text + after, encoding="utf-8")
 
 
@@ -177,7 +186,7 @@ def main():
     parser.add_argument("--limit", type=float, default=600, help="CPU seconds for one stage of one run")
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES, help="with none, only print the table")
     parser.add_argument("--again", action="store_true", help="do not use the results that are kept")
-    parser.add_argument("--write", action="store_true", help="put the table of all runs on the validation page")
+    parser.add_argument("--write", action="store_true", help="put the table of all runs in the manual")
     options = parser.parse_args()
     runs = [run for run in index() if run["name"] in options.names or not options.names]
     if unknown := set(options.names) - {run["name"] for run in runs}:
