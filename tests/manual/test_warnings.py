@@ -12,7 +12,7 @@ from tests.manual.pages import ROOT
 PACKAGE = ROOT / "pynlmeode"
 # Messages are given to ``warn``, or first gathered in lists. These are the names of such lists, and of the functions
 # that make or take them.
-CARRIERS = "warn|warnings|messages|remarks|cautions|doubts|saying|flip_flop|warning"
+CARRIERS = "warn|warnings?|messages|remarks|cautions|doubts|saying|flip_flop"
 # A control stream's notes are warned of too.
 CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|long_lags|lost_derivatives"}
 LEAST_WORDS = 4  # a text with fewer only passes another message on
