@@ -190,8 +190,8 @@ def test_an_sd_that_the_approximation_takes_to_zero_comes_back():
     model = pn.Model("DV ~ cp", equations, random=random, transform="log", error="proportional", start=start)
     data = pn.simulate(model.update(start={"sd(ka)": 1e-4}), pn.regimen(100, [2, 6, 24], subjects=40), seed=3)
     with pytest.warns(pn.ConvergenceWarning, match="At zero"):
-        local = pn.fit(model, data, "imp", multistart=0)
-    assert pn.fit(model, data, "imp").ofv < local.ofv - 2
+        local = pn.fit(model, data, "focei")
+    assert pn.fit(model, data, "imp").ofv < pn.refit(local, method="imp", hold={"sd(ka)": 0}).ofv - 2
 
 
 @BOTH

@@ -43,6 +43,7 @@ COOLING = 0.04  # and no SD may fall by more in one iteration
 
 WINDOW = 12  # iterations whose mean is compared with that of the window before
 STILL = 0.1  # two means that differ by less than this, in the objective, are the same
+STILL_SUBJECTS = 150  # past so many it grows in proportion, so that a larger study takes no more iterations
 EXPLORING_SHARE = 0.6  # of max_iter, at most; and smoothing ends by the next share
 SMOOTHING_SHARE = 0.8
 MAX_STARTS = 4  # of the chains' last draws, those from which the modes are then searched for
@@ -86,6 +87,7 @@ class _Iterations:
         problem = exact.problem
         self._coordinates = coordinates
         self._report = report
+        self._still = STILL * max(problem.n_subjects / STILL_SUBJECTS, 1)
         self._x_limits = coordinates.x(coordinates.limits)
         self._is_spread, is_random = _spreads(problem, theta, coordinates)
         if problem.model.fitted is None and not problem.model.mixture:  # otherwise the start is already a fit's
@@ -110,7 +112,7 @@ class _Iterations:
         while len(self.history) + WINDOW <= last:
             window = np.array([self._iterate(1.0, is_cooling=True) for _ in range(WINDOW)])
             mean = window.mean(axis=0)
-            if before is not None and self._rise(mean - before) < STILL + self._rise(window - mean).mean():
+            if before is not None and self._rise(mean - before) < self._still + self._rise(window - mean).mean():
                 return
             before = mean
 
@@ -120,7 +122,7 @@ class _Iterations:
         for k in range(1, last - len(self.history) + 1):
             x = self._iterate(1 / k, is_cooling=False)
             if not k % WINDOW:
-                if k > WINDOW and self._rise(x - before) < STILL:
+                if k > WINDOW and self._rise(x - before) < self._still:
                     return
                 before = x
 

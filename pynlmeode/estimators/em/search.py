@@ -48,7 +48,9 @@ def second_stage(
     history = first.estimate.history[:-1]
     approach = Approach(first.theta, [first.estimate.modes_by_class], history, phases=(len(history),))
     found = maximise(exact, approach, first.coordinates, settings, progress.report)
-    is_in_doubt = bool(found.estimate.messages) and found.estimate.status is not Status.MAX_ITER
+    is_in_doubt = (
+        bool(first.estimate.messages or found.estimate.messages) and found.estimate.status is not Status.MAX_ITER
+    )
     if not (is_in_doubt and settings.multistart and settings.max_iter):
         return found
     with suppress(ModelError):
@@ -63,7 +65,7 @@ def second_stage(
 def _annealed(
     problem: Problem, evaluator: Evaluator, found: Outcome, settings: Settings, progress: FitProgress
 ) -> Outcome:
-    """SAEM from an optimum that came with a warning, with Omega as it was at the start.
+    """SAEM from an optimum that came with a warning in either stage, with Omega as it was at the start.
 
     An approximation often takes an SD to zero where the exact likelihood has only a local optimum.
     """
