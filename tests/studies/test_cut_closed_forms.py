@@ -148,3 +148,17 @@ def test_a_precise_nonlinear_second_stage():
     scores = normal_scores(-squares / (2 * 0.01**2) - log_k**2 / 200, log_k, draws["log(k)"])
     assert abs(scores.mean()) < 0.08
     assert scores.std() == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_slope_on_a_random_effect_does_not_lead_the_start_astray():
+    """With one outcome for each subject, the joint density is unbounded as its sigma falls, at any large slope."""
+    rng = np.random.default_rng(1)
+    truth = rng.normal(1, 1, 60)
+    readings, outcome = rng.normal(truth, 0.7, (2, 60)), rng.normal(1 + 2 * truth, 1.2)
+    data = pd.DataFrame({"ID": np.tile(range(60), 3), "DVID": np.repeat([1, 1, 2], 60)})
+    data["DV"] = np.r_[*readings, outcome]
+    models = pn.Model("DV ~ u", random="u ~ 1", start={"u": 1}), pn.Model("DV ~ c + s * u", start={"c": 0, "s": 1})
+    draws = pn.sequential.sample(*models, data, "SIM", draws=200, seed=1).draws
+    by_moments = np.cov(readings.mean(axis=0), outcome)[0, 1] / np.cov(readings)[0, 1]
+    np.testing.assert_allclose(draws["s"].groupby("chain").median(), by_moments, rtol=0.15)

@@ -22,7 +22,7 @@ EFFECTS_ONLY_ITERATIONS = 2  # while eta is still near 0, the residuals would mi
 FIRST_STEP_SIZE = 0.5  # about an eighth of a full step of Fisher scoring
 STEP_GROWTH = 1.5  # after a step that raised the density in every chain
 STEP_SHRINKAGE = 0.4  # after any other
-TOLERANCE = 0.02  # of the change in the total deviance, over the root of the rows; sampling will change it by far more
+TOLERANCE = 0.02  # of the fall in the marginal deviance, over the root of the rows; sampling will change it by far more
 
 DISPERSION = 2.0  # of the coefficients' starts, in posterior SDs
 LOG_SD_DISPERSION = 0.7  # each SD starts within a factor of 2 of its starting value
@@ -35,7 +35,10 @@ SPARE_DIMENSIONS = 5
 
 
 def climb(sampler: Sampler) -> None:
-    """Fisher scoring for eta and the coefficients in turn, with Omega held: their moves at temperature 0."""
+    """Fisher scoring for eta and the coefficients in turn: their moves at temperature 0.
+
+    Each chain ends at the best place that it has passed.
+    """
     chains = sampler.chains
     sampler.refresh()
     chains.refuse_failure("at the starting values")
@@ -48,22 +51,63 @@ def climb(sampler: Sampler) -> None:
         move.trajectories.temperature = 0.0
         move.step_size[:] = FIRST_STEP_SIZE
 
+    current = chains.current
+    lowest = np.full(chains.n_chains, np.inf)
+    position = current.coefficients, chains.by_chain(current.eta), sampler.omega.values
+    best = [part.copy() for part in position]
     for iteration in range(1, MAX_ITERATIONS + 1):
         sampler.set_metric_by_chain()
-        before = chains.current.deviance.sum()
+        now = _marginal_deviance(sampler)
+        is_best = now < lowest
+        has_settled = np.sum(lowest - now, where=is_best) < TOLERANCE * math.sqrt(chains.n_rows)
+        lowest[is_best] = now[is_best]
+        for kept, part in zip(best, position, strict=True):
+            kept[is_best] = part[is_best]
+        if iteration > MIN_ITERATIONS and has_settled and coefficient_move.acceptance.all():
+            break
         effects_move.run()
         if iteration > EFFECTS_ONLY_ITERATIONS:
-            coefficient_move.run()
+            _step_population(sampler)
         for move in (effects_move, coefficient_move):
             factor = np.where(move.acceptance.all(axis=0), STEP_GROWTH, STEP_SHRINKAGE)
             move.step_size[:] = np.minimum(factor * move.step_size, QUARTER_TURN)
-        has_settled = abs(before - chains.current.deviance.sum()) < TOLERANCE * math.sqrt(chains.n_rows)
-        if iteration >= MIN_ITERATIONS and has_settled and coefficient_move.acceptance.all():
-            break
 
     for move in (effects_move, coefficient_move):
         move.trajectories.temperature = 1.0
+    for kept, part in zip(best, position, strict=True):
+        part[:] = kept
     sampler.set_metric_by_chain()
+
+
+def _step_population(sampler: Sampler) -> None:
+    """A step in the coefficients.
+
+    A fixed effect with no random effect may be a slope on one. The joint density then rises as that slope grows and
+    the effects shrink, far from the posterior's mass. So the step is then one of stochastic EM: it is made, with a draw
+    of Omega, while eta is scattered round its mode as the metric expects.
+    """
+    chains = sampler.chains
+    if not (chains.q and sampler.target.has_unpaired):
+        sampler.coefficient_move.run()
+        return
+    scatter = _normal_draws(sampler.metric.eta_factor, sampler.rng)
+    chains.current.eta[:] += scatter
+    chains.refresh()
+    sampler.omega_move.update(draw=True)
+    sampler.coefficient_move.run()
+    chains.current.eta[:] -= scatter
+
+
+def _marginal_deviance(sampler: Sampler) -> NDArray:
+    """By chain: -2 log posterior, with eta integrated out by Laplace's approximation.
+
+    The joint density would not do to judge the climb. It rises for ever as a residual SD falls, if the random effects
+    can fit an endpoint's observations exactly.
+    """
+    potential, _ = sampler.scoring.measure()
+    log_roots = sampler.chains.by_chain(np.log(np.linalg.diagonal(sampler.metric.eta_factor)))
+    of_omega = -sampler.chains.n_subjects * np.linalg.slogdet(sampler.chains.omega_inverse).logabsdet
+    return 2 * (potential + log_roots.sum(axis=(1, 2))) + of_omega
 
 
 def disperse(sampler: Sampler) -> None:
