@@ -282,6 +282,14 @@ def test_a_little_censoring_of_sparse_data_is_finished_too(censored):
         assert pn.fit(censored.model, data).method == "imp"
 
 
+def test_a_flat_mode_is_finished_too():
+    """As DV rises, the mode at b = 0 flattens and then splits in two."""
+    y = np.linspace(0, 3, 31)[:, None]
+    model = pn.Model("DV ~ StudentT(30, c + b^2, 1)", random="b ~ 1", start={"c": 0}, hold={"b": 0, "sd(b)": 1})
+    with pytest.warns(pn.ConvergenceWarning, match=f"nearly flat mode.*{FINISHED}"):
+        assert pn.fit(model, frame(y, [0.0])).method == "imp"
+
+
 def test_a_named_method_is_kept(lagged, censored):
     assert pn.refit(pn.fit(lagged.model, lagged.data, "focei")).method == "focei"
     assert pn.refit(pn.fit(censored.model, censored.data, "laplace")).method == "laplace"

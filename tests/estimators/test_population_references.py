@@ -85,7 +85,7 @@ def test_censored_subjects_by_laplace():
         fit = pn.fit(population.model(case), cases.data(case), "laplace")
     assert (fit.converged, fit.n_censored) == (True, 104)
     assert fit.ofv < cases.expected(case)["ofv"]
-    with pytest.warns(pn.ConvergenceWarning, match='nearly flat mode.*finished by method="imp"'):
+    with pytest.warns(pn.ConvergenceWarning, match='finished by method="imp"'):
         finished = pn.fit(population.model(case), cases.data(case))
     assert (finished.method, finished.converged) == ("imp", True)
     assert finished.ofv < pn.importance_likelihood(fit).ofv

@@ -28,6 +28,7 @@ class ImportanceSampled(MarginalLikelihood):
     """The draws are made at the first theta that is evaluated, and again after each ``adapt``."""
 
     mode_tolerance = 1e-6
+    sums: Sums  # the search's sample, as last evaluated
     nonsmooth = False  # the integral is smooth, even where the joint density is not
 
     def __init__(self, density: JointDensity, rng: np.random.Generator) -> None:
