@@ -36,7 +36,7 @@ def by_chain(start: Any, n_chains: int) -> list[Start] | None:
         raise ModelError(f"start has {len(starts)} dicts for {n_chains} chains. Give one for each, or set chains.")
     for own in starts:
         for name, value in own.items():
-            if not (isinstance(value, Real) and np.isfinite(value)):
+            if not (isinstance(value, Real) and np.isfinite(float(value))):
                 raise ModelError(f"start gives {name} the value {value!r}, which is not a finite number.")
     return list(starts)
 

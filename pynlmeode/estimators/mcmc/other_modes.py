@@ -141,7 +141,7 @@ def _candidates(target: Target, start: Point, numerics: Numerics, rng: np.random
     for chain in arrived:
         distances = np.linalg.norm((optima[kept] - optima[chain]) @ factors[chain], axis=1)
         if potential[chain] < highest and (sd[chain] < widest).all() and distances.min() > APART + 2 * tolerance:
-            kept.append(chain)
+            kept.append(int(chain))
     return [optima[chain, : target.n_fixed].copy() for chain in kept[1 : 1 + MAX_CANDIDATES]]
 
 
