@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -184,7 +185,7 @@ def _as_it_was(call: Expr, x: Expr, source: NDArray, history: RecordHistory, sch
 def _without_state(dynamics: Dynamics, state: Expr, meaning: Expr) -> Dynamics:
     k = dynamics.states.index(state)
     parts = {name: getattr(dynamics, name) for name in ("states", "rhs", "initial", "dosing", "updates")}
-    others = {name: (*part[:k], *part[k + 1 :]) for name, part in parts.items()}
+    others: dict[str, Any] = {name: (*part[:k], *part[k + 1 :]) for name, part in parts.items()}
     if others["updates"] == others["states"]:
         others["updates"] = ()
     return replace(dynamics, **others).substituted({} if meaning is state else {state: meaning})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from pynlmeode.studies.observed import Observed
 from pynlmeode.studies.profiles import STATISTICS
 from pynlmeode.studies.simulation import simulate
 
-Regimen = pd.DataFrame | Callable[[pd.DataFrame], pd.DataFrame]
+Regimen: TypeAlias = pd.DataFrame | Callable[[pd.DataFrame], pd.DataFrame]
 PERCENTILES = (0.05, 0.95)  # at which a continuous covariate is shown
 USUAL_EXPOSURES = ("auc", "cmax")
 

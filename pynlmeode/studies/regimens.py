@@ -82,7 +82,7 @@ def regimen(
     """
     dosing = {"amount": amount, "at": at, "every": every, "count": count, "duration": duration, "rate": rate}
     dosing |= {"into": into, "steady_state": steady_state, "per": per}
-    arguments = dosing | {"times": times, "subjects": subjects, "endpoints": endpoints}
+    arguments: dict[str, Any] = dosing | {"times": times, "subjects": subjects, "endpoints": endpoints}
     arms = _arms(arguments | covariates)
     if not arms:
         return _one_arm(covariates=covariates, **arguments)

@@ -343,7 +343,8 @@ class Study:
             pair = [self._arm((name, method)) for name in (null, alternative)]
             if any(self._arms[k].options.get("priors") for k in pair):
                 raise ModelError("A study keeps no penalties, so it cannot test fits with priors. Give priors=None.")
-            refuse_other_first_stage(*(self._arms[k].stages and self._arms[k].stages.first_stage for k in pair))
+            stages = [self._arms[k].stages for k in pair]
+            refuse_other_first_stage(*(both and both.first_stage for both in stages))
             small, large = (self._unfitted(self._arms[k]) for k in pair)
             refuse_incomparable(small, large)
             statistics = 2 * (llf[:, pair[1]] - llf[:, pair[0]])
