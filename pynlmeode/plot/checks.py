@@ -277,10 +277,7 @@ def npde(
     along = observed.along(x)
     table = with_discrepancies(replication).iloc[observed.rows]
     expected = replication.simulator.assay.response(table["EPRED"].to_numpy())
-    if len(chosen) == 1:
-        figure, axes = style.panels(4, 2, (3.1, 2.6))
-    else:
-        figure, axes = style.panels(4 * len(chosen), 4, (2.6, 2.4))
+    figure, axes = style.four_panels_each(len(chosen))
     for row, k in enumerate(chosen):
         quantiles, histogram, by_time, by_mean = axes[4 * row : 4 * row + 4]
         members = observed.endpoint == k

@@ -106,10 +106,7 @@ def goodness_of_fit(fit: Fit, *, x: str | None = None, log: bool = False, endpoi
     chosen = [k for k in observed.endpoint_positions(endpoint) if k not in fit.model.hazards]
     if not chosen:
         raise ModelError("A Hazard's events cannot be plotted against predictions. Use pn.plot.vpc or pn.plot.qq.")
-    if len(chosen) == 1:
-        figure, axes = style.panels(4, 2, (3.1, 2.8))
-    else:
-        figure, axes = style.panels(4 * len(chosen), 4, (2.6, 2.5))
+    figure, axes = style.four_panels_each(len(chosen))
     for row, k in enumerate(chosen):
         population, individual, by_prediction, by_time = axes[4 * row : 4 * row + 4]
         residual = _usual_residuals(fit, k)[0]

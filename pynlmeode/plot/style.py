@@ -74,6 +74,13 @@ def panels(
     return figure, axes[:count]
 
 
+def four_panels_each(endpoints: int) -> tuple[Figure, list[Axes]]:
+    """A figure with four panels for each of so many endpoints: two by two for one, and otherwise a row for each."""
+    if endpoints == 1:
+        return panels(4, 2, (3.1, 2.8))
+    return panels(4 * endpoints, 4, (2.6, 2.5))
+
+
 def refuse_too_many(count: int) -> None:
     if not 0 < count <= MAX_PANELS:
         raise ModelError(f"A figure takes from 1 to {MAX_PANELS} panels, and this needs {count}. Choose what to show.")
