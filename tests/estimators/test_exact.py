@@ -361,3 +361,23 @@ def test_the_convergence_plot(lagged):
     np.testing.assert_array_equal(path.get_ydata(), fit.history[fit.estimates.index[0]])
     assert sorted(line.get_xdata()[0] for line in phases) == list(fit.estimate.phases)
     assert fit.history.ofv.iloc[-1] == fit.ofv
+
+
+@pytest.mark.filterwarnings("ignore:Importance sampling is imprecise")
+def test_effects_that_the_data_all_but_fixes_are_integrated_beside_others():
+    """As in FREM: eight of twelve correlated effects are observed with a minute error. The model is linear."""
+    rng = np.random.default_rng(0)
+    q, n = 12, 10
+    sds = np.geomspace(0.1, 30, q)
+    correlation = np.corrcoef(rng.normal(size=(q, 2 * q)))
+    error_sds = np.where(np.arange(q) < 4, 1.0, 1e-4)
+    exact = stats.multivariate_normal(cov=correlation * np.outer(sds, sds) + np.diag(error_sds**2))
+    y = exact.rvs(n, random_state=rng)
+    names = [f"b{k}" for k in range(q)]
+    values = dict.fromkeys(names, 0.0) | {f"sd(b{k})": sds[k] for k in range(q)}
+    values |= {f"cor(b{j}, b{k})": correlation[j, k] for k in range(q) for j in range(k)}
+    mean = " + ".join(f"b{k} * (x == {k})" for k in range(q))
+    model = pn.Model(f"DV ~ Normal({mean}, w)", random=f"{' + '.join(names)} ~ 1", start=values)
+    data = frame(y, np.arange(q)).assign(w=np.tile(error_sds, n))
+    fit = pn.fit(model, data, "imp", max_iter=0)
+    assert fit.llf == pytest.approx(exact.logpdf(y).sum(), abs=0.15)

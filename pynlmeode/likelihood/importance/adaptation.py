@@ -108,7 +108,7 @@ def _covering(best: Places, candidates: Places) -> Proposal:
     n, q = best.u.shape
     proposal = Proposal(n, q)
     everyone = np.arange(n)
-    proposal.add(everyone, 1.0, best.u, np.linalg.inv(best.precision))
+    proposal.add(everyone, 1.0, best.u, best.covariance)
     proposal.settle(everyone)
     log_usual_weight = -0.5 * best.value - proposal.log_density(everyone, best.u)
     shares = np.exp(0.5 * (best.objective[candidates.subject] - candidates.objective))
@@ -122,7 +122,7 @@ def _covering(best: Places, candidates: Places) -> Proposal:
         shares = shares[is_needed]
         worst = _least_of_each(candidates.subject, -weights[is_needed] * shares)
         chosen = candidates.taken(worst)
-        proposal.add(chosen.subject, shares[worst], chosen.u, np.linalg.inv(chosen.precision))
+        proposal.add(chosen.subject, shares[worst], chosen.u, chosen.covariance)
         proposal.settle(chosen.subject)
     return proposal
 

@@ -35,6 +35,16 @@ class Places(NamedTuple):
         """l + log|H|, which is about -2 log of the likelihood round each place."""
         return self.value + np.linalg.slogdet(self.precision)[1]
 
+    @property
+    def covariance(self) -> NDArray:
+        """inv(H), from its eigenvalues, which are at least the population's 1.
+
+        Where the data all but fixes some effects, as FREM's covariates do, an inverse by elimination has errors that
+        are far larger than their variances, and is not even positive definite.
+        """
+        eigenvalues, directions = np.linalg.eigh(self.precision)
+        return (directions / np.maximum(eigenvalues, 1)[:, None, :]) @ directions.mT
+
     def taken(self, index: NDArray) -> Places:
         return Places(*(field[index] for field in self))
 
@@ -70,11 +80,13 @@ class Tracer:
         found = []
         for step in STEPS:
             effect = effects[rows]
-            along = np.linalg.inv(places.precision)[np.arange(len(rows)), effect]
+            along = places.covariance[np.arange(len(rows)), effect]
             sd = np.sqrt(along[np.arange(len(rows)), effect])
             places, gradient = self._evaluate(rows, places.u + (step * signs[rows] / sd)[:, None] * along)
             for _ in range(CORRECTIONS):
-                trial, trial_gradient = self._evaluate(rows, places.u + _correction(places.precision, gradient, effect))
+                trial, trial_gradient = self._evaluate(
+                    rows, places.u + _correction(places.covariance, gradient, effect)
+                )
                 is_lower = trial.value < places.value
                 for own, new in zip((*places, gradient), (*trial, trial_gradient), strict=True):
                     own[is_lower] = new[is_lower]
@@ -106,9 +118,8 @@ class Tracer:
         return Places(rows % copies.n_subjects, u, value, precision), gradient
 
 
-def _correction(precision: NDArray, gradient: NDArray, effect: NDArray) -> NDArray:
+def _correction(covariance: NDArray, gradient: NDArray, effect: NDArray) -> NDArray:
     """The step of Fisher scoring that leaves each one's effect where it is."""
-    covariance = np.linalg.inv(precision)
     own = (np.arange(len(effect)), effect)
     free_step = -0.5 * (covariance @ gradient[:, :, None])[:, :, 0]
     along = covariance[own]
