@@ -26,6 +26,7 @@ FAR_SIDE = 1.5  # how far the start opposite the known mode lies from zero
 AXIS_END = 2.0  # how far a thorough search starts along each effect, both ways
 MAX_AXES = 20  # the effects that it does so for
 KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
+FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected curvature, in some direction
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
@@ -151,6 +152,7 @@ class Modes:
         known: NDArray | None = None,
         to_beat: NDArray | None = None,
         gain: float = 0.0,
+        among: NDArray | None = None,
     ) -> bool:
         """Search for the modes, and say whether every subject's density could be computed.
 
@@ -159,6 +161,7 @@ class Modes:
         expected to have fallen since ``remember``.
 
         A subject is dropped, as KNOWN, if it is heading for its ``known`` mode, or clearly for an l above ``to_beat``.
+        So is any for which ``among`` is false.
         """
         density = self.density
         is_warm = start is None and self._earlier_theta is not None
@@ -177,6 +180,9 @@ class Modes:
             self._theta_change[:] = density.theta - self._earlier_theta
 
         def job(worker: int, subjects: NDArray) -> None:
+            if among is not None:
+                self.state.phase[subjects[~among[subjects]]] = KNOWN
+                subjects = subjects[among[subjects]]
             if is_warm:
                 _, warm_start = self._memory(worker)
                 warm_start.subjects[: len(subjects)] = subjects
@@ -279,12 +285,35 @@ class Modes:
         best = self.u
         before = self.state.value.copy()
         lowest = before.copy()
-        for start in self.other_starts(best, thorough):
-            self.find(start, known=best, to_beat=lowest)
+        for start, among in self._further_starts(best, thorough):
+            self.find(start, known=best, to_beat=lowest, among=among)
             improved = (self.state.phase != KNOWN) & (self.state.value < lowest - BETTER)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]
         return best, np.flatnonzero(lowest < before)
+
+    def _further_starts(self, best: NDArray, thorough: bool) -> list[tuple[NDArray, NDArray | None]]:
+        """Each start, and the subjects that it is for, or None for all. A flat mode gets a thorough search."""
+        starts: list[tuple[NDArray, NDArray | None]] = [(start, None) for start in self.other_starts(best, thorough)]
+        if starts and not thorough and (is_flat := self._is_flat()).any():
+            starts += [(start, is_flat) for start in self._axis_ends()]
+        return starts
+
+    def _is_flat(self) -> NDArray:
+        """Whether each subject's l is, in some direction, much flatter at its mode than the model expects.
+
+        Such a mode has given up an observation as an outlier, as when a proportional error's prediction is far above
+        it. A mode that fits the observation may be far better.
+        """
+        sums = self.density.sums
+        observed = sums.hessian[:, :, : sums.hessian.shape[1]] / 2
+        # (observed precision - FLAT * expected precision) / (1 - FLAT), as both have the prior's I.
+        excess = self.density.precision_in_u((observed - FLAT * sums.eta_information) / (1 - FLAT))
+        return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0))[:, 0] < 0
+
+    def _axis_ends(self) -> NDArray:
+        axes = np.eye(self.density.n_effects)[:MAX_AXES]
+        return AXIS_END * np.concatenate([axes, -axes])
 
     def other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
         """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks."""
@@ -296,7 +325,5 @@ class Modes:
         yield np.zeros(q)
         yield far_side
         if thorough:
-            axes = np.eye(q)[:MAX_AXES]
-            yield from AXIS_END * axes
-            yield from -AXIS_END * axes
+            yield from self._axis_ends()
         yield from scan(self.density.evaluator, self.density.omega.root, best, KINK_GRID)

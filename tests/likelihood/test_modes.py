@@ -1,0 +1,40 @@
+"""Subjects with two samples and a proportional error often have two modes. The fit must use the better one."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pynlmeode as pn
+
+KA, CL, V, CV, SD = 1.4, 4.7, 40.0, 0.26, 0.75
+TIMES = np.array([2.7, 7.4])
+
+
+def grid_mode(y):
+    """The best eta on a fine grid, from the closed form."""
+    eta = np.stack(np.meshgrid(*[np.linspace(-3, 3, 601)] * 2), axis=-1)
+    v = V * np.exp(eta[..., 1:])
+    k = CL * np.exp(eta[..., :1]) / v
+    cp = 100 / v * KA / (KA - k) * (np.exp(-k * TIMES) - np.exp(-KA * TIMES))
+    deviance = np.sum(((y - cp) / (CV * cp)) ** 2 + np.log(cp**2), axis=-1) + np.sum((eta / SD) ** 2, axis=-1)
+    return eta.reshape(-1, 2)[np.argmin(deviance)]
+
+
+@pytest.mark.parametrize("late", [3e-4, 8e-4, 2e-3, 0.4])
+def test_a_mode_that_gives_up_a_low_sample_is_not_kept(late):
+    model = pn.Model(
+        "DV ~ cp",
+        "cp = central / V; d/dt(depot) = -ka * depot; d/dt(central) = ka * depot - CL * cp",
+        error="proportional",
+        random=pn.PdDiag("CL + V ~ 1"),
+        transform="log",
+        start={"ka": KA, "CL": CL, "V": V, "sigma": CV, "sd(CL)": SD, "sd(V)": SD},
+    )
+    samples = [[0.63, late], [1.9, 1.1], [2.4, 0.9]]
+    data = pd.concat(
+        pd.DataFrame({"ID": k, "TIME": [0, *TIMES], "AMT": [100, 0, 0], "EVID": [1, 0, 0], "DV": [0, *y]})
+        for k, y in enumerate(samples)
+    )
+    fit = pn.fit(model, data.reset_index(drop=True), max_iter=0, covariance=None)
+    expected = [grid_mode(np.array(y)) for y in samples]
+    np.testing.assert_allclose(fit.random_effects["ID"][["CL", "V"]], expected, atol=0.05)
