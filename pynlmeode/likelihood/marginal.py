@@ -30,6 +30,7 @@ INFORMATION_SUBJECTS = 1000  # the information is scaled up from an even sample 
 # the second number on their estimated scale.
 KINK_STEP = 0.3
 MAX_KINK_STEP = 0.01
+SAME_SLOPE = 0.2  # a subject's differences ahead and behind have met no kink if they agree to this share
 
 
 class Evaluation(NamedTuple):
@@ -138,24 +139,52 @@ class MarginalLikelihood:
         """The Hessian of an objective that is ``nonsmooth``, where differences are erratic.
 
         It is the expected information. That overstates what is known of the residual parameters, though. They hardly
-        move a mode, so they are differenced.
+        move a mode, so they are differenced. So are all the parameters if the kinks are only guards that no mode meets.
         """
-        residual = np.arange(self._density.problem.parameters.n_fixed, len(self._density.design.theta_direction))
+        density = self._density
+        errors = 1 / np.sqrt(np.diag(at_theta.information) + 1e-300)
+        steps = np.minimum(KINK_STEP * errors, MAX_KINK_STEP)
+        has_only_guards = set(density.evaluator.design.eta_direction).isdisjoint(density.evaluator.system.shifting)
+        if has_only_guards and (smooth := self._hessian_if_smooth(theta, at_theta, steps, errors)) is not None:
+            return smooth
+
+        residual = np.arange(density.problem.parameters.n_fixed, len(density.design.theta_direction))
         hessian = at_theta.information.copy()
-        errors = 1 / np.sqrt(np.diag(hessian) + 1e-300)
         for k in residual:
-            step = min(KINK_STEP * errors[k], MAX_KINK_STEP)
-            changes = []
-            for side in (1, -1):
-                moved = theta.copy()
-                moved[k] += side * step
-                if not np.isfinite(self.evaluate(moved, at_theta.modes)[0]):
-                    return at_theta.information
-                changes.append(side * ((self.scores - at_theta.scores) * errors)[:, residual])
-            hessian[k, residual] = without_jumps(*changes).sum(axis=0) / errors[residual] / step
+            changes = self._score_changes(theta, at_theta, k, steps[k])
+            if changes is None:
+                return at_theta.information
+            hessian[k, residual] = without_jumps(*(changes * errors)[:, :, residual]).sum(axis=0) / errors[residual]
         hessian = 0.5 * (hessian + hessian.T)
         is_positive = np.linalg.eigvalsh(hessian * np.outer(errors, errors))[0] > 0
         return hessian if is_positive else at_theta.information
+
+    def _hessian_if_smooth(
+        self, theta: NDArray, at_theta: Evaluation, steps: NDArray, errors: NDArray
+    ) -> NDArray | None:
+        """By central differences; or None if any subject's scores jump within the steps."""
+        rows = []
+        for k, step in enumerate(steps):
+            changes = self._score_changes(theta, at_theta, k, step)
+            if changes is None:
+                return None
+            ahead, behind = changes * errors
+            sizes = np.abs(ahead + behind).sum(axis=1) / 2
+            if np.any(np.abs(ahead - behind).sum(axis=1) > SAME_SLOPE * (sizes + sizes.mean())):
+                return None
+            rows.append(changes.mean(axis=0).sum(axis=0))
+        return 0.5 * (np.array(rows) + np.transpose(rows))
+
+    def _score_changes(self, theta: NDArray, at_theta: Evaluation, k: int, step: float) -> NDArray | None:
+        """(2, subjects, parameters): the scores' slopes in parameter k, ahead and behind. None if the model fails."""
+        changes = []
+        for move in (step, -step):
+            moved = theta.copy()
+            moved[k] += move
+            if not np.isfinite(self.evaluate(moved, at_theta.modes)[0]):
+                return None
+            changes.append((self.scores - at_theta.scores) / move)
+        return np.array(changes)
 
     def last_evaluation(self) -> Evaluation:
         """A copy of all that is known at the point last evaluated."""

@@ -36,3 +36,10 @@ def test_a_guarded_model_has_the_fit_of_the_plain_one():
     guarded = pn.fit(model("max(cp, 0)", "0.5 + abs(b * cp)"), theoph())
     assert guarded.method == plain.method
     pd.testing.assert_frame_equal(guarded.estimates, plain.estimates, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["focei", "laplace"])
+def test_a_cap_that_is_never_reached_leaves_the_standard_errors(method):
+    plain = pn.fit(model("cp"), theoph(), method, covariance="hessian")
+    capped = pn.fit(model("min(cp, 500)"), theoph(), method, covariance="hessian")
+    pd.testing.assert_series_equal(capped.estimates["se"], plain.estimates["se"], rtol=0.02)
