@@ -19,6 +19,8 @@ from pathlib import Path
 
 import pynlmeode as pn
 from pynlmeode.errors import DataError, ModelError
+from pynlmeode.interface.nonmem import records
+from pynlmeode.interface.nonmem.steps import read_steps
 from pynlmeode.interface.nonmem.verification import verify
 from tests.reference.nonmem import CORPUS, index
 
@@ -176,7 +178,9 @@ def write_to_page(text):
 
 
 def searches(run):
-    return bool(run["methods"]) and not run["maxeval0"]
+    """By the stream's own steps: EONLY=1 and NITER=0 only evaluate, as MAXEVAL=0 does."""
+    stream, *_ = records.split(records.read_text(CORPUS / run["name"] / "run.mod"))
+    return any(step.searches for step in read_steps(stream, []))
 
 
 def main():
