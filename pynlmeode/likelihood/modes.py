@@ -98,7 +98,7 @@ class Modes:
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
         is_worth_guiding = density.evaluator.cost >= COSTLY and density.evaluator.copies == 1
-        self._guide = Modes(RoughDensity(density), GUIDE_TOLERANCE) if can_be_guided and is_worth_guiding else None
+        self.guide = Modes(RoughDensity(density), GUIDE_TOLERANCE) if can_be_guided and is_worth_guiding else None
 
     def _memory(self, worker: int) -> tuple[ModeSearch, WarmStart]:
         if worker not in self._by_worker:
@@ -170,7 +170,7 @@ class Modes:
         is_far = gain_per_subject > FAR if is_warm else start is None
         is_mispredicted = is_warm and gain > NEAR and self._do_predictions_miss
         wants_guide = (is_far or is_mispredicted) and not density.evaluator.kinked
-        guide = self._guide if known is not None or wants_guide else None
+        guide = self.guide if known is not None or wants_guide else None
         limits = _Limits(tolerance, ceiling=self._ceiling if is_warm else math.inf)
         guide_limits = _Limits(GUIDE_TOLERANCE)
         if known is None:
@@ -196,9 +196,9 @@ class Modes:
                 then(worker, subjects)
 
         density.pool.run(job)
-        if is_warm and self._guide:
+        if is_warm and self.guide:
             missed = np.mean((guide or self).state.evaluations > 1)
-            self._do_predictions_miss = missed * density.evaluator.cost > self._guide.density.evaluator.cost
+            self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
         return bool((self.state.phase != FAILED).all())
 
     def _begin(self, start: NDArray | float, guide: Modes | None = None) -> None:

@@ -135,6 +135,13 @@ def test_the_exact_maximum_is_reached(request, name, method):
     study.check(pn.fit(study.model, study.data, method, covariance="hessian"))
 
 
+@pytest.mark.parametrize("name", ["two_modes", "censored", "lagged"])
+def test_a_costly_model_has_its_further_modes_from_the_rough_density(request, name, monkeypatch):
+    monkeypatch.setattr("pynlmeode.likelihood.modes.COSTLY", 0)
+    study = request.getfixturevalue(name)
+    study.check(pn.fit(study.model, study.data, "imp", covariance="hessian"))
+
+
 @BOTH
 @pytest.mark.parametrize(
     "changes, options",

@@ -92,7 +92,7 @@ def test_a_guided_search_ends_at_the_minimum(make, monkeypatch):
         assert search.find(gain=10.0 * step)
         search.remember()
     assert search.find()
-    assert search._guide.state.evaluations.all()
+    assert search.guide.state.evaluations.all()
     found = search.u
 
     def joint(flat):

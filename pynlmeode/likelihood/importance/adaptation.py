@@ -37,14 +37,25 @@ EFFICIENT = 0.2  # a subject is done when this share of its draws are effective
 INERTIA = 1.0  # a component's former shape counts as so many draws for each number that describes it
 
 
-def adapt(
-    sampler: Sampler, modes: Modes, tracer: Tracer, rng: np.random.Generator, starts: Iterable[NDArray] = ()
-) -> None:
-    """Give the sampler a proposal for the present theta, where ``modes`` have just been found.
+def all_modes(modes: Modes, start: NDArray, others: Iterable[NDArray]) -> Places | None:
+    """Each mode that is found from the ``start``, the ``others`` and the usual places; None if the model fails.
 
-    Further modes are looked for from the usual places, and from these ``starts``. The best are left in ``modes``.
+    ``modes`` is left at each subject's best. The rest only say where components go, so a rough density serves for them.
     """
-    others = _all_modes(modes, starts)
+    explorer = modes
+    if modes.guide:
+        modes.guide.density.theta[:] = modes.density.theta
+        explorer = modes.guide
+    if not explorer.find(start):
+        explorer = modes
+        if not (modes.guide and modes.find(start)):
+            return None
+    places = _further_modes(explorer, others)
+    return places if modes.find(places.u[_least_of_each(places.subject, places.value)]) else None
+
+
+def adapt(sampler: Sampler, modes: Modes, others: Places, tracer: Tracer, rng: np.random.Generator) -> None:
+    """Give the sampler a proposal for the present theta, from what ``all_modes`` has just found."""
     n = len(modes.u)
     best = _mode_in_hand(modes, np.arange(n))
     proposal = _covering(best, joined([others, tracer.trace(best)]))
@@ -66,8 +77,8 @@ def adapt(
             break
 
 
-def _all_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
-    """Each mode that is found, some more than once. ``modes`` is left at each subject's best."""
+def _further_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
+    """The modes in hand, and those that other starts lead to; some more than once."""
     first = modes.u
     found = [_mode_in_hand(modes, np.arange(len(first)))]
     highest = found[0].value + NEGLIGIBLE
@@ -87,7 +98,6 @@ def _all_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
     is_other &= places.value < highest[places.subject]
     if is_other.any():  # where there are two modes there may be more
         places = search_from(distance * axis for axis in axes[:MOST_FURTHER_AXES] for distance in FURTHER_STARTS)
-    modes.find(places.u[_least_of_each(places.subject, places.value)])
     return places
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.importance.adaptation import adapt
+from pynlmeode.likelihood.importance.adaptation import adapt, all_modes
 from pynlmeode.likelihood.importance.precision import refine
 from pynlmeode.likelihood.importance.sums import MAX_ROUNDS, Sampler, Sums, Wanted
 from pynlmeode.likelihood.importance.traces import Tracer
@@ -49,9 +49,10 @@ class ImportanceSampled(MarginalLikelihood):
         The search for the modes begins at the u ``start``, and at the ``others``.
         """
         self._density.set_theta(theta)
-        if not self._modes.find(self._modes.u if start is None else start):
+        places = all_modes(self._modes, self._modes.u if start is None else start, others)
+        if places is None:
             return False
-        adapt(self.sampler, self._modes, self._tracer, self._rng, others)
+        adapt(self.sampler, self._modes, places, self._tracer, self._rng)
         self._first_modes = self._modes.u
         self._theta_of_modes = NOWHERE
         self._is_adapted = True
