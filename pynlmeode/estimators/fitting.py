@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -22,12 +23,14 @@ from pynlmeode.estimators.penalties import problem_within, read_priors, with_his
 from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.estimators.rivals.search import OtherOptimum, Search
 from pynlmeode.estimators.rivals.twins import phases_of
+from pynlmeode.estimators.without_floor import lifts_floor, without_floor
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.model.language.expression import symbol
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import without_classes
 from pynlmeode.problem.prior_ranges import informed
 from pynlmeode.problem.problem import Problem
+from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.methods import default_method
@@ -47,6 +50,7 @@ def fit(
     solver: str = "auto",
     points: int | None = None,
     ofv_error: float | None = None,
+    floor: bool = True,
     priors: Mapping[str, Any] | None = None,
     multistart: int = 1,
     seed: int = 0,
@@ -81,6 +85,8 @@ def fit(
         See ``method``.
     ofv_error
         For ``"imp"`` and ``"saem"``, the Monte Carlo error of the objective to aim for; by default about 0.02.
+    floor
+        For Laplace's method, whether the curvature of a nearly flat mode has a floor. False gives NONMEM's objective.
     priors
         By parameter, as ``pn.sample`` takes them or ``as_priors`` makes them. The fit then maximises the penalised
         likelihood, and a prior's range acts as bounds.
@@ -118,6 +124,7 @@ def fit(
         solver=solver,
         points=points,
         ofv_error=ofv_error,
+        floor=floor,
         priors=priors,
         multistart=multistart,
         seed=seed,
@@ -165,6 +172,7 @@ def _fit(
     solver: str,
     points: int | None,
     ofv_error: float | None,
+    floor: bool,
     priors: Mapping[str, Any] | None,
     multistart: int,
     seed: int,
@@ -195,6 +203,7 @@ def _fit(
         seed=seed,
         priors=dict(priors) if priors else None,
         ofv_error=ofv_error,
+        floor=bool(floor),
     )
     refuse_unserved(problem, settings)
     _check_data(problem, settings, informed(known))
@@ -202,15 +211,16 @@ def _fit(
 
     with np.errstate(all="ignore"), FitProgress(enabled=progress) as shown:
         first = first_stage(problem, settings)
+        searching = replace(first, floor=True) if max_iter else first
         search: Search | MixtureSearch
         if model.mixture:
-            search = MixtureSearch(searched, first, threads, shown.report)
+            search = MixtureSearch(searched, searching, threads, shown.report)
             best = search.run()
             beta = best.theta[: searched.parameters.n_fixed]
             remarks = phases_of(search.evaluator.problem, beta).flip_flop(beta) if max_iter else []
             others = []
         else:
-            search = Search(searched, first, threads, shown, on_branch, earlier, as_given)
+            search = Search(searched, searching, threads, shown, on_branch, earlier, as_given)
             best = search.run()
             remarks = []
             others = search.other_optima()
@@ -219,13 +229,18 @@ def _fit(
             best = second_stage(searched, search.evaluator, best, settings, shown)
         elif by_default:
             best, settings = finished_if_needed(searched, search.evaluator, best, settings, shown)
+        if lifts_floor(settings):
+            likelihood_of = (
+                search.likelihood if isinstance(search, MixtureSearch) else partial(approximation, search.evaluator)
+            )
+            best = without_floor(searched, likelihood_of, best, settings, shown.report)
         estimate = best.estimate
         if max_iter and settings.covariance == "conservative":
             estimate = _corrected_for_small_samples(search.evaluator, best)
         shown.note(f"{estimate.status}, objective {estimate.ofv:.3f}")
     messages = (*estimate.messages, *search.messages, *remarks)
     # Other optima are known only by the first stage's objective, so it is their distance from the best that is kept.
-    has_second_stage = settings is not first and best.estimate is not of_search
+    has_second_stage = (settings is not first or lifts_floor(settings)) and best.estimate is not of_search
     shift = estimate.ofv - of_search.ofv if has_second_stage else 0.0
     evaluations = sum(outcome.estimate.evaluations for outcome in search.outcomes)
     estimate = replace(

@@ -74,6 +74,8 @@ def carried_options(earlier: Settings, method: Method) -> dict[str, Any]:
         "points": earlier.points,
         "covariance": covariance,
     }
+    if not earlier.floor:
+        options["floor"] = False
     if earlier.ofv_error:
         options["ofv_error"] = earlier.ofv_error
     if earlier.priors:

@@ -88,10 +88,9 @@ class MixtureSearch:
     def _evaluator(self, problem: Problem) -> Evaluator:
         return Evaluator(problem, self._settings.estimator.derivative_order, self._numerics)
 
-    def _likelihood(self) -> MixtureLikelihood:
-        return MixtureLikelihood(
-            [approximation(evaluator, self._settings) for evaluator in self._evaluators], self._possible
-        )
+    def likelihood(self, settings: Settings) -> MixtureLikelihood:
+        """The mixture's likelihood, with each class approximated as these settings say."""
+        return MixtureLikelihood([approximation(evaluator, settings) for evaluator in self._evaluators], self._possible)
 
     def run(self) -> Outcome:
         """Search, and give the best outcome."""
@@ -148,7 +147,7 @@ class MixtureSearch:
 
     def _at(self, theta: NDArray) -> MixtureLikelihood | None:
         """The likelihood evaluated at theta; None if the model fails there."""
-        likelihood = self._likelihood()
+        likelihood = self.likelihood(self._settings)
         value, _ = likelihood.evaluate(theta)
         return likelihood if np.isfinite(value) else None
 
@@ -159,7 +158,7 @@ class MixtureSearch:
 
     def _finish(self, theta: NDArray, coordinates: Coordinates) -> None:
         """Search from here to the end."""
-        objective = with_penalty(self._likelihood(), self._parameters, self._settings)
+        objective = with_penalty(self.likelihood(self._settings), self._parameters, self._settings)
         try:
             outcome = outcome_of(objective, self._parameters, theta, coordinates, self._settings, self._report)
         except ModelError as error:

@@ -36,15 +36,17 @@ FORWARD_STEP = 1e-5
 NO_DEPENDENCE = 1e-7  # of (dF/dH) H, which for Laplace's approximation is the identity
 MUCH_CHEAPER = 1.5  # times, by the rows solved
 EQUAL_EIGENVALUES = 1e-6  # closer ones get the floor's derivative instead of its divided difference
+SINGULAR = 1e-10  # an eigenvalue of H that is no larger may be zero or negative, but for rounding
 
 
-def floored(eigenvalues: NDArray) -> tuple[NDArray, NDArray]:
+def floored(eigenvalues: NDArray, kept_above: float = FLATTEST) -> tuple[NDArray, NDArray]:
     """H's eigenvalues kept away from zero, and the divided differences of that map, which give its derivative in H.
 
     Where a subject's mode is about to split in two, log|H| falls without bound though the likelihood does not, and a
     search would run into that hole. Below FLATTEST, the logarithm is continued by a parabola that levels off at 0.
+    An eigenvalue that is larger than ``kept_above`` is left as it is.
     """
-    ratio = np.clip(eigenvalues / FLATTEST, 0, 1)
+    ratio = np.where(eigenvalues > kept_above, 1, np.clip(eigenvalues / FLATTEST, 0, 1))
     values = np.where(ratio < 1, FLATTEST * np.exp(0.5 * (ratio**2 - 1)), eigenvalues)
     slopes = np.where(ratio < 1, values * ratio / FLATTEST, 1)
     gaps = eigenvalues[:, :, None] - eigenvalues[:, None, :]
@@ -93,13 +95,17 @@ def differentiate_trace(w: HessianChanges, n_subjects: int) -> int:
 
 
 class Laplace(MarginalLikelihood):
-    """The objective from the exact curvature at each subject's mode."""
+    """The objective from the exact curvature at each subject's mode.
+
+    Without ``has_floor`` it is NONMEM's: only an H that is not positive definite is changed.
+    """
 
     mode_tolerance = 1e-9
     exact_hessian = True
 
-    def __init__(self, density: JointDensity) -> None:
+    def __init__(self, density: JointDensity, has_floor: bool = True) -> None:
         super().__init__(density)
+        self._has_floor = has_floor
         design = density.design
         n, q = density.eta.shape
         self._scoring = self._new_scoring(np.zeros((len(design.x), design.n_directions)))
@@ -187,7 +193,7 @@ class Laplace(MarginalLikelihood):
         if n_flat:
             flat = np.flatnonzero(curvature.is_flat)
             eigenvalues, eigenvectors = np.linalg.eigh(curvature.precision[flat])
-            eigenvalues, divided_differences = floored(eigenvalues)
+            eigenvalues, divided_differences = floored(eigenvalues, FLATTEST if self._has_floor else SINGULAR)
             curvature.precision[flat] = (eigenvectors * eigenvalues[:, None, :]) @ eigenvectors.mT
             find_axes(curvature, True)
 
@@ -229,14 +235,15 @@ class Laplace(MarginalLikelihood):
             return []
         problem = self._density.problem
         place = problem.observations.columns.place(problem.rows[is_flat[problem.subject]])
+        effect = "was given a floor" if self._has_floor else "can make the objective much too low"
         return [
             f"Laplace's approximation is poor at {place}: the random effects there have a nearly flat mode, whose "
-            'curvature was given a floor. Check the fit with method="agq".'
+            f'curvature {effect}. Check the fit with method="agq".'
         ]
 
 
-def laplace(evaluator: Evaluator, interaction: bool = True) -> Laplace:
+def laplace(evaluator: Evaluator, interaction: bool = True, has_floor: bool = True) -> Laplace:
     """Laplace's approximation, for any distribution. Without ``interaction``, a normal variance is taken at eta = 0."""
     if interaction or not evaluator.problem.variance_follows_prediction:
-        return Laplace(JointDensity(evaluator))
-    return Laplace(ExpandedDensity(evaluator, Expansion.VARIANCE))
+        return Laplace(JointDensity(evaluator), has_floor)
+    return Laplace(ExpandedDensity(evaluator, Expansion.VARIANCE), has_floor)

@@ -22,7 +22,7 @@ def approximation(evaluator: Evaluator, settings: Settings) -> MarginalLikelihoo
     if method.uses_points:
         return quadrature(evaluator, settings.points)
     if method.exact_hessian or method.is_sampled:
-        return laplace(evaluator, method.interaction)
+        return laplace(evaluator, method.interaction, settings.floor)
     if not method.uses_modes:
         return fo(evaluator)
     return focei(evaluator) if method.interaction else foce(evaluator)

@@ -28,6 +28,7 @@ class Settings:
     seed: int
     priors: Mapping[str, Any] | None = None
     ofv_error: float | None = None
+    floor: bool = True
 
     @property
     def estimator(self) -> Method:

@@ -14,7 +14,7 @@ PACKAGE = ROOT / "pynlmeode"
 # that make or take them.
 CARRIERS = "warn|warnings?|messages|remarks|cautions|doubts|saying|flip_flop"
 # A control stream's notes are warned of too.
-CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|long_lags|lost_derivatives"}
+CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|lost_derivatives"}
 LEAST_WORDS = 4  # a text with fewer only passes another message on
 UNKNOWN = "{}"
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.likelihood.axes import FLATTEST
 from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.problem.problem import Problem
 from pynlmeode.results.convergence import Status
 from pynlmeode.results.methods import Method
 
@@ -37,11 +39,18 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     if share >= MANY_SUBJECTS:
         return f"censoring leaves {share:.0%} of the subjects with fewer measured values than random effects"
 
-    inverse_root = np.linalg.pinv(root)
-    inverse_h = inverse_root @ outcome.estimate.eta_covariances @ inverse_root.T
-    is_flat = np.trace(inverse_h, axis1=1, axis2=2) > 1 / FLATTEST  # which is quick, and is needed for the next line
-    is_flat[is_flat] = np.linalg.eigvalsh(inverse_h[is_flat])[:, -1] > 1 / FLATTEST
+    is_flat = flat_subjects(problem, outcome)
     if is_flat.any():
         place = problem.observations.columns.place(problem.rows[is_flat[problem.subject]])
         return f"the random effects have a nearly flat mode at {place}"
     return None
+
+
+def flat_subjects(problem: Problem, outcome: Outcome) -> NDArray:
+    """Marks the subjects whose H has an eigenvalue below FLATTEST."""
+    root, _ = problem.layout.root(outcome.theta)
+    inverse_root = np.linalg.pinv(root)
+    inverse_h = inverse_root @ outcome.estimate.eta_covariances @ inverse_root.T
+    is_flat = np.trace(inverse_h, axis1=1, axis2=2) > 1 / FLATTEST  # which is quick, and is needed for the next line
+    is_flat[is_flat] = np.linalg.eigvalsh(inverse_h[is_flat]).max(axis=1, initial=0) > 1 / FLATTEST
+    return is_flat

@@ -31,7 +31,7 @@ from pynlmeode.results.posterior import Posterior
 _RELATIVE_STEP = 1e-4  # of a standard error, in the delta method's differences
 _SHARED_WITH_SAMPLER = ("seed", "rtol", "solver", "threads", "progress")
 ONLY_FOR_SAMPLER = ("draws", "chains", "warmup", "thin", "start")
-_ONLY_FOR_SEARCH = ("max_iter", "covariance", "multistart", "ofv_error", "points")
+_ONLY_FOR_SEARCH = ("max_iter", "covariance", "multistart", "ofv_error", "points", "floor")
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,11 +232,11 @@ def estimate(
         draws = _values_by_draw(posterior, translation)
         means = Values(*(np.mean(part, axis=0) for part in zip(*draws, strict=True)))
         translation = translate(declarations.at(means))
-        shared = {name: options[name] for name in _SHARED_WITH_SAMPLER if name in options}
+        shared = {name: options[name] for name in _SHARED_WITH_SAMPLER if name in options} | {"floor": False}
         at_means = fit(translation.model, translation.data, method_of(step, translation), max_iter=0, **shared)
         return Estimation(step, dataset, translation, declarations, at_means, posterior)
 
-    own["covariance"] = step.covariance
+    own |= {"covariance": step.covariance, "floor": False}
     if not step.searches:
         own["max_iter"] = 0
     if "method" not in options:

@@ -6,7 +6,7 @@ import pytest
 from scipy.linalg import expm
 from scipy.special import lambertw
 
-from pynlmeode.errors import DataError, DataWarning
+from pynlmeode.errors import DataError
 from pynlmeode.interface.nonmem import StreamError
 
 TIMES = np.array([0.5, 2, 7])
@@ -102,11 +102,10 @@ def test_callfl_says_on_which_records_pk_is_called(predict, flag, rates):
     np.testing.assert_allclose(found, 100 * np.exp(-eliminated) / (1 + np.array(rates)), rtol=1e-7)
 
 
-def test_a_lag_beyond_the_interval_of_a_steady_state_is_noted(predict):
+def test_a_lag_beyond_the_interval_of_a_steady_state_is_refused(predict):
     items = {"TIME": [0, 1], "AMT": [100, 0], "SS": [1, 0], "II": [4, 0]}
-    with pytest.warns(DataWarning, match="ALAG1 is longer than II"):
-        found = predict("ADVAN1", {"K": K, "ALAG1": 6}, **items)
-    np.testing.assert_allclose(found, [100 * np.exp(-3 * K) / (1 - np.exp(-4 * K))], rtol=1e-6)
+    with pytest.raises(StreamError, match=r"line \d+: ALAG1 is longer than II .* ID 1"):
+        predict("ADVAN1", {"K": K, "ALAG1": 6}, **items)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Notes on code for which NONMEM's numbers are not those of the model that the code states."""
+"""Code for which NONMEM's numbers are not those of the model that the code states."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.usage import Usage
+from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.language.expression import ZERO, names
 from pynlmeode.model.language.history import CARRIED, calls, name_in
 
@@ -23,16 +24,19 @@ def lost_derivatives(program: Program) -> Iterator[str]:
             )
 
 
-def long_lags(program: Program, usage: Usage) -> Iterator[str]:
-    """PREDPP's steady state holds only for a lag that is shorter than the interval."""
+def refuse_long_lags(program: Program, usage: Usage) -> None:
+    """NONMEM's help on ALAG allows a steady state no lag beyond its interval. PREDPP then gives negative amounts."""
     if not program.events:
         return
     steady, interval = program.dataset.frame.reindex(columns=["SS", "II"], fill_value=0.0).to_numpy().T
     dosed = np.where((steady > 0) & (interval > 0), program.events.dosed, 0)
     for number in np.unique(dosed[dosed > 0]):
         name = f"ALAG{number}"
-        if np.any((usage.values(program.variables.get(name, ZERO)) > interval) & (dosed == number)):
-            yield (
-                f"Line {program.lines[name]}: {name} is longer than II for some steady-state doses. Ours is the state "
-                "that repeating them leads to. NONMEM's is not, and may be negative."
+        is_long = (usage.values(program.variables.get(name, ZERO)) > interval) & (dosed == number)
+        if is_long.any():
+            individual = program.dataset.ids[program.dataset.individuals[np.argmax(is_long)]]
+            raise StreamError(
+                f"{name} is longer than II for a steady-state dose, as for ID {individual:g}. NONMEM does not define "
+                "that state. Take whole intervals off the lag, or give the doses with ADDL.",
+                program.lines[name],
             )

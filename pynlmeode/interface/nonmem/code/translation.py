@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import ModelError
 from pynlmeode.interface.nonmem.code.censoring import CENSORED, RESPONSE, as_censored
-from pynlmeode.interface.nonmem.code.differences import long_lags, lost_derivatives
+from pynlmeode.interface.nonmem.code.differences import lost_derivatives, refuse_long_lags
 from pynlmeode.interface.nonmem.code.effects import Effects
 from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
@@ -219,7 +219,9 @@ class Translation:
             **values.arguments(),
         )
         self._refuse_what_cannot_be_solved()
-        self.notes += [*long_lags(program, usage), *(lost_derivatives(program) if random else ())]
+        refuse_long_lags(program, usage)
+        if random:
+            self.notes += lost_derivatives(program)
 
     def _refuse_what_cannot_be_solved(self) -> None:
         """Name the line, if a carried value or the time stands where a model cannot have it, as in a steady state."""
