@@ -20,6 +20,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
 
 MOST_ITERATIONS = 50  # a minimum that is near takes far fewer
+ABOUT_TO_SPLIT = 1e-3  # a search that ends with an eigenvalue of H below this has followed log|H| down, to no minimum
 
 
 def lifts_floor(settings: Settings) -> bool:
@@ -49,7 +50,7 @@ def without_floor(
     if found.converged:
         with suppress(ModelError):
             second = search(min(settings.max_iter, MOST_ITERATIONS))
-            if second.estimate.converged:
+            if second.estimate.converged and not flat_subjects(problem, second, ABOUT_TO_SPLIT).any():
                 history = (*found.history[:-1], *second.estimate.history)
                 iterations = found.iterations + second.estimate.iterations
                 return second._replace(estimate=replace(second.estimate, history=history, iterations=iterations))

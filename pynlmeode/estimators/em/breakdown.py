@@ -46,11 +46,11 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     return None
 
 
-def flat_subjects(problem: Problem, outcome: Outcome) -> NDArray:
-    """Marks the subjects whose H has an eigenvalue below FLATTEST."""
+def flat_subjects(problem: Problem, outcome: Outcome, least: float = FLATTEST) -> NDArray:
+    """Marks the subjects whose H has an eigenvalue below ``least``."""
     root, _ = problem.layout.root(outcome.theta)
     inverse_root = np.linalg.pinv(root)
     inverse_h = inverse_root @ outcome.estimate.eta_covariances @ inverse_root.T
-    is_flat = np.trace(inverse_h, axis1=1, axis2=2) > 1 / FLATTEST  # which is quick, and is needed for the next line
-    is_flat[is_flat] = np.linalg.eigvalsh(inverse_h[is_flat]).max(axis=1, initial=0) > 1 / FLATTEST
+    is_flat = np.trace(inverse_h, axis1=1, axis2=2) > 1 / least  # which is quick, and is needed for the next line
+    is_flat[is_flat] = np.linalg.eigvalsh(inverse_h[is_flat]).max(axis=1, initial=0) > 1 / least
     return is_flat
