@@ -309,7 +309,7 @@ class Modes:
         observed = sums.hessian[:, :, : sums.hessian.shape[1]] / 2
         # (observed precision - FLAT * expected precision) / (1 - FLAT), as both have the prior's I.
         excess = self.density.precision_in_u((observed - FLAT * sums.eta_information) / (1 - FLAT))
-        return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0))[:, 0] < 0
+        return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0)).min(axis=1, initial=0) < 0
 
     def _axis_ends(self) -> NDArray:
         axes = np.eye(self.density.n_effects)[:MAX_AXES]
