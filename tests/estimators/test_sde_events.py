@@ -1,11 +1,14 @@
 """Censored data and steady states under system noise. A linear model's measurements are one multivariate normal."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 import pynlmeode as pn
+from pynlmeode.studies.resampling.arms import Arm
 from tests.likelihood.test_gradients import assert_gradient
 from tests.models import records
 
@@ -153,3 +156,37 @@ def test_the_bootstrap_tests_system_noise_with_both():
     assert (
         tests[0].simulated.min() > -0.1 and 0.2 < (tests[0].simulated < 0.01).mean() < 0.9
     )  # half are on the boundary
+
+
+def wandering_absorption():
+    """A noisy study, and a model whose filter overshoots to a negative amount when its noise is large."""
+    oral = "d/dt(depot) = -ka * depot\nd/dt(x) = ka * depot - k * x\n"
+    plain = pn.Model("log(DV) ~ log(x)", oral, transform="log", start={"ka": 0.04, "k": 0.25, "sigma": 0.75})
+    data = pn.simulate(plain, pn.regimen(1000, [0.5, 2, 6, 12, 24, 48, 72, 96], subjects=24), seed=1)
+    wander = "ka = exp(log_ka)\nd/dt(log_ka) = 0\nlog_ka(0) = log(ka0)\ndiffusion(log_ka) = s"
+    return plain.update(equations=oral + wander, start={"ka0": 0.04, "s": 2}, initial_covariance="zero"), data
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_fit_whose_filter_diverges_at_the_start_begins_with_less_noise():
+    model, data = wandering_absorption()
+    model = model.update(hold={"k": 0.25, "ka0": 0.04})
+    with pytest.raises(pn.ModelError, match="at the starting values"):
+        pn.fit(model, data, max_iter=0)
+    best = pn.fit(model.update(start={"s": 0.01}), data)
+    for s in (0.5, 1, 2):  # from the first two, the filter works but the search meets false optima
+        fit = pn.fit(model.update(start={"s": s}), data)
+        assert fit.converged and fit.ofv == pytest.approx(best.ofv, abs=0.01)
+
+
+def test_failed_replicates_count_against_a_bootstrap_test(monkeypatch):
+    data = pd.DataFrame({"x": range(8), "DV": [0.1, 1.2, 1.9, 3.3, 3.8, 5.1, 6.2, 6.9]})
+    fits = [pn.fit(pn.Model(f, start=s), data) for f, s in (("DV ~ a", {"a": 1}), ("DV ~ a + b * x", {"a": 1, "b": 1}))]
+    run = Arm.run
+    calls = itertools.count()
+    monkeypatch.setattr(Arm, "run", lambda arm, rows: arm.failure("Lost.") if next(calls) < 6 else run(arm, rows))
+    with pytest.warns(pn.ConvergenceWarning) as caught:
+        test = pn.bootstrap_test(*fits, n=19, seed=1, n_jobs=1)
+    assert (test.failed, test.p_lowest, test.p) == (3, 0.05, 0.2)
+    for text in (repr(test), str(caught[-1].message)):
+        assert "between 0.05 and 0.2, since 3 of 19 replicates failed" in text

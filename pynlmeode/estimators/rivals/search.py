@@ -25,6 +25,8 @@ from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
+from pynlmeode.model.transforms import FOLDED
+from pynlmeode.problem.noise import noise_scales
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
 from pynlmeode.results.fit import Fit
@@ -43,6 +45,8 @@ WORST_PROMISE = 10.0  # the last step's gain stands for the next one's, up to so
 VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
+
+LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
 
 MANY_ITERATIONS = 30  # a first search that took more has wandered, and may have strayed
 SAME_START = 0.1  # two starts count as one if no parameter differs by this much, where 1 is a large step
@@ -119,6 +123,7 @@ class Search:
             and settings.estimator.tries_rivals
             and self.best.estimate.iterations < settings.max_iter
         ):
+            self._lessen_noise_if_better()
             self._try_rivals()
         rng = np.random.default_rng(settings.seed)
         for number in range(2, settings.multistart + 1):
@@ -138,6 +143,7 @@ class Search:
         """Fit from the model's start or, if that is poor, from a pooled fit. Where the model fails, try the next."""
         start = self._start
         given = self._given
+        as_given = Rival(start.theta, start.coordinates)
         starts: list[Callable[[], NDArray | None]] = [lambda: None]
         if is_poor:
             starts = [self._mended_if_better, lambda: given]
@@ -156,8 +162,41 @@ class Search:
                 with suppress(ModelError):  # in two coordinates, a linear correlation need not be positive definite
                     self._first = Rival(theta, start.coordinates)
                     self._finish(self._first)
+        for rival in self._with_less_noise(as_given):
+            if not self.outcomes:
+                with suppress(ModelError):
+                    self._first = rival
+                    self._finish(rival)
         if not self.outcomes:
             raise failures[0]
+
+    def _with_less_noise(self, rival: Rival) -> Iterator[Rival]:
+        """The same start with each share in ``LESS_NOISE`` of its system noise, if the model has any.
+
+        An extended Kalman filter with too much noise overshoots, as to a negative amount whose logarithm is measured.
+        It then fails, or its objective is rough and has false optima. With less it stays closer to the ODE's curve.
+        """
+        scales = noise_scales(self._problem.model)
+        places = [k for k, c in enumerate(self._problem.parameters.free) if c.owner in scales and c.transform is FOLDED]
+        for share in LESS_NOISE if places else ():
+            theta = rival.theta.copy()
+            theta[places] *= share
+            yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+
+    def _lessen_noise_if_better(self) -> None:
+        """Search again if the best outcome is beaten by its own estimates with less system noise."""
+        best = self.best
+        rivals = list(self._with_less_noise(Rival(best.theta, best.coordinates)))
+        if not rivals or self._routine is not conditional:
+            return
+        objective = conditional_objective(self.evaluator, self._settings)
+        for rival in rivals:
+            if objective.evaluate(rival.theta)[0] < best.estimate.ofv - TIE:
+                with suppress(ModelError):
+                    self._finish(rival)
+                if self.best is not best:
+                    self._lessen_noise_if_better()
+                    return
 
     def _mended_if_better(self) -> NDArray | None:
         """A pooled fit's fixed effects, unless the method's own objective is lower at the given ones.

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import ConvergenceWarning, ModelError, warn
 from pynlmeode.model.model import Model
 from pynlmeode.results.comparison import NO_GAIN, anova
 from pynlmeode.results.fit import Fit
@@ -21,7 +21,8 @@ class BootstrapTest:
     """The result of ``pn.bootstrap_test``.
 
     statistic: twice the larger model's gain in log-likelihood on the data. simulated: the same on each replicate.
-    p: (k + 1) / (n + 1), where k of the n replicates gain at least as much.
+    p: (k + 1) / (n + 1), where k of the n replicates gain at least as much, or failed and so might have.
+    failed: how many did. p_lowest: what p would be if none of those gains as much.
     p_asymptotic: that of ``pn.anova``. study: the fits of the replicates.
     """
 
@@ -30,13 +31,21 @@ class BootstrapTest:
     p_asymptotic: float
     simulated: pd.Series
     study: Study
+    failed: int
+    p_lowest: float
 
     def __repr__(self) -> str:
-        n = len(self.simulated)
-        left_out = f" ({self.study.n - n} more failed)" if n < self.study.n else ""
+        if self.failed:
+            return f"Likelihood ratio {self.statistic:.4g}: {self._doubt()}"
         return (
-            f"Likelihood ratio {self.statistic:.4g}: p = {self.p:.2g} from {n} replicates{left_out}, "
+            f"Likelihood ratio {self.statistic:.4g}: p = {self.p:.2g} from {self.study.n} replicates, "
             f"of which 5% pass {self.simulated.quantile(0.95):.3g}"
+        )
+
+    def _doubt(self) -> str:
+        return (
+            f"p is between {self.p_lowest:.2g} and {self.p:.2g}, since {self.failed} of {self.study.n} replicates "
+            "failed. Its value is the larger. study.failures has the causes."
         )
 
 
@@ -68,7 +77,8 @@ def bootstrap_test(
     Returns
     -------
     BootstrapTest
-        With the ``statistic``, its ``p``, and its ``simulated`` values.
+        With the ``statistic``, its ``p``, and its ``simulated`` values. A replicate that ``failed`` counts in ``p``
+        as gaining at least as much as the data, with a warning.
 
     Examples
     --------
@@ -93,8 +103,21 @@ def bootstrap_test(
         raise ModelError(f"No replicate could be fitted by both models. {study.failures['cause'].iloc[0]}")
     # A gain that is zero but for the searches' error ties with every replicate.
     as_large = (simulated >= observed["statistic"]) | (observed["statistic"] <= NO_GAIN)
-    p = float((as_large.sum() + 1) / (len(simulated) + 1))
-    return BootstrapTest(float(observed["statistic"]), p, float(observed["p"]), simulated, study)
+    # Fits may fail just where the gain is large, so to leave them out could make p too small.
+    failed = study.n - len(simulated)
+    k = int(as_large.sum())
+    test = BootstrapTest(
+        statistic=float(observed["statistic"]),
+        p=(k + failed + 1) / (study.n + 1),
+        p_asymptotic=float(observed["p"]),
+        simulated=simulated,
+        study=study,
+        failed=failed,
+        p_lowest=(k + 1) / (study.n + 1),
+    )
+    if failed:
+        warn(f"The bootstrap test's {test._doubt()}", ConvergenceWarning)
+    return test
 
 
 def _started_for(null: Fit, alternative: Fit) -> Model | Fit:
