@@ -17,6 +17,7 @@ from pynlmeode.estimators.covariance import covariance_of_values
 from pynlmeode.estimators.optimizer import Coordinates
 from pynlmeode.model.transforms import FOLDED, Kind
 from pynlmeode.problem.parameters import Parameters
+from pynlmeode.results.shrinkage import AT_ZERO
 
 FLAT = 1e-3  # the curvature of -2 log-likelihood, over a large step, below which the data says nothing
 COLLINEAR = 1e-9  # the same, as an eigenvalue of the information scaled to a unit diagonal
@@ -137,7 +138,7 @@ def _boundaries(
     tiny = (values < ZERO_IN_ERRORS * errors) | (values < ZERO_IN_STEPS * large_change)
     on_boundary = can_vanish & ~parameters.held & tiny
     if on_boundary.any():
-        messages.append(f"At zero: {_listed(names, on_boundary)}. The data shows no such variation.")
+        messages.append(f"{AT_ZERO}{_listed(names, on_boundary)}. The data shows no such variation.")
 
     for number, block in enumerate(parameters.blocks):
         if not block.pairs:

@@ -18,6 +18,7 @@ from pynlmeode.model.language.expression import label
 from pynlmeode.model.transforms import Kind
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
+from pynlmeode.results.shrinkage import is_at_zero
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.covariates import GroupCovariates
 
@@ -35,6 +36,7 @@ class _Modes:
     """The random effects of one level of grouping, for the groups that have measurements.
 
     table: a row for each group, and a column for each effect. sd, shrinkage: by effect.
+    An effect whose SD is at zero has exactly 0 for that and for its modes.
     """
 
     def __init__(self, fit: Fit, level: str | None) -> None:
@@ -56,12 +58,15 @@ class _Modes:
         parameters = fit.problem.parameters
         sds = [e.name for e in parameters.table if e.kind is Kind.SD and parameters.blocks[e.block].level == depth]
         self.shrinkage = fit.shrinkage[sds].set_axis(self.table.columns)
+        vanished = [effect for effect, sd in zip(self.table.columns, sds, strict=True) if is_at_zero(fit, sd)]
+        self.table = self.table.assign(**dict.fromkeys(vanished, 0.0))
+        self.sd[vanished] = 0.0
 
     def caption(self, effect: str) -> str:
         return f"η({describe(self.model, effect).words})"
 
     def title(self, effect: str) -> str:
-        return f"Shrinkage {self.shrinkage[effect]:.0%}"
+        return f"Shrinkage {self.shrinkage[effect]:.0%}" if self.sd[effect] else "The SD is zero"
 
     @property
     def named(self) -> pd.DataFrame:

@@ -19,13 +19,20 @@ from pynlmeode.problem.columns import Columns
 _MOST_LABELS_SHOWN = 6
 
 
+class PooledEndpointsError(DataError):
+    """A caller whose user writes no formula can give its own remedy, from the ``fault`` and its ``column``."""
+
+    fault: str
+    column: str
+
+
 def refuse_pooled_endpoints(model: Model, columns: Columns, events: Events, endpoint_of_row: NDArray) -> None:
     """Raise a DataError if one formula's observations differ in DVID, CMT or the like, and it does not know."""
     for k, endpoint in enumerate(model.endpoints):
         records = events.observed & (endpoint_of_row[events.row] == k)
         for column, rows, kinds in _marks(model, columns.data, events, records):
             if np.any(kinds != kinds[:1]) and not _tells_apart(endpoint, columns.data, column, rows, kinds):
-                raise DataError(_message(columns, column, rows, kinds))
+                raise _refusal(columns, column, rows, kinds)
 
 
 def _marks(
@@ -81,14 +88,18 @@ def _tells_apart(endpoint: Endpoint, data: pd.DataFrame, column: str, rows: NDAr
     return bool(pd.Series(kinds).groupby(tested_values, dropna=False).nunique().max() == 1)
 
 
-def _message(columns: Columns, column: str, rows: NDArray, kinds: NDArray) -> str:
+def _refusal(columns: Columns, column: str, rows: NDArray, kinds: NDArray) -> PooledEndpointsError:
     first_of_each = np.sort(np.unique(kinds, return_index=True)[1])
     labels = [show(label) for label in columns.data[column].iloc[rows[first_of_each[:_MOST_LABELS_SHOWN]]]]
     example = next((label for label in labels if label not in ("missing", ".", "")), "1")
     key = example if example.isdigit() else f'"{example}"'
-    return (
-        f"The observations differ in {column} ({', '.join(labels)}), first at "
-        f"{columns.place(rows[first_of_each[1:2]])}, but the model has one formula for them. Give one for each, as in "
+    place = columns.place(rows[first_of_each[1:2]])
+    fault = f"The observations differ in {column} ({', '.join(labels)}), first at {place}"
+    error = PooledEndpointsError(
+        f"{fault}, but the model has one formula for them. Give one for each, as in "
         f'Model({{{key}: "DV ~ cp", ...}}, endpoint="{column}"). If they all measure the same thing, give them the '
         f"same {column}."
     )
+    error.fault = fault
+    error.column = column
+    return error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from importlib.metadata import version
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LIBRARIES = ("numpy", "scipy", "pandas", "numba", "llvmlite", "matplotlib")  # whose versions the page gives
+_LONG_VALUE = re.compile(r"(?<=': )-?\d+\.\d{10,}(e-?\d+)?")  # in a dict, as are the starts that an earlier fit gave
 
 
 def write(
@@ -106,7 +108,8 @@ def _own_pictures(figures: Mapping[str, Figure] | None) -> list[Picture]:
 def _model_text(model: Model) -> str:
     """The call that builds the model; or a linear model's parts, as R's calls take them."""
     if not model.is_linear:
-        return repr(model.replace(labels=None, units=None))
+        call = repr(model.replace(labels=None, units=None))
+        return _LONG_VALUE.sub(lambda number: f"{float(number[0]):.6g}", call)
     endpoint = model.endpoints[0]
     parts = {"fixed": f"{str(endpoint.formula).partition('~')[0]}~ {model.parameters[LINEAR_PREDICTOR].terms}"}
     parts |= {f"random, by {group}": repr(level) for group, level in zip(model.grouping, model.levels, strict=False)}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from pynlmeode.data.columns import find_column
+from pynlmeode.data.columns import find_column, listing
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
@@ -24,7 +24,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.responses import is_normal
 from pynlmeode.problem.routes import with_routes
 from pynlmeode.results.dosing import finding
-from pynlmeode.results.dosing.plan import plan_for
+from pynlmeode.results.dosing.plan import covariate_names, plan_for
 from pynlmeode.results.dosing.quantity import endpoint_to_follow
 from pynlmeode.results.dosing.sobol import sobol_normals
 from pynlmeode.results.further_doses import with_further_doses
@@ -374,4 +374,13 @@ def patient_records(model: Model, data: pd.DataFrame, grouping: tuple[str, ...],
         column = model.endpoints[k].column
         if column not in observations.data.columns:
             raise DataError(f"The patient's records have no column {column!r}. Add it, blank if nothing was measured.")
-    return observations
+    missing = [name for name in grouping[1:] if name not in data.columns]
+    if not missing:
+        return observations
+    # Which measurements share an occasion changes the estimates, so it is never guessed. Nor is a covariate's value.
+    if (observations.events.observed & observations.wanted).any() or covariate_names(model).intersection(missing):
+        raise DataError(
+            f"The model varies between values of {listing(missing)}, which the patient's records lack. Add each as a "
+            "column, with one value throughout if the records are all from one occasion."
+        )
+    return Observations(model, data.assign(**dict.fromkeys(missing, 1)), fitting=False)

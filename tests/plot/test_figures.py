@@ -280,3 +280,15 @@ def test_an_inner_panel_of_individuals_can_be_adjusted_like_any_other(fit):
         before = pixels()
         adjust()
         assert (pixels() != before).any()
+
+
+def test_an_effect_whose_sd_is_zero_has_no_noise_to_plot():
+    separate = pn.nls_list("conc ~ SSbiexp(time, A1, lrc1, A2, lrc2) | Subject", pn.datasets.load("indometh"))
+    with pytest.warns(pn.ConvergenceWarning, match=r"At zero: sd\(lrc2\)"):
+        fit = pn.nlme(separate, random=pn.PdDiag("A1 + lrc1 + A2 + lrc2 ~ 1"))
+    assert fit.shrinkage["sd(lrc2)"] == 1
+    for draw in (pn.plot.eta_histograms, pn.plot.eta_qq, pn.plot.eta_pairs):
+        figure = draw(fit)
+        assert not figure.table["eta(lrc2)"].any()
+        assert figure.table["eta(A2)"].all()
+        assert figure.axes[-1].get_title("left") in ("The SD is zero", "No variance")

@@ -257,3 +257,16 @@ def test_an_effect_that_a_dose_lowers_has_a_floor():
 def test_refusals(patient, arguments, message):
     with pytest.raises(pn.ModelError, match=message):
         patient.dose_for(every=12, **arguments)
+
+
+def test_a_patient_needs_a_column_of_occasions_only_once_measured():
+    model = PUBLISHED.update(random={"ID": "CL ~ 1", "OCC": "CL ~ 1"}, start={"sd(CL | OCC)": 0.4})
+    for records in (pd.DataFrame({"WT": [70]}), UNMEASURED):
+        dose = model.individualize(records).dose_for(auc=(400, 600), every=12)
+        assert dose.amount == pytest.approx(CL * np.sqrt(400 * 600), rel=1e-4)
+        within = 2 * stats.norm.cdf(np.log(1.5) / 2, scale=np.hypot(OMEGA, 0.4)) - 1
+        assert dose.probability == pytest.approx(within, abs=0.01)
+    with pytest.raises(pn.DataError, match=r"OCC.*all from one occasion"):
+        model.individualize(RECORDS)
+    with pytest.raises(pn.DataError, match="OCC"):
+        model.update(fixed="V ~ OCC", start={"V.OCC": 0.1}).individualize(UNMEASURED)

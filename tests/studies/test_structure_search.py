@@ -104,3 +104,12 @@ def test_other_column_names_censoring_and_zeros_before_the_dose():
 def test_mistakes_are_named(study, change, options, message):
     with pytest.raises((pn.ModelError, pn.DataError), match=message):
         pn.search.structure(study.assign(**change), **options)
+
+
+def test_several_endpoints_get_a_remedy_that_the_search_takes():
+    data = pn.datasets.load("degarelix")
+    with pytest.raises(pn.DataError, match=r"differ in DVID.*one kind of concentration\. Set MDV to 1"):
+        pn.search.structure(data)
+    only_drug = data.assign(MDV=((data["DVID"] != 1) | data["DV"].isna()).astype(int))
+    found = pn.search.structure(only_drug, compartments=1, elimination="linear", error="proportional", n_jobs=1)
+    assert found.best.nobs == (only_drug["MDV"] == 0).sum()

@@ -57,8 +57,8 @@ class OutputFolder:
         own = self.own_files()
         if taken := sorted(name for name in names if os.path.lexists(self.path / name) and name not in own):
             raise FileExistsError(
-                f"{self.path} already has {', '.join(taken)}, which an earlier run of this control stream by pynlmeode "
-                "did not write. Nothing was overwritten. Choose another folder with --out."
+                f"The folder {self.path.absolute()} already has {', '.join(taken)}, which pynlmeode's last run of this "
+                "control stream did not write. Nothing was overwritten. Choose another folder with --out."
             )
 
     def __enter__(self) -> Self:

@@ -13,6 +13,7 @@ from pynlmeode.data.doses import compartment_numbers
 from pynlmeode.errors import DataError, ModelError
 from pynlmeode.model.language.expression import label, names
 from pynlmeode.model.language.parser import suggest
+from pynlmeode.model.model import Model
 from pynlmeode.problem.observations import Observations
 from pynlmeode.results.dosing.window import dose_times
 from pynlmeode.results.grid import Grid
@@ -151,10 +152,14 @@ def _start(grid: Grid, every: float, at: Any) -> float:
     return float(at)
 
 
+def covariate_names(model: Model) -> set[str]:
+    """The names that the model's equations and covariate terms read."""
+    return {*model.used_names, *names([factor.expr for factor in model.factors()])}
+
+
 def _new_occasion(observations: Observations) -> dict[str, Any]:
     """A new label for each level of grouping within the patient. One that is also a covariate keeps its last value."""
-    model = observations.model
-    covariates = {*model.used_names, *names([factor.expr for factor in model.factors()])}
+    covariates = covariate_names(observations.model)
     labels: dict[str, Any] = {}
     for name in observations.grouping[1:]:
         if name not in observations.subject and name not in covariates:

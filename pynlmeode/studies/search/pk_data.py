@@ -13,6 +13,7 @@ from pynlmeode.backend.kernels.engine import MODELLED_DURATION, MODELLED_RATE
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.model.model import Model
 from pynlmeode.problem.observations import Observations
+from pynlmeode.problem.pooling import PooledEndpointsError
 from pynlmeode.studies.search.structures import ABSORPTIONS, INTRAVENOUS, ZERO_ORDER, Structure
 
 _DEPOT, _CENTRAL = 0, 1  # the states that CMT 1 and 2 are, in a model with absorption
@@ -27,7 +28,13 @@ class PkData:
         self._response = response
         self._arguments = arguments
         largest = self.model(Structure("first-order", 3, "linear", "additive"))
-        self._observations = observations = Observations(largest, data, fitting=True)
+        try:
+            self._observations = observations = Observations(largest, data, fitting=True)
+        except PooledEndpointsError as error:
+            raise DataError(
+                f"{error.fault}, but search.structure takes one kind of concentration. Set MDV to 1 on the other "
+                f"kinds, or remove their rows. If they all measure the same thing, give them the same {error.column}."
+            ) from None
         observations.warn_of_missing()
         self.data = observations.data
         events = observations.events

@@ -18,7 +18,7 @@ from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
 from pynlmeode.interface.nonmem.code.leaves import Refusal, element, elements, raise_refusals, refused
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
-from pynlmeode.interface.nonmem.code.pairing import find_pair
+from pynlmeode.interface.nonmem.code.pairing import Pair, find_pair
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.reserved import AT_MODES, AT_ZERO, ESTIMATING, FITTING, SIMULATING
 from pynlmeode.interface.nonmem.code.residual import FLAGS, LIKELIHOOD, PREDICTION, Residual, observation_flags
@@ -31,7 +31,7 @@ from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
 from pynlmeode.interface.nonmem.records import Stream, StreamError
 from pynlmeode.interface.nonmem.steps import read_steps
 from pynlmeode.model.language.equations import TIME
-from pynlmeode.model.language.expression import ZERO, Expr, constant, dependents, leaves, symbol
+from pynlmeode.model.language.expression import ZERO, Expr, constant, dependents, leaves, substitute, symbol
 from pynlmeode.model.language.formula import Terms
 from pynlmeode.model.language.history import CARRIED, calls, eta_of
 from pynlmeode.model.model import Model
@@ -248,10 +248,21 @@ class Translation:
         program = self._program
         thetas = self._declarations.thetas
 
-        def add(k: int, is_logged: bool) -> Expr:
+        def label_of(k: int, pair: Pair | None) -> str | None:
+            """A variable keeps its name: the THETA labelled CL is POP_CL if CL has more in it, such as a covariate."""
+            label = thetas[k].label
+            if label is None or label not in program.variables:
+                return label
+            theta, parameter = element("THETA", k), symbol(label)
+            meaning = {pair.quantity: pair.meaning(parameter)} if pair else {theta: parameter}
+            (variable,) = substitute([program.variables[label]], meaning)
+            is_absorbed = theta in leaves([variable])  # as TVCL is, in CL = TVCL * EXP(ETA(1))
+            return label if variable is parameter or is_absorbed else f"POP_{label}"
+
+        def add(k: int, is_logged: bool, pair: Pair | None = None) -> Expr:
             theta = thetas[k]
             is_held = theta.fixed or not usage.records(element("THETA", k)).any()
-            wanted = [theta.label, f"THETA{k + 1}"]
+            wanted = [label_of(k, pair), f"THETA{k + 1}"]
             transform = "log" if is_logged else "identity"
             self.thetas[k] = values.add_parameter(wanted, theta.value, is_held, transform, (theta.low, theta.high))
             return symbol(self.thetas[k])
@@ -260,7 +271,7 @@ class Translation:
         effects: dict[int, str] = {}
         for eta in sorted(levels, key=lambda k: levels[k] != self._effects.individual):
             if eta not in effects and (pair := find_pair(program, self._roots(), eta, levels, thetas, usage)):
-                parameter = add(pair.theta, pair.is_logged)
+                parameter = add(pair.theta, pair.is_logged, pair)
                 program.replace({pair.quantity: pair.meaning(parameter)})
                 effects |= dict.fromkeys(pair.etas, parameter.value)
 
