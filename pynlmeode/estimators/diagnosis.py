@@ -27,6 +27,7 @@ UNDETERMINED_SHARE = 0.02  # a value is undetermined if a flat direction moves i
 ZERO_IN_ERRORS = 0.05  # an SD is at zero if it is below this many standard errors
 ZERO_IN_STEPS = 1e-4  # or below this share of a large step
 SINGULAR = 1e-4  # the least eigenvalue of a correlation matrix that is on its boundary
+NO_SPREAD = 0.005  # a sandwich standard error below this share of the Hessian's is only what the search left of zero
 UNIT_CORRELATION = 0.9995  # prints as 1.000
 
 
@@ -91,6 +92,14 @@ def diagnose(
         if scores is not None:
             scores = (scores * steps)[:, inside] @ whitening
         known = ~(at_bound | on_boundary | undetermined | parameters.held)
+        if kind == "sandwich" and scores is not None:
+            sandwich_errors = 0.5 * np.linalg.norm(jacobian @ whitening @ scores.T, axis=1)
+            if (vanishing := known & (sandwich_errors < NO_SPREAD * hessian_errors)).any():
+                kind = "hessian"
+                messages.append(
+                    f"The subjects' scores for {_listed(names, vanishing)} do not vary, so the sandwich would give no "
+                    "uncertainty. All the standard errors are from the Hessian."
+                )
         covariance[np.ix_(known, known)] = covariance_of_values(kind, jacobian[known] @ whitening, scores)
     return Diagnosis(values, covariance, messages + boundary_messages, bool(undetermined.any()), saddle)
 

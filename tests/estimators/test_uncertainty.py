@@ -31,6 +31,16 @@ def test_the_three_covariances_of_a_normal_mean():
     assert pn.fit(pn.Model("y ~ a", start={"a": 1}), data, covariance=None).bse.isna().all()
 
 
+def test_identical_subjects_have_the_hessians_errors_in_place_of_a_sandwich_of_zero():
+    y = np.random.default_rng(0).normal(4, 2, 6)
+    data = pd.DataFrame({"ID": np.repeat(range(10), 6), "y": np.tile(y, 10)})
+    model = pn.Model("y ~ a", random="a ~ 1", start={"a": 1})
+    with pytest.warns(pn.ConvergenceWarning) as said:
+        fit = pn.fit(model, data, covariance="sandwich")
+    assert any("scores for a and sigma do not vary" in str(warning.message) for warning in said)
+    assert fit.estimates.loc["a", "se"] == pytest.approx(y.std() / math.sqrt(60), rel=0.01)
+
+
 def test_profile_intervals_of_a_normal_sample():
     y = np.random.default_rng(0).normal(4, 2, 15)
     limits, cut = pn.profile(pn.fit(pn.Model("y ~ a", start={"a": 1}), pd.DataFrame({"y": y}))), stats.chi2.ppf(0.95, 1)
