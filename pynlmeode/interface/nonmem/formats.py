@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.options import Option
@@ -13,6 +14,7 @@ from pynlmeode.interface.nonmem.records import StreamError
 
 _FORMAT = re.compile(r"(Q?CSV|[,STCQ]?)(?:(?:[0-9]P,?)?(ES|[EDFG])([0-9]{1,2})\.([0-9]{1,2}).*)?", re.IGNORECASE)
 _DELIMITERS = {"": " ", "S": " ", ",": ",", "C": ",", "Q": ",", "CSV": ",", "QCSV": ",", "T": "\t"}
+_TIE = 1e-6  # of a last digit: a value so near to halfway may be rounded either way
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,12 @@ class Format:
             return Format(self.width, self.decimals, self.kind, delimiter)
         return Format(int(found[3]), int(found[4]), "f" if found[2].upper() == "F" else "E", delimiter)
 
-    @property
-    def last_place(self) -> float:
-        """What the last digit is worth, in a format without exponents; otherwise 0."""
-        return 10.0**-self.decimals if self.kind == "f" else 0.0
+    def beyond_rounding(self, values: NDArray, printed: NDArray) -> NDArray:
+        """How far each value is from those that this format would have ``printed`` so: 0 if its digits are the same."""
+        with np.errstate(divide="ignore"):
+            exponents = np.floor(np.log10(np.abs(printed))) if self.kind == "E" else 0
+        half_of_last_digit = (0.5 + _TIE) * 10.0 ** (exponents - self.decimals)
+        return np.maximum(np.abs(values - printed) - half_of_last_digit, 0)
 
     def line(self, cells: Iterable[str]) -> str:
         return " " + self.delimiter.join(cells).rstrip()

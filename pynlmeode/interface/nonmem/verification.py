@@ -31,8 +31,10 @@ from pynlmeode.interface.nonmem.table_records import Column
 SAME_OBJECTIVE = 0.01  # at the same estimates
 SAME_OPTIMUM = 0.1  # in the objective, after a search
 MONTE_CARLO_NOISE = 0.3  # of a sampled objective, for each square root of the number of individuals
-# Of a value's size plus its column's median size. Tables have five digits, from estimates that are read with six.
+# Of a value's size plus its column's median size, beyond what the table's format rounds away. Last digits can differ
+# since NONMEM's estimates are read with six, and its modes and integrators have tolerances.
 SAME_VALUE = 5e-4
+COUNTED = ("PRED", "IPRED", "IPRE", "CWRES")  # the columns for which values with the same digits are counted
 SAME_ESTIMATE = 0.25  # standard errors
 SAME_ESTIMATE_WITHOUT_ERROR = 0.05  # of its size
 SAME_ERROR = 0.1  # of a standard error; NONMEM's come from differences of a function that it computes to few digits
@@ -237,12 +239,20 @@ def _table_checks(run: Run, items: TableItems, kept: NDArray, other_items: Table
             is_random = ~np.isclose(ours, other_items.table(compared), equal_nan=True).all(axis=0)
         rows = np.flatnonzero(kept[run.dataset.individuals[ours.index[: len(theirs)]]])
         worst = {}
+        same_digits = {}
         for k in np.flatnonzero(~is_random):
             printed = pd.to_numeric(theirs.iloc[rows, places[k]], errors="coerce").to_numpy(float)
             column = compared.columns[k]
             own = ours.iloc[rows, k].to_numpy(float)
-            worst[column] = _largest_difference(own, printed, request.format.last_place, items.spread(column.item))
-        checks.append(_table_check(subject, worst, len(rows), run, items))
+            differences = request.format.beyond_rounding(own, printed)
+            worst[column] = _largest_difference(differences, printed, items.spread(column.item))
+            if column.item in COUNTED and (is_counted := np.abs(printed) > 0).any():
+                same_digits[column.label] = differences[is_counted] == 0
+        check = _table_check(subject, worst, len(rows), run, items)
+        if same_digits:
+            counts = ", ".join(f"{label} {same.sum()} of {len(same)}" for label, same in same_digits.items())
+            check = check._replace(finding=f"{check.finding}; with every printed digit the same: {counts}")
+        checks.append(check)
     return checks
 
 
@@ -250,7 +260,9 @@ def _table_check(subject: str, worst: dict[Column, float], rows: int, run: Run, 
     largest = max(worst.values(), default=0.0)
     differing = [column for column, size in worst.items() if size > SAME_VALUE]
     if not differing:
-        return Check(subject, True, f"{len(worst)} columns on {rows} rows, within {largest:.1e}", largest)
+        return Check(
+            subject, True, f"{len(worst)} columns on {rows} rows, within {largest:.1e} beyond their rounding", largest
+        )
     finding = ", ".join(f"{column.label} by {worst[column]:.1e}" for column in differing)
     if run.last_step.kind in _SAMPLED and all(items.follows_eta(column.item) for column in differing):
         remark = "after this method NONMEM may take these at sampled ETAs, and ours are at the modes; the rest agree"
@@ -258,14 +270,14 @@ def _table_check(subject: str, worst: dict[Column, float], rows: int, run: Run, 
     return Check(subject, False, finding, largest)
 
 
-def _largest_difference(ours: NDArray, theirs: NDArray, last_place: float, spread: float | None) -> float:
-    """Relative to each of their values plus the ``spread`` or else the median, beyond what a format rounds away."""
+def _largest_difference(differences: NDArray, theirs: NDArray, spread: float | None) -> float:
+    """Relative to the size of each of their values, plus the ``spread`` or else the median size."""
     is_number = np.isfinite(theirs)
     sizes = np.abs(theirs[is_number])
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     typical = spread or typical
-    differences = (np.abs(ours - theirs)[is_number] - last_place) / (sizes + typical)
-    return float(np.nan_to_num(differences, nan=np.inf, posinf=np.inf).max(initial=0.0))
+    relative = differences[is_number] / (sizes + typical)
+    return float(np.nan_to_num(relative, nan=np.inf, posinf=np.inf).max(initial=0.0))
 
 
 def _after_search(run: Run, estimation: Estimation, reported: Reported) -> list[Check]:

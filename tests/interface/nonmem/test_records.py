@@ -7,6 +7,7 @@ import pytest
 
 from pynlmeode.interface.nonmem import records
 from pynlmeode.interface.nonmem.declarations import Values
+from pynlmeode.interface.nonmem.formats import Format
 from pynlmeode.interface.nonmem.priors import read_parameters
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.interface.nonmem.steps import Kind, read_simulation, read_steps
@@ -144,3 +145,14 @@ def test_defaults_are_nonmems():
 def test_a_fault_is_refused_with_its_line(text, cause):
     with pytest.raises(StreamError, match=f"line 3: .*{cause}"):
         declared(text), steps(text), read_simulation(stream(text))
+
+
+@pytest.mark.parametrize("style", [Format(11, 4), Format(9, 2, "f")])
+def test_a_value_is_within_rounding_just_if_it_is_printed_with_the_same_digits(style):
+    rng = np.random.default_rng(0)
+    values = rng.uniform(2, 9, 500) * 10.0 ** rng.integers(-3, 4, 500) * rng.choice([-1, 1], 500)
+    near = values * rng.normal(1, 2e-5, 500)
+    printed = np.array(style.numbers(values), float)
+    is_same = np.array(style.numbers(near), float) == printed
+    assert 0 < is_same.sum() < len(values)
+    np.testing.assert_array_equal(style.beyond_rounding(near, printed) == 0, is_same)
