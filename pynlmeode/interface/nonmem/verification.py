@@ -27,6 +27,9 @@ from pynlmeode.interface.nonmem.reading import read_problem
 from pynlmeode.interface.nonmem.run import Run
 from pynlmeode.interface.nonmem.steps import Kind
 from pynlmeode.interface.nonmem.table_records import Column
+from pynlmeode.likelihood.evaluator import Evaluator, Numerics
+from pynlmeode.results.approximation import approximation
+from pynlmeode.results.fit import Fit
 
 SAME_OBJECTIVE = 0.01  # at the same estimates
 SAME_OPTIMUM = 0.1  # in the objective, after a search
@@ -158,7 +161,10 @@ def _at_estimates(run: Run, reported: Reported | None, is_exact: bool, options: 
         elif not is_precise:
             checks.append(Check(subject, None, f"{finding}; without an .ext file they have three digits", difference))
         else:
-            better, gain = _better_modes(run, estimation, items)
+            if run.path.with_suffix(".phi").is_file():
+                better, gain = _better_modes(run, estimation, items)
+            else:
+                better, gain = _better_than_first_modes(run, estimation, reported)
             if better.any():
                 ids = ", ".join(f"{label:g}" for label in run.dataset.ids[better][:10])
                 finding += f"; {gain:+.3f} is from better modes of {better.sum()} individuals (ID {ids})"
@@ -185,6 +191,34 @@ def _at_initial_values(run: Run, options: dict[str, Any]) -> list[Check]:
     return [Check("objective at the initial values", agrees, finding, difference)]
 
 
+def _has_own_modes(run: Run) -> bool:
+    """Whether each individual's objective is taken at one mode of a density that is its alone."""
+    is_conditional = run.last_step.kind in (Kind.CONDITIONAL, Kind.LAPLACIAN)
+    return is_conditional and not run.model.mixture and not run.stream.all("LEVEL")
+
+
+def _better_than_first_modes(run: Run, estimation: Estimation, reported: Reported) -> tuple[NDArray, float]:
+    """As ``_better_modes``, without a .phi file: those whose modes are better than a search from ETA = 0 finds.
+
+    They count only if the modes of that search give NONMEM's objective.
+    """
+    none = np.zeros(len(run.dataset.ids), bool), 0.0
+    if abs(estimation.objective - reported.ofv) <= SAME_OBJECTIVE or not _has_own_modes(run):
+        return none
+    fit = estimation.fit
+    settings = fit.settings
+    evaluator = Evaluator(fit.problem, settings.estimator.derivative_order, Numerics(settings.rtol, settings.solver))
+    objective = approximation(evaluator, settings)
+    with np.errstate(all="ignore"):
+        value, _ = objective.evaluate(fit.predictor.theta)
+    gain = float(fit.estimate.subject_ofv.sum() - value)
+    if not abs(estimation.objective - gain - reported.ofv) <= SAME_OBJECTIVE:
+        return none
+    at_first = Fit(fit.problem, settings, replace(fit.estimate, subject_ofv=objective.values))
+    differences = estimation.objectives - replace(estimation, fit=at_first).objectives
+    return np.abs(differences) > SAME_OBJECTIVE / 10, gain
+
+
 def _better_modes(run: Run, estimation: Estimation, items: TableItems) -> tuple[NDArray, float]:
     """The individuals whose ETAs here have a higher joint density than those in NONMEM's .phi file.
 
@@ -195,10 +229,7 @@ def _better_modes(run: Run, estimation: Estimation, items: TableItems) -> tuple[
     """
     none = np.zeros(len(run.dataset.ids), bool), 0.0
     file = run.path.with_suffix(".phi")
-    step = run.last_step
-    if not file.is_file() or step.kind not in (Kind.CONDITIONAL, Kind.LAPLACIAN) or run.model.mixture:
-        return none
-    if run.stream.all("LEVEL"):  # its individuals' densities are not apart
+    if not _has_own_modes(run):
         return none
     phi = [table.frame for table in read_tables(file) if table.problem == 1][-1]
     their_modes = phi.filter(regex=r"^ETA\(").to_numpy(float)

@@ -37,6 +37,13 @@ def test_a_run_agrees_at_nonmems_estimates_and_from_its_initial_values(name):
     assert {"objective from the initial values", "estimates"} <= agreeing
 
 
+def test_a_better_mode_is_named_without_a_phi_file():
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    found = verify(CORPUS / "ddm_220_transit_iov" / "run.mod", progress=False)
+    assert found.agrees
+    assert "-4.371 is from better modes of 1 individuals" in found.checks[0].finding
+
+
 @pytest.mark.parametrize("name", ["ferx_tte_frailty", "babel_pheno_ode"])
 def test_standard_errors_that_are_not_nonmems_follow_from_differences_of_the_objective(name):
     require(CORPUS.is_dir(), "../shared/nonmem")
