@@ -59,3 +59,18 @@ def test_where_that_objective_has_no_minimum_the_estimates_are_those_with_the_fl
     (theta,) = run.parameters(fit).loc[["THETA1"], "estimate"]
     assert theta == pytest.approx(run.parameters(run.fit(floor=True)).loc["THETA1", "estimate"])
     assert fit.ofv == pytest.approx(objective(theta))
+
+
+def test_a_mixture_goes_on_without_the_floor_too():
+    data = pd.DataFrame({"ID": np.arange(401), "X": np.arange(401) == 0, "DV": [0.43, *[-1, 1] * 200]}).astype(float)
+    model = pn.Model(
+        'DV ~ c + X * b^2 + 50 * (MIX == "far")',
+        random="b ~ 1",
+        mixture={"near": 0.5, "far": 0.5},
+        start={"c": 0.001},
+        hold={"b": 0, "sd(b)": 1, "sigma": 1, "share(near)": 0.5},
+    )
+    y = data.DV.to_numpy()
+    best = optimize.minimize_scalar(lambda c: np.sum((y - c) ** 2) + np.log(1 - 2 * (y[0] - c)), bounds=(-0.04, 0.1))
+    fit = pn.fit(model, data, "laplace", floor=False)
+    assert fit.ofv == pytest.approx(best.fun + 2 * len(y) * np.log(2), abs=1e-3)
