@@ -63,6 +63,13 @@ def add_multiple(factor: float, a: Floats, begin: int, end: int, out: Floats) ->
         out[k] += factor * a[k]
 
 
+@inline
+def add_outer_product(multiple: float, a: Floats, b: Floats, out: Floats2) -> None:
+    """Add a multiple of a b' to the whole of out."""
+    for r in range(len(out)):
+        add_multiple(multiple * a[r], b, 0, len(b), out[r])
+
+
 @helper
 def solve(factor: Floats2, n: int, b: Floats) -> None:
     """Overwrite b with inv(C C') b, for the Cholesky ``factor`` C."""

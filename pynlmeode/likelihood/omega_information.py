@@ -14,7 +14,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.algebra import clear, multiply
+from pynlmeode.backend.algebra import add_outer_product, clear, multiply
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Struct
 from pynlmeode.likelihood.subject import OmegaRoot
@@ -119,16 +119,8 @@ def _sum_halves(w: OmegaInformation) -> float:
             for r in range(q):
                 for s in range(q):
                     if slopes[k, r, s] != 0.0:
-                        _add_outer_product(w.halves[k], slopes[k, r, s], precision[r], w.product[s])
+                        add_outer_product(slopes[k, r, s], precision[r], w.product[s], w.halves[k])
     return len(w.precisions) / count
-
-
-@helper
-def _add_outer_product(total: Floats2, multiple: float, a: Floats, b: Floats) -> None:
-    for r in range(len(a)):
-        factor = multiple * a[r]
-        for s in range(len(b)):
-            total[r, s] += factor * b[s]
 
 
 @helper

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pynlmeode.backend.algebra import dot, transform
+from pynlmeode.backend.algebra import add_outer_product, dot, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Ints2, Ints3, Struct
@@ -226,19 +226,11 @@ def _add_to_bin(w: Batch, draw: int, place: int, weight: float) -> None:
         return
     for r in range(len(u)):
         totals.u[place, r] += weight * u[r]
-    _add_product(totals.u_by_u[place], weight, u, u)
+    add_outer_product(weight, u, u, totals.u_by_u[place])
     if len(w.run_gradient):
         for k in range(len(w.gradient)):
             totals.gradient[place, k] += weight * w.gradient[k]
-        _add_product(totals.gradient_by_u[place], weight, w.gradient, u)
-
-
-@inline
-def _add_product(total: Floats2, weight: float, left: Floats, right: Floats) -> None:
-    for r in range(len(total)):
-        factor = weight * left[r]
-        for s in range(len(right)):
-            total[r, s] += factor * right[s]
+        add_outer_product(weight, w.gradient, u, totals.gradient_by_u[place])
 
 
 @helper
