@@ -113,7 +113,7 @@ class PooledLeastSquares:
 
     def evaluate(self, beta: NDArray) -> tuple[float, NDArray]:
         self.theta[: self._n_fixed] = beta
-        self._evaluator.evaluate(self.theta)
+        self._evaluator.evaluate_typical(self.theta)
         return self._at_current_curve()
 
     def _at_current_curve(self) -> tuple[float, NDArray]:

@@ -93,18 +93,18 @@ class Start:
             return
         if missing.any():
             beta = self.guessed(beta)
-        self.theta[:p] = beta
-        evaluator.evaluate(self.theta)
 
         guessed = missing & self.is_intercept
         self.was_guessed = bool(guessed.any())
         if self.was_guessed:
+            self.theta[:p] = beta
+            evaluator.evaluate_typical(self.theta)
             if self._states_distribution:
                 evaluator.refuse_failure("at the starting values")
                 self._choose_residual_parameters()
             beta = self._pooled_fit([beta], free=missing, scatter=not (self._self_starting or self.has_one_optimum))
             beta = fast_peripheral_first(parameters, beta, guessed)
-        self.settle(beta, evaluated=not self.was_guessed)
+        self.settle(beta)
 
     # Fixed effects
 
@@ -122,7 +122,7 @@ class Start:
         p = len(beta)
         missing = np.isnan(beta)
         self.theta[:p] = beta = np.where(missing, 0.0, beta)
-        residuals = self._y - self._evaluator.evaluate(self.theta)[:, MEAN, 0]
+        residuals = self._y - self._evaluator.evaluate_typical(self.theta)[:, MEAN, 0]
         design = self._evaluator.slopes()[0][:, :p][:, missing]
         norms = np.linalg.norm(design, axis=0) + TINY
         beta[missing] = np.linalg.lstsq(design / norms, residuals)[0] / norms
@@ -200,16 +200,12 @@ class Start:
 
     # Variances
 
-    def settle(self, beta: NDArray, evaluated: bool = False) -> None:
-        """Start from these fixed effects, with whatever variances were not given chosen to suit them.
-
-        ``evaluated`` says that the evaluator was last evaluated at this ``beta``.
-        """
+    def settle(self, beta: NDArray) -> None:
+        """Start from these fixed effects, with whatever variances were not given chosen to suit them."""
         p = len(beta)
         self.theta = theta = self.theta.copy()
         theta[:p] = beta
-        if not evaluated:
-            self._evaluator.evaluate(theta)
+        self._evaluator.evaluate_typical(theta)
         self._evaluator.refuse_failure("at the starting values")
 
         scale = np.ones(len(theta))
@@ -282,7 +278,7 @@ class Start:
             self._pooled.theta[:] = theta
             self._pooled.evaluate(theta[: len(self._fixed)])
         else:
-            self._evaluator.evaluate(theta)
+            self._evaluator.evaluate_typical(theta)
         scale = coordinates.scale.copy()
         of_beta, _ = self._scales()
         p = len(of_beta)

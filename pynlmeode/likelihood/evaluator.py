@@ -121,6 +121,7 @@ class Evaluator:
         self._variance_pool = copy(self.pool)  # variances alone are lighter work, and may pay for fewer threads
         self._solvers: dict[int, Solver] = {}
         self._taylor: TaylorJets | None = None
+        self._typical_beta: bytes | None = None  # of ``evaluate_typical``, until anything else is solved
         self._kept_states: KeptStates | None = None
         parts = with_given_states(problem.dynamics, self.basis.directions, given)
         if parts := parts or factored(problem.dynamics, problem.design.n_random):
@@ -180,6 +181,7 @@ class Evaluator:
         return self._directions.update(worker, subjects)
 
     def _solve_runs(self, worker: int, runs: NDArray) -> None:
+        self._typical_beta = None
         if self._taylor is not None:
             self._taylor.fill(runs)
         elif self._kept_states is not None:
@@ -218,6 +220,7 @@ class Evaluator:
     @contextmanager
     def extrapolating(self, steps: NDArray) -> Iterator[None]:
         """Meanwhile, extrapolate from the last solution, and solve nothing. ``steps`` has a difference by direction."""
+        self._typical_beta = None
         changes = np.outer(steps, alternate_sides(len(self.directions)))  # by direction and run
         is_small = 0 < len(self.moving) * self.jets.size <= SIDE_BY_SIDE_NUMBERS
         is_integrated = self.system.tables.states and not self.system.tables.linear and self._kept_states is None
@@ -282,6 +285,17 @@ class Evaluator:
         self.pool.run(job)
         return self.jets
 
+    def evaluate_typical(self, theta: NDArray) -> NDArray:
+        """``evaluate`` with no random effects. If it has just solved these fixed effects, it does not do so again."""
+        beta = theta[: self.problem.parameters.n_fixed].tobytes()
+        if beta == self._typical_beta:
+            self.eta[:] = 0.0
+            self.revise(theta)
+        else:
+            self.evaluate(theta)
+        self._typical_beta = beta
+        return self.jets
+
     def solve_typical(self, theta: NDArray, subjects: NDArray) -> NDArray:
         """Fill these subjects' ``jets``, with no random effects. Give the places of their observations."""
         if self.numerics.meter:
@@ -297,8 +311,6 @@ class Evaluator:
 
     def revise(self, theta: NDArray) -> None:
         """Bring the variances up to date after a change in the residual parameters alone."""
-        if self.numerics.meter:
-            self.numerics.meter.count_linear_model()
         self.theta[:] = theta
         if variances := self._variances:
             self._variance_pool.run(lambda worker, some: variances.run(worker, self._directions.update(worker, some)))

@@ -96,6 +96,10 @@ class MarginalLikelihood:
                 return value, gradient
         return np.inf, np.full(len(theta), np.nan)
 
+    def guess_modes(self, u: NDArray) -> None:
+        """Until a point is accepted, search for the modes from this u and not from zero. It may be far from them."""
+        self._modes.guess = u
+
     def accept(self) -> None:
         """The point last evaluated is the best so far, and later searches for modes start from it."""
         self._modes.remember()

@@ -89,6 +89,7 @@ class Modes:
             hessian=np.zeros_like(sums.hessian),
             eta_information=np.zeros_like(sums.eta_information),
         )
+        self.guess: NDArray | float = 0.0  # of u, for a search that has nothing better to begin from
         self._earlier_eta = np.zeros((n, q))
         self._earlier_theta: NDArray | None = None
         self._has_moved = np.zeros(n, bool)  # whether a subject has been solved since ``remember``
@@ -156,8 +157,8 @@ class Modes:
     ) -> bool:
         """Search for the modes, and say whether every subject's density could be computed.
 
-        The search begins at ``start``, or else where the last ``remember`` predicts, or else at u = 0. ``then`` runs on
-        each chunk of subjects while its jets are still in the CPU's cache. ``gain`` is how far the objective is
+        The search begins at ``start``, or else where the last ``remember`` predicts, or else at ``guess``. ``then``
+        runs on each chunk of subjects while its jets are still in the CPU's cache. ``gain`` is how far the objective is
         expected to have fallen since ``remember``.
 
         A subject is dropped, as KNOWN, if it is heading for its ``known`` mode, or clearly for an l above ``to_beat``.
@@ -175,7 +176,7 @@ class Modes:
         guide_limits = _Limits(GUIDE_TOLERANCE)
         if known is None:
             guide_limits = _Limits(max(tolerance, FINEST_GUIDE), limits.ceiling)
-        self._begin(0.0 if start is None else start, guide)
+        self._begin(self.guess if start is None else start, guide)
         if self._earlier_theta is not None:
             self._theta_change[:] = density.theta - self._earlier_theta
 
@@ -197,9 +198,9 @@ class Modes:
 
         density.pool.run(job)
         if is_warm and self.guide:
-            missed = np.mean((guide or self).state.evaluations > 1)
+            missed = np.count_nonzero((guide or self).state.evaluations > 1) / len(density.eta)
             self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
-        return bool((self.state.phase != FAILED).all())
+        return not np.count_nonzero(self.state.phase == FAILED)
 
     def _begin(self, start: NDArray | float, guide: Modes | None = None) -> None:
         """Make every subject ready for a search from this u, and the guide's too."""

@@ -54,6 +54,7 @@ class LinearMixed:
         # Whether V can be multiplied by any number, by a change in the sigmas and in L alone.
         self.has_free_scale = self._root_is_linear and len(self._sigma_places) == len(problem.model.endpoints)
         self._n_residual = len(residual_kinds)
+        self._residual = slice(p, p + self._n_residual)  # their part of theta
 
         q = evaluator.eta.shape[1]
         correlated = self._whitening is not None
@@ -101,9 +102,13 @@ class LinearMixed:
     def set_variances(self, variances: NDArray) -> float:
         """Set L, the weights and the correlation. Returns the log-determinant of the residuals' covariance."""
         evaluator = self._evaluator
+        if meter := evaluator.numerics.meter:
+            meter.count_linear_model()
         theta = evaluator.theta
+        residual_before = theta[self._residual].tolist()
         theta[self.n_fixed :] = variances
-        evaluator.revise(theta)
+        if theta[self._residual].tolist() != residual_before:  # L has no part in the residual variances
+            evaluator.revise(theta)
         omega = self._of_omega.omega
         omega.root[:], omega.slopes[:] = self._root_at(theta)
         omega.transposed[:] = omega.root.T

@@ -74,7 +74,10 @@ def _sum_of_squares(u: NDArray) -> float:
 class Steps:
     """Holds the current ``point``. Between calls, the evaluator and ``lme`` are at its fixed and random effects."""
 
-    def __init__(self, evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, reml: bool) -> None:
+    def __init__(
+        self, evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, reml: bool, eta: NDArray | None = None
+    ) -> None:
+        """The random effects start at zero, unless the model works at a given ``eta``."""
         self._evaluator = evaluator
         self.lme = LinearMixed(evaluator, reml)
         # The LME step holds the fixed effects. That changes no fixed point, and keeps one that is weakly determined
@@ -87,7 +90,11 @@ class Steps:
         self._coordinates = coordinates[p:]  # of the variance parameters
         self._radius = FIRST_RADIUS
         self.evaluations = 0  # of the nonlinear model
-        self.return_to(Point(theta[:p], np.zeros_like(evaluator.eta), theta[p:]))
+        self.point = Point(theta[:p], np.zeros_like(evaluator.eta), theta[p:])
+        if eta is None or not self.try_move(theta[:p], eta):
+            self.evaluations += 1
+            evaluator.evaluate_typical(theta)
+            self.lme.linearise()
 
     def return_to(self, point: Point) -> None:
         """Go to a point at which the model is known to work."""

@@ -61,6 +61,7 @@ class Rival(NamedTuple):
     varies_alike: bool = False  # whether its random effects can move the curve in all the ways that that one's can
     ofv: float | None = None  # if it is known to be at an optimum already, about this
     held_first: Coordinates | None = None  # those of a nested model, which is to be fitted first
+    eta: NDArray | None = None  # (subjects, effects): near the modes there, if that much is known
 
 
 class _Curve(NamedTuple):
@@ -183,6 +184,7 @@ class Proposals:
         root, _ = layout.root(outcome.theta)
         omega = root @ root.T
         covariance = j @ omega @ j.T
+        eta = outcome.estimate.eta @ j.T
 
         ofv = None
         unmatched = np.sum((before.slopes - after.slopes @ j) ** 2)
@@ -193,6 +195,7 @@ class Proposals:
                 ofv = estimate.ofv + found.rise
                 covariance = np.diag(found.variances)
                 theta[self._typical_values_of_effects()] += found.mean
+                eta -= found.mean
 
         for block, part in zip(parameters.blocks, parameters.parts, strict=True):
             places = layout.places(block)[0]
@@ -201,7 +204,7 @@ class Proposals:
             correlations = [own[a, b] / (sds[a] * sds[b]) for a, b in block.pairs]
             if block.linear:  # with a held or bounded entry, the block stays as it is
                 theta[part], _ = block.coordinates(np.array([*sds, *correlations]))
-        return Rival(theta, coordinates, varies_alike=varies_alike, ofv=ofv)
+        return Rival(theta, coordinates, varies_alike=varies_alike, ofv=ofv, eta=eta)
 
     def _has_plain_effects(self) -> bool:
         """Whether the model is nothing but free typical values, with independent random effects on their logarithms.
@@ -351,7 +354,8 @@ class Proposals:
         has_vanished = (np.abs(outcome.theta) < least) & (np.abs(first.theta) > least)
         has_vanished[: len(self._parameters.free)] = False
         if has_vanished.any():
-            yield Rival(np.where(has_vanished, first.theta, outcome.theta), outcome.coordinates)
+            theta = np.where(has_vanished, first.theta, outcome.theta)
+            yield Rival(theta, outcome.coordinates, eta=outcome.estimate.eta)
 
     def other_variances(self, first: Rival, in_trouble: bool) -> Iterator[Rival]:
         """Starts that share the variation out in another way.

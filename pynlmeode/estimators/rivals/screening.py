@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.estimators.carrying import modes_at
 from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH, SMOOTH_SEARCH, conditional_objective
-from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.lindstrom_bates.alternation import Alternation
 from pynlmeode.estimators.lindstrom_bates.steps import Steps
+from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.trust_region import TrustRegion
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.results.estimate import Settings
@@ -40,14 +41,12 @@ class Position(NamedTuple):
         return self.promise < SETTLED
 
 
-def rough_search(
-    evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, settings: Settings
-) -> Iterator[Position]:
+def rough_search(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
     """The position after each step of the method's own search, until it settles. None is given if the model fails."""
     if settings.estimator.algorithm is Algorithm.LINDSTROM_BATES:
-        positions = _lindstrom_bates(evaluator, theta, coordinates, settings)
+        positions = _lindstrom_bates(evaluator, rival, settings)
     else:
-        positions = _conditional(evaluator, theta, coordinates, settings)
+        positions = _conditional(evaluator, rival, settings)
     for _, position in zip(range(MAX_STEPS), positions, strict=False):
         if not math.isfinite(position.ofv + position.promise):
             return
@@ -56,10 +55,11 @@ def rough_search(
             return
 
 
-def _conditional(
-    evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, settings: Settings
-) -> Iterator[Position]:
+def _conditional(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
+    theta, coordinates = rival.theta, rival.coordinates
     objective = conditional_objective(evaluator, settings)
+    if rival.eta is not None:
+        objective.guess_modes(modes_at(evaluator.problem, theta, rival.eta))
     first = objective.evaluate(theta)
     if not math.isfinite(first[0]):
         return
@@ -75,10 +75,8 @@ def _conditional(
         region.attempt(proposal)
 
 
-def _lindstrom_bates(
-    evaluator: Evaluator, theta: NDArray, coordinates: Coordinates, settings: Settings
-) -> Iterator[Position]:
-    steps = Steps(evaluator, theta, coordinates, settings.reml)
-    alternation = Alternation(steps, coordinates, MAX_STEPS, report=lambda _: None)
+def _lindstrom_bates(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
+    steps = Steps(evaluator, rival.theta, rival.coordinates, settings.reml, rival.eta)
+    alternation = Alternation(steps, rival.coordinates, MAX_STEPS, report=lambda _: None)
     for fit in alternation.plain_rounds():
         yield Position(steps.point.theta, fit.value, fit.distance, steps.point.theta)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.estimators.carrying import carried_from
+from pynlmeode.estimators.carrying import NOTHING, Carried, carried_from, modes_at
 from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
 from pynlmeode.estimators.methods import ROUTINES
 from pynlmeode.estimators.outcome import Outcome
@@ -125,11 +125,8 @@ class Search:
         ):
             self._lessen_noise_if_better()
             self._try_rivals()
-        rng = np.random.default_rng(settings.seed)
-        for number in range(2, settings.multistart + 1):
-            self._progress.begin(f"start {number} of {settings.multistart}")
-            with suppress(ModelError):
-                self._finish(self._proposals.from_beta(start.scattered(given, scale, rng)))
+        if settings.multistart > 1:
+            self._try_scattered(scale)
         self.messages = self._phases.flip_flop(self.best.theta[: self._p])
         return self.best
 
@@ -144,15 +141,16 @@ class Search:
         start = self._start
         given = self._given
         as_given = Rival(start.theta, start.coordinates)
-        starts: list[Callable[[], NDArray | None]] = [lambda: None]
+        from_beta = self._proposals.from_beta
+        starts: list[Callable[[], Rival]] = [lambda: from_beta(None)]
         if is_poor:
-            starts = [self._mended_if_better, lambda: given]
+            starts = [self._mended_if_better, lambda: from_beta(given)]
         if self._p:
-            starts.append(partial(start.mended, given, scatter=True))
+            starts.append(lambda: from_beta(start.mended(given, scatter=True)))
         failures = []
-        for choose_beta in starts:
+        for choose_start in starts:
             try:
-                self._first = self._proposals.from_beta(choose_beta())
+                self._first = choose_start()
                 self._finish(self._first)
                 break
             except ModelError as error:
@@ -198,35 +196,56 @@ class Search:
                     self._lessen_noise_if_better()
                     return
 
-    def _mended_if_better(self) -> NDArray | None:
-        """A pooled fit's fixed effects, unless the method's own objective is lower at the given ones.
+    def _mended_if_better(self) -> Rival:
+        """The start from a pooled fit, unless the method's own objective is lower at the given one.
 
-        Where subjects differ much, the typical curve is far from the data even at the optimum. None says that the
-        ``Start`` has been left at the better of the two.
+        Where subjects differ much, the typical curve is far from the data even at the optimum.
         """
         start = self._start
         given = self._proposals.from_beta(None)
-        beta = start.mended(self._given)
+        mended = self._proposals.from_beta(start.mended(self._given))
         has_modes = self._routine is conditional and self._problem.n_effects
         if start.was_guessed or not has_modes:
-            return beta
-        mended = self._proposals.from_beta(beta)
+            return mended
         objective = conditional_objective(self.evaluator, self._settings)
-        if objective.evaluate(given.theta)[0] < objective.evaluate(mended.theta)[0]:
-            start.theta, start.coordinates = given.theta, given.coordinates
-        return None
+
+        def evaluated(rival: Rival) -> tuple[float, Rival]:
+            value, _ = objective.evaluate(rival.theta)
+            return value, rival._replace(eta=self.evaluator.eta.copy())
+
+        of_given, given = evaluated(given)
+        of_mended, mended = evaluated(mended)
+        better = given if of_given < of_mended else mended
+        start.theta, start.coordinates = better.theta, better.coordinates
+        return better
 
     def _finish(self, rival: Rival) -> None:
         """Search from here to the end."""
         self._tried.append(rival.theta)
         routine = self._routine
-        if routine is conditional and rival.theta is self._unmended:
-            routine = partial(conditional, carried=carried_from(self._earlier, self._problem, rival.theta))
+        if routine is conditional:
+            routine = partial(conditional, carried=self._carried_to(rival))
         outcome = routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
         if math.isfinite(outcome.estimate.ofv) or not self.outcomes:
             self.outcomes.append(outcome)
 
+    def _carried_to(self, rival: Rival) -> Carried:
+        """What an earlier fit knows of this start, or else the modes that have been found there."""
+        carried = carried_from(self._earlier, self._problem, rival.theta) if rival.theta is self._unmended else NOTHING
+        if carried is NOTHING and rival.eta is not None:
+            return Carried(modes_at(self._problem, rival.theta, rival.eta))
+        return carried
+
     # Rivals
+
+    def _try_scattered(self, scale: NDArray) -> None:
+        """Search to the end from each further start that ``multistart`` asks for."""
+        count = self._settings.multistart
+        rng = np.random.default_rng(self._settings.seed)
+        for number in range(2, count + 1):
+            self._progress.begin(f"start {number} of {count}")
+            with suppress(ModelError):
+                self._finish(self._proposals.from_beta(self._start.scattered(self._given, scale, rng)))
 
     def _try_rivals(self) -> None:
         """Screen the rivals in the order of their promise, and finish those that may win."""
@@ -340,7 +359,7 @@ class Search:
             self._seen.append(OtherOptimum(position.next_theta, position.ofv - position.promise, is_twin=True))
 
     def _finish_leader(self, rival: Rival, position: Position) -> None:
-        leader = rival._replace(theta=position.theta)
+        leader = rival._replace(theta=position.theta, eta=None)
         before = self.best
         if self._is_clearly_ahead(position):
             self._leader = leader
@@ -361,7 +380,7 @@ class Search:
             DECISIVE if rival.is_twin else ABOUT_EQUAL
         )
         position = None
-        for latest in rough_search(self.evaluator, rival.theta, rival.coordinates, self._settings):
+        for latest in rough_search(self.evaluator, rival, self._settings):
             gained = position.ofv - latest.ofv if position else 0.0
             position = latest
             self._progress.report(position.ofv)
