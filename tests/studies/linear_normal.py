@@ -28,6 +28,7 @@ class Case:
     pd_sigma: float
     sd_a: float | None
     sd_b: float | None
+    replicate: int = 0  # each has other data
 
     @property
     def approaches(self):
@@ -47,7 +48,7 @@ class Case:
     @cached_property
     def data(self):
         """The first of several subjects has no PK rows."""
-        rng = np.random.default_rng(self.subjects)
+        rng = np.random.default_rng([self.subjects, self.replicate] if self.replicate else self.subjects)
         a, b = (rng.normal(1, sd or 0, (self.subjects, 1)) for sd in (self.sd_a, self.sd_b))
         y = rng.normal(a + 0.5 * X, self.pk_sigma)
         z = rng.normal(b + (a - 1) * X + 2 * a, self.pd_sigma)

@@ -35,6 +35,8 @@ from pynlmeode.studies.sequential.stages import joint_model
 
 APPROACHES = ("SIM", "PPP", "PPP&D", "IPP", "SMI")
 
+DRAWS = 1000  # as in ``pn.sample``
+SMI_DRAWS = 2000  # it is read for the differences between influences, and a difference has twice the variance
 THIN = 2  # as in ``pn.sample``
 THIN_BEFORE_CUT = 4
 
@@ -52,7 +54,7 @@ def sample(
     inner_steps: int | None = None,
     endpoint: str | None = None,
     keys: Sequence[Any] = (1, 2),
-    draws: int = 1000,
+    draws: int | None = None,
     chains: int = 4,
     warmup: int = 300,
     thin: int | None = None,
@@ -81,8 +83,10 @@ def sample(
         ``"nested"`` gives the cut distribution, by running the PD stage to convergence for each PK draw; that takes
         ``inner_steps`` sweeps, which it finds unless told. ``"winbugs"`` takes one plain sweep, as WinBUGS does. That
         does not converge to the cut distribution (Plummer 2015), and is here for comparison only.
-    priors, start, draws, chains, warmup, seed, rtol, solver, threads, progress
+    priors, start, chains, warmup, seed, rtol, solver, threads, progress
         As in ``pn.sample``. ``priors`` and ``start`` may name the parameters of both models.
+    draws : int, optional
+        Kept of each chain: by default 1000, and 2000 for an ``influence`` between 0 and 1.
     thin : int, optional
         Sweeps between the draws of the first stage: by default 2 for SIM, and 4 before a cut, where each draw must
         also pay for its inner steps.
@@ -108,6 +112,8 @@ def sample(
     if influence is not None:
         about["influence"] = float(influence)
         approach = {0: "IPP", 1: "SIM"}.get(about["influence"], approach)
+    if draws is None:
+        draws = SMI_DRAWS if approach == "SMI" else DRAWS
     if thin is None:
         thin = THIN if approach == "SIM" else THIN_BEFORE_CUT
     settings = SamplingSettings(draws, chains, warmup, thin, Numerics(rtol, solver, threads), progress)
