@@ -198,7 +198,7 @@ class Modes:
 
         density.pool.run(job)
         if is_warm and self.guide:
-            missed = np.count_nonzero((guide or self).state.evaluations > 1) / len(density.eta)
+            missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
             self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
         return not np.count_nonzero(self.state.phase == FAILED)
 
