@@ -154,7 +154,7 @@ class MarginalLikelihood:
 
         residual = np.arange(density.problem.parameters.n_fixed, len(density.design.theta_direction))
         hessian = at_theta.information.copy()
-        for k in residual:
+        for k in residual.tolist():
             changes = self._score_changes(theta, at_theta, k, steps[k])
             if changes is None:
                 return at_theta.information

@@ -5,6 +5,7 @@ An entry's heading is some words of its message, with … for any between them.
 
 import ast
 import re
+from importlib import import_module
 from itertools import product
 
 from tests.manual.pages import ROOT
@@ -64,9 +65,16 @@ def assignments(nodes):
     return assigned
 
 
+def imported_texts(module):
+    """The same for the package's constants that a module imports, where they are text."""
+    imports = [node for node in module.body if isinstance(node, ast.ImportFrom) and node.module.startswith("pynlmeode")]
+    values = {alias.name: vars(import_module(node.module)).get(alias.name) for node in imports for alias in node.names}
+    return {name: [ast.Constant(value)] for name, value in values.items() if isinstance(value, str)}
+
+
 def messages_in(source, carriers=CARRIERS):
     module = ast.parse(source)
-    constants = assignments(module.body)
+    constants = imported_texts(module) | assignments(module.body)
     for function in ast.walk(module):
         if not isinstance(function, ast.FunctionDef):
             continue

@@ -232,7 +232,8 @@ def estimate(
         draws = _values_by_draw(posterior, translation)
         means = Values(*(np.mean(part, axis=0) for part in zip(*draws, strict=True)))
         translation = translate(declarations.at(means))
-        shared = {name: options[name] for name in _SHARED_WITH_SAMPLER if name in options} | {"floor": False}
+        shared = {name: options[name] for name in _SHARED_WITH_SAMPLER if name in options}
+        shared["floor"] = False
         at_means = fit(translation.model, translation.data, method_of(step, translation), max_iter=0, **shared)
         return Estimation(step, dataset, translation, declarations, at_means, posterior)
 

@@ -36,16 +36,16 @@ class BootstrapTest:
 
     def __repr__(self) -> str:
         if self.failed:
-            return f"Likelihood ratio {self.statistic:.4g}: {self._doubt()}"
+            return f"Likelihood ratio {self.statistic:.4g}. {self._warning()}"
         return (
             f"Likelihood ratio {self.statistic:.4g}: p = {self.p:.2g} from {self.study.n} replicates, "
             f"of which 5% pass {self.simulated.quantile(0.95):.3g}"
         )
 
-    def _doubt(self) -> str:
+    def _warning(self) -> str:
         return (
-            f"p is between {self.p_lowest:.2g} and {self.p:.2g}, since {self.failed} of {self.study.n} replicates "
-            "failed. Its value is the larger. study.failures has the causes."
+            f"The bootstrap test's p is between {self.p_lowest:.2g} and {self.p:.2g}, since {self.failed} of "
+            f"{self.study.n} replicates failed. Its value is the larger. study.failures has the causes."
         )
 
 
@@ -116,7 +116,7 @@ def bootstrap_test(
         p_lowest=(k + 1) / (study.n + 1),
     )
     if failed:
-        warn(f"The bootstrap test's {test._doubt()}", ConvergenceWarning)
+        warn(test._warning(), ConvergenceWarning)
     return test
 
 
