@@ -237,6 +237,12 @@ def _attempt(task: Callable[..., Report], path: Path, **keywords: Any) -> tuple[
         return path, Report(Exit.FAILURE, complaints=[fault])
 
 
+def _attempt_in(folder: Path, task: Callable[..., Report], path: Path, **keywords: Any) -> tuple[Path, Report]:
+    """For a worker process, which joblib may have kept from a call in another working folder."""
+    os.chdir(folder)
+    return _attempt(task, path, **keywords)
+
+
 def _reports(
     task: Callable[..., Report], paths: list[Path], options: argparse.Namespace
 ) -> Iterator[tuple[Path, Report]]:
@@ -250,7 +256,7 @@ def _reports(
 
     cores = options.jobs or cpu_count()
     workers = min(cores, len(paths))
-    calls = (delayed(_attempt)(task, path, threads=cores // workers, progress=False) for path in paths)
+    calls = (delayed(_attempt_in)(Path.cwd(), task, path, threads=cores // workers, progress=False) for path in paths)
     return Parallel(workers, return_as="generator_unordered", batch_size=1)(calls)
 
 

@@ -115,6 +115,15 @@ def test_several_streams_run_despite_one_fault(capsys):
     assert read_results("results/run1.ext").ofv == read_results("results/run2.ext").ofv
 
 
+def test_workers_follow_a_change_of_folder(monkeypatch):
+    for folder in ("first", "second"):
+        shutil.copytree(pn.nonmem.example().parent, folder)
+        monkeypatch.chdir(folder)
+        edit("sdtab1", "sdtab2", "run2.mod")
+        assert main(["run", "run*.mod", "--jobs", "2"]) == 0
+        assert {"run1.ext", "run2.ext"} <= visible(".")
+
+
 def test_streams_that_would_write_one_file_get_their_own_folders():
     edit("MAXEVAL=9999", "MAXEVAL=0", "run2.mod")
     edit("sdtab1", "sdtab3", "run3.mod")
