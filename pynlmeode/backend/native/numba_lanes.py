@@ -96,6 +96,11 @@ def _first_if(sign: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(sign, a, b), a, b)
 
 
+def _blend(builder: Any, mask: Any, a: Any, b: Any) -> Any:
+    """``where``. The fence keeps ``x = where(mask, y, x)`` from becoming a masked store, which is slow on AMD's CPUs."""
+    return _llvm_function("arithmetic.fence")(builder, builder.select(mask, a, b))
+
+
 def _any_set(builder: Any, mask: Any) -> Any:
     bits = ir.IntType(LANES)
     return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
@@ -116,7 +121,7 @@ _define(abs, _ONE_VECTOR, lanes_type, _llvm_function("fabs"))
 _define(root, _ONE_VECTOR, lanes_type, _llvm_function("sqrt"))
 _define(floor, _ONE_VECTOR, lanes_type, _llvm_function("floor"))
 _define(spread, _ONE_VECTOR, lanes_type, lambda builder, a: a)
-_define(where, (mask_type, *_TWO_VECTORS), lanes_type, lambda builder, mask, a, b: builder.select(mask, a, b))
+_define(where, (mask_type, *_TWO_VECTORS), lanes_type, _blend)
 _define(larger, _TWO_VECTORS, lanes_type, _first_if(">"))
 _define(smaller, _TWO_VECTORS, lanes_type, _first_if("<"))
 _define(some, (mask_type,), types.boolean, _any_set)
