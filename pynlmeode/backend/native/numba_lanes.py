@@ -15,6 +15,9 @@ from pynlmeode.backend.native import lanes
 from pynlmeode.backend.native.lanes import LANES, floor, larger, root, smaller, some, spread, where
 
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+# A lane of a mask has all its bits set, or none, as a CPU's comparison leaves it. Single bits would be packed into one
+# register and unpacked again at every use.
+_MASK = ir.VectorType(ir.IntType(64), LANES)
 
 
 class LanesType(types.Type):
@@ -31,7 +34,7 @@ mask_type = LanesType("pynlmeode.mask")
 @register_model(LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: LanesType) -> None:
-        super().__init__(manager, kind, VECTOR if kind == lanes_type else ir.VectorType(ir.IntType(1), LANES))
+        super().__init__(manager, kind, VECTOR if kind == lanes_type else _MASK)
 
 
 def as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -81,6 +84,9 @@ def _llvm_function(name: str) -> Callable[..., Any]:
     return emit
 
 
+_fenced = _llvm_function("arithmetic.fence")  # gives the same vector, but hides from LLVM how it was made
+
+
 def _arithmetic(instruction: str) -> Callable[..., Any]:
     """An emitter of arithmetic. The flag lets a product and a sum be fused."""
     return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",))
@@ -88,7 +94,12 @@ def _arithmetic(instruction: str) -> Callable[..., Any]:
 
 def _comparison(sign: str) -> Callable[..., Any]:
     """An emitter of a comparison, which is false where either side is NaN."""
-    return lambda builder, a, b: builder.fcmp_ordered(sign, a, b)
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        mask = builder.sext(builder.fcmp_ordered(sign, a, b), _MASK)
+        return builder.bitcast(_fenced(builder, builder.bitcast(mask, VECTOR)), _MASK)
+
+    return emit
 
 
 def _first_if(sign: str) -> Callable[..., Any]:
@@ -96,14 +107,18 @@ def _first_if(sign: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(sign, a, b), a, b)
 
 
+def _is_set(builder: Any, mask: Any) -> Any:
+    return builder.icmp_signed("<", mask, _MASK(None))
+
+
 def _blend(builder: Any, mask: Any, a: Any, b: Any) -> Any:
-    """``where``. The fence keeps ``x = where(mask, y, x)`` from becoming a masked store, which is slow on AMD's CPUs."""
-    return _llvm_function("arithmetic.fence")(builder, builder.select(mask, a, b))
+    """``where``. Unfenced, ``x = where(mask, y, x)`` would become a masked store, which is slow on AMD's CPUs."""
+    return _fenced(builder, builder.select(_is_set(builder, mask), a, b))
 
 
 def _any_set(builder: Any, mask: Any) -> Any:
     bits = ir.IntType(LANES)
-    return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
+    return builder.icmp_unsigned("!=", builder.bitcast(_is_set(builder, mask), bits), bits(0))
 
 
 _ONE_VECTOR = (lanes_type,)
