@@ -39,11 +39,13 @@ SUFFICIENT_DECREASE = 1e-4  # the share of the promised gain that a step must ac
 SHRINK = 0.2  # the factor by which a rejected step is shortened
 SMALLEST_GAIN = 1e-6  # a line search that promises less has failed
 
-# Gauss-Newton's steps are scaled, within these limits. A step that promises less than the last number shows nothing.
+# A step is scaled by how the last one fared, within these limits, unless that promised less than JUDGED_GAIN.
 SHORTEST_LENGTH = 0.5
 LONGEST_LENGTH = 4.0
 LENGTH_GROWTH = 2.0  # from one step to the next
 JUDGED_GAIN = 1e-2
+CLEARLY_SHORT = 1.5  # with the exact Hessian, no smaller scale is used, so that convergence stays quadratic
+REACH_GROWTH = 3.0  # a step moves no effect more than so many times as far as the last one did
 
 # An indefinite Hessian is replaced by its expectation, which is safe but crawls along a ridge. Once steps promise less
 # than CRAWLING, it is moved only as far as it must be, starting with the share SLIGHTLY.
@@ -85,7 +87,7 @@ class ModeSearch(Struct):
     state: SearchState
     tolerance: float  # the search ends when a step's slope is smaller
     ceiling: float  # a point with a higher l counts as one where the model fails
-    scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that a step's length is learnt from the last
+    scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that every step is scaled
     known_modes: Floats2  # (subjects, q), or empty
     subjects: Ints  # those still searching
     own: SubjectDerivatives
@@ -107,10 +109,13 @@ def newton(w: ModeSearch, count: int) -> int:
         trial = state.trial[subject]
         value = subject_deviance(w.design, w.sums, subject) + dot(trial, trial, q)
         state.evaluations[subject] += 1
-        scale = _best_length(state, subject, value) if w.scales_steps else 1.0
+        scale = _best_length(state, subject, value)
+        if not w.scales_steps and scale < CLEARLY_SHORT:
+            scale = 1.0
+        reach = _reach(state, subject)
         if value < w.ceiling and _is_acceptable(state, subject, value) and _move_to_trial(w, subject):
             state.value[subject] = value
-            _stop_or_go_on(w, subject, scale)
+            _stop_or_go_on(w, subject, scale, reach)
         elif state.phase[subject] == SEARCHING:
             _shorten_step(w, subject)
         elif state.phase[subject] == STARTING and dot(trial, trial, q) != 0.0:
@@ -153,6 +158,22 @@ def _best_length(state: SearchState, subject: int, value: float) -> float:
     share_gained = (value - state.value[subject]) / (length * state.slope[subject])  # 1/2 at the best length
     best = 0.5 * length / max(1.0 - share_gained, 0.5 / LENGTH_GROWTH)
     return min(max(best, SHORTEST_LENGTH), LONGEST_LENGTH)
+
+
+@helper
+def _reach(state: SearchState, subject: int) -> float:
+    """How far the next step may move an effect. Newton's step is far too long if the Hessian is nearly singular."""
+    if state.phase[subject] != SEARCHING or state.slope[subject] > -JUDGED_GAIN:
+        return MAX_STEP
+    return min(REACH_GROWTH * state.length[subject] * _longest(state.step[subject]), MAX_STEP)
+
+
+@helper
+def _longest(step: Floats) -> float:
+    longest = 0.0
+    for r in range(len(step)):
+        longest = max(longest, abs(step[r]))
+    return longest
 
 
 @helper
@@ -232,15 +253,13 @@ def _balance_across_kink(w: ModeSearch, subject: int) -> None:
 
 
 @helper
-def _stop_or_go_on(w: ModeSearch, subject: int, scale: float) -> None:
-    """After a move: end the search, or set the length of the next step, which is at most ``scale``."""
+def _stop_or_go_on(w: ModeSearch, subject: int, scale: float, reach: float) -> None:
+    """After a move: end the search, or set the next step's length, which is ``scale`` if that is within ``reach``."""
     state = w.state
     step = state.step[subject]
     promise = -state.slope[subject]
     on_kink = state.phase[subject] == RETURNING
-    longest = 0.0
-    for r in range(len(step)):
-        longest = max(longest, abs(step[r]))
+    longest = _longest(step)
 
     if promise < w.tolerance and longest <= MAX_STEP and not on_kink:
         state.phase[subject] = FOUND
@@ -256,7 +275,7 @@ def _stop_or_go_on(w: ModeSearch, subject: int, scale: float) -> None:
     if on_kink:
         state.value_at_kink[subject] = state.value[subject]
     state.phase[subject] = SEARCHING
-    state.length[subject] = min(scale, MAX_STEP / longest)
+    state.length[subject] = min(scale, reach / longest)
     if len(w.known_modes) and promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, subject) < SAME_MODE_DISTANCE:
         state.phase[subject] = KNOWN
 
