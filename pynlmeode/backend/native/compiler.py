@@ -1,4 +1,4 @@
-"""From a kernel's Python to an object file. Only this module and the two that it imports need numba.
+"""From a kernel's Python to an object file. Only this module and those named numba_* need numba.
 
 numba turns the kernel and each helper into LLVM's language. Left to itself it would also optimise each helper and
 make machine code of it, and do so again in every caller. Here that is done once, for the whole kernel.
@@ -14,47 +14,16 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import config, types
-from numba.core import compiler
-from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, fold_arguments, infer_global
 from numba.extending import lower_builtin
 
 from pynlmeode.backend.native import machine
+from pynlmeode.backend.native.numba_stages import Lowered, lowered, target_context
 from pynlmeode.backend.native.numba_structs import numba_type
 from pynlmeode.backend.native.structs import RAISED, Struct
 
 _WORD = ir.IntType(64)
-
-
-class _Unoptimised(JITCodeLibrary):
-    """A function and all that it calls, as LLVM instructions that are not optimised and never run."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-@cache
-def _lowered(function: Any, arguments: tuple[Any, ...], result: Any = None) -> compiler.CompileResult:
-    """The function in LLVM's language, for arguments of these types."""
-    flags = compiler.Flags()
-    flags.error_model = "numpy"  # division by zero gives infinity
-    flags.nrt = False  # nothing is allocated
-    flags.forceinline = getattr(function, "is_inlined", False)
-    flags.no_rewrites = True
-    flags.no_cpython_wrapper = True
-    flags.no_cfunc_wrapper = True
-    flags.no_compile = True
-    context = cpu_target.target_context
-    library = _Unoptimised(context.codegen(), function.__name__)
-    return compiler.compile_extra(cpu_target.typing_context, context, function, arguments, result, flags, {}, library)
 
 
 @cache
@@ -74,28 +43,30 @@ def _teach(helper: Callable[..., Any]) -> None:
     class Call(AbstractTemplate):
         def generic(self, arguments: Any, keywords: Any) -> Any:
             folded = fold_arguments(parameters, arguments, keywords, given, omitted, None)
-            return _lowered(helper, folded).signature.replace(pysig=parameters)
+            return lowered(helper, folded).signature.replace(pysig=parameters)
 
     @lower_builtin(key, types.VarArg(types.Any))
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lowered = _lowered(helper, signature.args)
-        context.add_linking_libs([lowered.library])
-        return context.call_internal(builder, lowered.fndesc, signature, arguments)
+        callee = lowered(helper, signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.description, signature, arguments)
 
 
-def _entry(kernel: compiler.CompileResult, name: str) -> ir.Module:
+def _entry(kernel: Lowered, name: str) -> ir.Module:
     """``int64 name(struct, int64)``, which calls the kernel by numba's convention and gives its result or RAISED."""
-    context = cpu_target.target_context
-    module = kernel.library.create_ir_module(name)
+    context = target_context()
+    module = context.create_module(name)
     entry = ir.Function(module, ir.FunctionType(_WORD, [_WORD.as_pointer(), _WORD]), name)
     builder = ir.IRBuilder(entry.append_basic_block())
-    status, result = context.call_internal_no_propagate(builder, kernel.fndesc, kernel.signature, entry.args)
+    status, result = context.call_internal_no_propagate(builder, kernel.description, kernel.signature, entry.args)
     builder.ret(builder.select(status.is_error, _WORD(RAISED), result))
     return module
 
 
 def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
-    options = llvm.create_pipeline_tuning_options(speed_level=int(config.OPT))  # type: ignore[attr-defined]
+    """Level 3 and unrolling would double the time and the code. Kernels' loops are short, and run no faster for it."""
+    options = llvm.create_pipeline_tuning_options(speed_level=min(int(config.OPT), 2))  # type: ignore[attr-defined]
+    options.loop_unrolling = False
     options.loop_vectorization = config.LOOP_VECTORIZE  # type: ignore[attr-defined]
     options.slp_vectorization = config.SLP_VECTORIZE  # type: ignore[attr-defined]
     passes = llvm.create_pass_builder(target, options)
@@ -118,9 +89,12 @@ def object_file(kernel: Callable[..., int], struct: type[Struct], helpers: list[
     with global_compiler_lock:
         for helper in helpers:
             _teach(helper)
-        lowered = _lowered(kernel, (numba_type(struct), types.int64), types.int64)
-        module = llvm.parse_assembly(str(_entry(lowered, name)))
-        module.link_in(lowered.library._get_module_for_linking(), preserve=True)
+        target_context().refresh()
+        function = lowered(kernel, (numba_type(struct), types.int64), types.int64)
+        module = llvm.parse_assembly(str(_entry(function, name)))
+        for part in function.modules():
+            module.link_in(part, preserve=True)
+        module.verify()
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != name:
                 value.linkage = "internal"  # so that what is inlined or never used can go

@@ -14,7 +14,8 @@ import numpy as np
 
 from pynlmeode.backend.native.structs import Struct
 
-_COMPILER_MODULES = ("lanes", "numba_lanes", "numba_structs", "compiler")  # they say what a kernel's operations mean
+# They say what a kernel's operations mean.
+_COMPILER_MODULES = ("lanes", "numba_builtins", "numba_lanes", "numba_structs", "numba_stages", "compiler")
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 
 

@@ -44,12 +44,13 @@ class StructType(types.Type):
 
     def __init__(self, name: str, fields: dict[str, tuple[int, Any]]) -> None:
         self.fields = fields  # first word and type, by name
+        self._layout = repr([(field, word, kind.key) for field, (word, kind) in fields.items()])
         super().__init__(name)
 
     @property
     def key(self) -> Any:
         """What makes two types the same to numba: a reloaded class may keep its name and change its fields."""
-        return self.name, tuple(self.fields.items())
+        return self.name, self._layout
 
 
 def numba_type(kind: Any) -> Any:
