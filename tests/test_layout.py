@@ -9,6 +9,7 @@ import pynlmeode as pn
 
 LAYERS = [
     "version",
+    "collector",
     "errors",
     "data",
     "model",
@@ -51,6 +52,11 @@ def test_heavy_libraries_are_imported_on_first_use():
         "jinja2",
         "joblib",
         "matplotlib",
+        "pynlmeode.data.files.reader",
+        "pynlmeode.estimators.lindstrom_bates",
+        "pynlmeode.estimators.mcmc",
+        "pynlmeode.interface.nlme",
+        "pynlmeode.likelihood.importance",
         "rpy2",
         "scipy.stats",
         "statsmodels",

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from pynlmeode.errors import ModelError
-from pynlmeode.estimators.conditional.estimator import conditional
-from pynlmeode.estimators.em.saem import saem
-from pynlmeode.estimators.lindstrom_bates.estimator import lindstrom_bates
+from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.penalties import CarriedPriors
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
@@ -18,7 +18,11 @@ from pynlmeode.results.methods import METHODS, Algorithm, Feature, Method
 
 # Each is called as routine(evaluator, theta, coordinates, settings, report), and gives an Outcome.
 # Importance sampling has none, as it follows a conditional search; see em/search.py.
-ROUTINES = {Algorithm.CONDITIONAL: conditional, Algorithm.LINDSTROM_BATES: lindstrom_bates, Algorithm.SAEM: saem}
+ROUTINES = {
+    Algorithm.CONDITIONAL: "pynlmeode.estimators.conditional.estimator:conditional",
+    Algorithm.LINDSTROM_BATES: "pynlmeode.estimators.lindstrom_bates.estimator:lindstrom_bates",
+    Algorithm.SAEM: "pynlmeode.estimators.em.saem:saem",
+}
 
 # How to do without a feature, for a request that no method can fit.
 _WAYS_ROUND = {
@@ -36,6 +40,12 @@ _WAYS_ROUND = {
     Feature.CENSORING_WITH_CORRELATION: "remove correlation=",
     Feature.NON_NORMAL_WITH_CORRELATION: "remove correlation=",
 }
+
+
+@cache
+def routine_of(algorithm: Algorithm) -> Callable[..., Outcome]:
+    """The algorithm's routine, which is imported on first use."""
+    return resolve_name(ROUTINES[algorithm])
 
 
 def method_named(name: Any) -> Method:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Numerics
-from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.model.mixture import MIX
 from pynlmeode.problem.classes import class_column
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.prediction import effect_tables
 
 if TYPE_CHECKING:
+    from pynlmeode.likelihood.importance.exact import ExactLikelihood
     from pynlmeode.results.fit import Fit
 
 DRAWS_FOR_MEANS = 2000
@@ -32,6 +32,8 @@ def latent_problem(fit: Fit) -> Problem:
 
 def exact_likelihood(fit: Fit, seed: Any) -> ExactLikelihood:
     """Importance sampling, adapted at the fit's estimates."""
+    from pynlmeode.likelihood.importance.exact import ExactLikelihood
+
     theta = fit.predictor.theta
     numerics = Numerics(fit.settings.rtol, fit.settings.solver)
     exact = ExactLikelihood(latent_problem(fit), theta, numerics, np.random.default_rng(seed))

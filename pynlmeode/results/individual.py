@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 from pynlmeode.data.columns import find_column, listing
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.modes import BETTER, MAX_AXES, Modes
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
@@ -318,6 +317,8 @@ class Individual:
         omega_root, _ = problem.layout.root(self.predictor.theta)
         if self._modes is None:
             return sobol_normals(DRAWS, problem.n_effects, rng) @ omega_root.T, np.ones(DRAWS)
+
+        from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 
         sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self.predictor.numerics)), rng)
         with np.errstate(all="ignore"):

@@ -1,6 +1,6 @@
 import pytest
 
-from pynlmeode.data import read
+from pynlmeode import read
 
 
 @pytest.fixture

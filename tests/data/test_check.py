@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from pynlmeode.data import check, datasets
+from pynlmeode import check, datasets
 from pynlmeode.errors import DataError, DataWarning
 
 STUDY = """\

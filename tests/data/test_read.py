@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import pynlmeode as pn
-from pynlmeode.data import check, read
+from pynlmeode import check, read
 from pynlmeode.errors import DataError, DataWarning
 
 NAN = np.nan

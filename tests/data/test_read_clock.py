@@ -3,7 +3,7 @@ import datetime as dt
 import pandas as pd
 import pytest
 
-from pynlmeode.data import read
+from pynlmeode import read
 from pynlmeode.errors import DataError
 
 

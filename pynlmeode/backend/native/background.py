@@ -18,13 +18,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pynlmeode.backend.native.jit import Kernel
 
-# The kernels are taken in the order of their modules here: those of a usual fit first, except for the integrators',
-# which the process that is fitting needs soonest and so compiles itself.
-ORDER = ("pynlmeode.backend.kernels.records", "pynlmeode.likelihood", "pynlmeode.estimators", "pynlmeode")
+# The kernels are taken in the order of their modules here. The process that is fitting compiles each as it needs it,
+# beginning with the solver's, so the other takes first what a usual fit needs last, and the two meet in the middle.
+ORDER = (
+    "estimators.lindstrom_bates",  # like the next two, it is imported only for its own method
+    "estimators.mcmc",
+    "likelihood.importance",
+    "estimators",
+    "likelihood.warm_start",
+    "likelihood.omega_information",
+    "likelihood.information",
+    "likelihood.scores",
+    "likelihood.linearised",
+    "likelihood.newton",
+    "likelihood.observation_loop",
+    "likelihood",
+    "backend",
+)
 
 
 def _rank(kernel: Kernel) -> int:
-    return next(k for k, start in enumerate(ORDER) if kernel.function.__module__.startswith(start))
+    module = kernel.function.__module__.removeprefix("pynlmeode.")
+    return next((k for k, start in enumerate(ORDER) if module.startswith(start)), len(ORDER))
 
 
 class Background:

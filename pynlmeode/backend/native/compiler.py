@@ -89,6 +89,7 @@ def object_file(kernel: Callable[..., int], struct: type[Struct], helpers: list[
     with global_compiler_lock:
         for helper in helpers:
             _teach(helper)
+        config.reload_config()
         target_context().refresh()
         function = lowered(kernel, (numba_type(struct), types.int64), types.int64)
         module = llvm.parse_assembly(str(_entry(function, name)))

@@ -21,6 +21,7 @@ from pynlmeode.backend.native.background import Background
 from pynlmeode.backend.native.fingerprint import fingerprint
 from pynlmeode.backend.native.structs import RAISED, Struct
 from pynlmeode.backend.threads import available
+from pynlmeode.collector import collector_paused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,9 +91,10 @@ class Kernel:
         """Its object file: from the cache, or else compiled now and saved there."""
         code = disk.read(self.name)
         if code is None:
-            from pynlmeode.backend.native.compiler import object_file
+            with collector_paused():
+                from pynlmeode.backend.native.compiler import object_file
 
-            code = object_file(self.function, self._struct, _HELPERS, self.name)
+                code = object_file(self.function, self._struct, _HELPERS, self.name)
             if not disk.save(self.name, code):
                 _say_once(_UNSAVED)
         return code

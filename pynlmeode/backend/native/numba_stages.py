@@ -1,7 +1,7 @@
 """From one function's Python to LLVM's language, by only those of numba's stages that kernels need.
 
 Kernels have numbers, tuples, lanes and structs. They have no NumPy arrays, closures or counted references, so numba's
-passes and libraries for those are left out, which halves its time.
+passes and libraries for those are left out, which saves two thirds of its time.
 """
 
 from __future__ import annotations

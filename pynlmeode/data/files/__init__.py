@@ -1,5 +1,1 @@
-"""Reading data files as they arrive."""
-
-from pynlmeode.data.files.reader import read
-
-__all__ = ["read"]
+"""Reading data files as they arrive. ``reader.read`` is the way in."""

@@ -1,4 +1,7 @@
-"""The two stages of an exact fit: a conditional one, with its search for other optima, and then one that samples."""
+"""The two stages of an exact fit: a conditional one, with its search for other optima, and then one that samples.
+
+Every fit comes through here, so the second stage's modules are imported only when it is reached.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,9 @@ import numpy as np
 
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.em.breakdown import breakdown
-from pynlmeode.estimators.em.importance import Approach, maximise
-from pynlmeode.estimators.em.saem import saem_of
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.convergence import Status
 from pynlmeode.results.estimate import Settings
@@ -39,6 +39,10 @@ def second_stage(
     problem: Problem, evaluator: Evaluator, first: Outcome, settings: Settings, progress: FitProgress
 ) -> Outcome:
     """Go on from a conditional fit, which used this ``evaluator``, to the exact maximum."""
+    from pynlmeode.estimators.em.importance import Approach, maximise
+    from pynlmeode.estimators.em.saem import saem_of
+    from pynlmeode.likelihood.importance.exact import ExactLikelihood
+
     if not problem.n_effects:  # there is nothing to integrate
         return first
     progress.begin(settings.estimator.title)
@@ -69,6 +73,8 @@ def _annealed(
 
     An approximation often takes an SD to zero where the exact likelihood has only a local optimum.
     """
+    from pynlmeode.estimators.em.saem import saem_of
+
     progress.begin(SAEM.title)
     theta = found.theta.copy()
     for part in problem.parameters.parts:

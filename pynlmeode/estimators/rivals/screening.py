@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 
 from pynlmeode.estimators.carrying import modes_at
 from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH, SMOOTH_SEARCH, conditional_objective
-from pynlmeode.estimators.lindstrom_bates.alternation import Alternation
-from pynlmeode.estimators.lindstrom_bates.steps import Steps
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.trust_region import TrustRegion
 from pynlmeode.likelihood.evaluator import Evaluator
@@ -76,6 +74,9 @@ def _conditional(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iter
 
 
 def _lindstrom_bates(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
+    from pynlmeode.estimators.lindstrom_bates.alternation import Alternation
+    from pynlmeode.estimators.lindstrom_bates.steps import Steps
+
     steps = Steps(evaluator, rival.theta, rival.coordinates, settings.reml, rival.eta)
     alternation = Alternation(steps, rival.coordinates, MAX_STEPS, report=lambda _: None)
     for fit in alternation.plain_rounds():

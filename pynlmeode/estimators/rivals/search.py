@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.carrying import NOTHING, Carried, carried_from, modes_at
 from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
-from pynlmeode.estimators.methods import ROUTINES
+from pynlmeode.estimators.methods import routine_of
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.estimators.ranges import with_other_ranges
@@ -87,7 +87,7 @@ class Search:
         self._on_branch = on_branch
         self._earlier = earlier
         self._as_given = as_given
-        self._routine = ROUTINES[settings.estimator.algorithm]
+        self._routine = routine_of(settings.estimator.algorithm)
         self._p = problem.parameters.n_fixed
         self.meter = WorkMeter(problem)
         numerics = Numerics(settings.rtol, settings.solver, threads, self.meter)
