@@ -180,6 +180,17 @@ class Evaluator:
         """As ``solve_some``, when only residual parameters have changed that the solver does not read."""
         return self._directions.update(worker, subjects)
 
+    def solve_moved(self, worker: int, subjects: NDArray, direction: int, changes: NDArray | float) -> NDArray:
+        """As ``solve_some``, with one direction changed by a number, or by one for each run.
+
+        Unless that direction is ``moving``, the last solution stands.
+        """
+        runs = self._directions.update(worker, subjects)
+        self.directions[runs, direction] += np.broadcast_to(changes, len(self.directions))[runs]
+        if direction in self.moving:
+            self._solve_runs(worker, runs)
+        return runs
+
     def _solve_runs(self, worker: int, runs: NDArray) -> None:
         self._typical_beta = None
         if self._taylor is not None:
@@ -227,15 +238,10 @@ class Evaluator:
         solved = self._solve_side_by_side(changes) if is_small and is_integrated and self.cost >= COSTLY else {}
 
         def solve_moved(direction: int) -> None:
-            def job(worker: int, subjects: NDArray) -> None:
-                runs = self._directions.update(worker, subjects)
-                self.directions[runs, direction] += changes[direction, runs]
-                self._solve_runs(worker, runs)
-
             if solved:
                 self.flat_jets[:] = solved[direction]
             else:
-                self.pool.run(job)
+                self.pool.run(lambda worker, some: self.solve_moved(worker, some, direction, changes[direction]))
 
         columns = self.system.tables.targets
         first_output = self.design.first_output

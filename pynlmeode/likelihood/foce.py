@@ -17,10 +17,7 @@ from pynlmeode.likelihood.linearised import Determinants, conditioning, log_dete
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.terms import Expansion, Terms
 
-# The differences from which jets are extrapolated. An integrator's error is nearly smooth over so short a way.
-SHARE_OF_STEP = 0.01  # of what a central difference in theta would change in the direction
-SHARE_OF_SD = 5e-5  # of its random effects, if that is more
-MAX_SLOPES = 50_000_000  # numbers that may be kept for it
+MAX_SLOPES = 50_000_000  # numbers that may be kept for extrapolating the jets
 
 
 class FirstOrder(MarginalLikelihood):
@@ -88,17 +85,6 @@ class FirstOrder(MarginalLikelihood):
             for each in self._density.evaluators:
                 stack.enter_context(each.extrapolating(self._steps_along_directions(steps)))
             yield True
-
-    def _steps_along_directions(self, steps: NDArray) -> NDArray:
-        """A difference for each of the solver's directions, given those that suit theta."""
-        evaluator = self._density.evaluator
-        design = evaluator.design
-        sds = np.linalg.norm(self._density.omega.root, axis=1)
-        of_theta = SHARE_OF_STEP * np.abs(design.x).max(axis=0) * steps[: len(design.theta_direction)]
-        along = np.full(design.n_directions, np.finfo(float).tiny)
-        np.maximum.at(along, design.theta_direction, of_theta)
-        np.maximum.at(along, design.eta_direction, SHARE_OF_SD * np.abs(design.z).max(axis=0) * sds)
-        return along
 
     def _covariances_of_u(self) -> NDArray:
         return self._scoring.in_h

@@ -32,6 +32,10 @@ KINK_STEP = 0.3
 MAX_KINK_STEP = 0.01
 SAME_SLOPE = 0.2  # a subject's differences ahead and behind have met no kink if they agree to this share
 
+# Differences along the solver's directions. An integrator's error is nearly smooth over so short a way.
+SHARE_OF_STEP = 0.01  # of what a central difference in theta would change in the direction
+SHARE_OF_SD = 5e-5  # of its random effects, if that is more
+
 
 class Evaluation(NamedTuple):
     """What the results need from the last point evaluated."""
@@ -220,6 +224,19 @@ class MarginalLikelihood:
             theta, gradient = self._accepted
             gain = 0.5 * gradient @ (theta - self.theta)  # as it is for Newton's step
         return self._modes.find(start, then, gain=gain)
+
+    def _steps_along_directions(self, steps: NDArray) -> NDArray:
+        """A difference for each of the solver's directions, given those that suit theta."""
+        design = self._density.evaluator.design
+        omega = self._density.omega
+        p = len(design.theta_direction)
+        of_theta = SHARE_OF_STEP * np.abs(design.x).max(axis=0) * steps[:p]
+        of_omega = SHARE_OF_STEP * (np.abs(omega.slopes) * steps[p:, None, None]).max(axis=(0, 2), initial=0)
+        of_eta = np.maximum(SHARE_OF_SD * np.linalg.norm(omega.root, axis=1), of_omega)
+        along = np.full(design.n_directions, np.finfo(float).tiny)
+        np.maximum.at(along, design.theta_direction, of_theta)
+        np.maximum.at(along, design.eta_direction, np.abs(design.z).max(axis=0) * of_eta)
+        return along
 
     def _covariances_of_u(self) -> NDArray:
         """inv(H) for each subject."""

@@ -6,7 +6,6 @@ does for a conditional method. Draws are made anew only after a long way, and ar
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,12 +17,11 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.conditional.estimator import diagnosed, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
+from pynlmeode.estimators.em.hessian import SampledHessian
 from pynlmeode.estimators.optimizer import Optimum, SearchSettings, minimize
 from pynlmeode.estimators.outcome import Outcome, Report
 from pynlmeode.likelihood.evaluator import Numerics
-from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.importance.exact import ExactLikelihood, Integral, usual_error
-from pynlmeode.likelihood.importance.likelihood import SEARCH_REPLICATES
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.convergence import History, Iteration, Status
@@ -39,14 +37,13 @@ SLACK = 5.0  # times that, before the search is taken up again once the Hessian 
 NOISY = 0.5  # a fit says so if that cost stays above this
 
 SE_ERROR = 0.02  # the relative noise that a standard error may have
-MOST_HESSIAN_REPLICATES = 6
+SEARCH_SE_ERROR = 0.1  # and that of a Hessian which only guides the search
 
 FLATTEST = 1e-3  # the least curvature that is allowed for, where each parameter's own is 1
 LEAST_SIZE = 1e-150  # keeps a divisor above zero
 MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
-FORWARD_STEP = 0.3  # as a share of the step for a central difference
 MISSED = 4.0  # a fit says so if the objective's error is this many times what was aimed for
 
 
@@ -58,6 +55,8 @@ class _Objective:
         self.marginal = with_penalty(exact.marginal, exact.problem.parameters, settings)
         self.evaluate = self.marginal.evaluate
         self.accept = self.marginal.accept
+        self._steps = np.zeros(0)  # of the last Hessian,
+        self._noise = 0.0  # and the relative noise that it gives a standard error
 
     def information(self) -> NDArray:
         """That for known draws."""
@@ -78,34 +77,19 @@ class _Objective:
         root = axes / np.sqrt(np.maximum(np.abs(curvatures), FLATTEST)) / sizes[:, None]
         return self._exact.refine_scores(root @ root.T, slack * NOISE_COST * len(root))
 
-    def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
-        """The mean over as many replicates as the standard errors need.
-
-        By Louis's identity it is the information for known draws, less the variance of their scores. Only the latter is
-        noisy, so one replicate serves if little information is missing. Otherwise their spread says when to stop.
-        """
-        hessians = [self._differenced(theta, steps, is_new=False)]
-        if not (np.isfinite(hessians[0]).all() and np.linalg.eigvalsh(hessians[0] * np.outer(steps, steps))[0] > 0):
-            return differenced(self.evaluate, theta, steps)
+    def hessian(self, theta: NDArray, steps: NDArray, error: float = SEARCH_SE_ERROR) -> NDArray:
+        """With at most this relative ``error`` in each standard error, if the draws that are allowed can give that."""
         self.evaluate(theta)
-        inverse = np.linalg.inv(hessians[0])
-        missing = np.max(np.diag(inverse @ self.information() @ inverse) / np.diag(inverse)) - 1  # for any parameter
-        noise = abs(missing) * math.sqrt(SEARCH_REPLICATES / self._exact.effective_draws)
-        while noise > SE_ERROR and len(hessians) < MOST_HESSIAN_REPLICATES:
-            hessians.append(self._differenced(theta, steps, is_new=True))
-            changes = 0.5 * np.diagonal(inverse @ hessians @ inverse, axis1=1, axis2=2) / np.diag(inverse)
-            noise = np.max(changes.std(axis=0, ddof=1)) / math.sqrt(len(hessians))
-        return np.mean(hessians, axis=0)
+        self._steps = steps
+        hessian, self._noise = SampledHessian(self._exact, self.marginal, theta, steps).mean(self.information(), error)
+        return hessian
 
-    def _differenced(self, theta: NDArray, steps: NDArray, is_new: bool) -> NDArray:
-        """By forward differences, on one replicate: the sample's first, or a new one."""
-        moves = np.diag(FORWARD_STEP * steps)
-        with ExitStack() as stack:
-            for one in self._exact.classes:
-                stack.enter_context(one.with_one_replicate(is_new))
-            _, gradient = self.evaluate(theta)
-            rows = np.array([self.evaluate(theta + move)[1] - gradient for move in moves]) / moves.sum(axis=1)[:, None]
-        return 0.5 * (rows + rows.T)
+    def with_precise_hessian(self, optimum: Optimum) -> Optimum:
+        """The optimum, with a Hessian that is good enough for standard errors. It is left evaluated there."""
+        if optimum.hessian is None or self._noise <= SE_ERROR:
+            return optimum
+        hessian = self.hessian(optimum.theta, self._steps, SE_ERROR)
+        return optimum._replace(hessian=hessian, hessian_at=(optimum.theta, self.evaluate(optimum.theta)[1]))
 
 
 class Approach(NamedTuple):
@@ -157,6 +141,8 @@ def maximise(
                 first = _evaluated(objective, optimum.theta)
                 optimum = search(FINAL_SEARCH, settings.max_iter)
             _evaluated(objective, optimum.theta)
+        if settings.covariance:
+            optimum = objective.with_precise_hessian(optimum)
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
     at_optimum = objective.marginal.last_evaluation()

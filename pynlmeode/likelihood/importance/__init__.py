@@ -9,4 +9,5 @@ weighted mean over the draws.
    each subject.
 3. ``transport`` carries the draws along as theta changes, so that one set of them serves a whole search.
 4. ``likelihood`` puts these together as a ``MarginalLikelihood``, and ``precision`` shares out further draws.
+   ``curvature`` gives its Hessian.
 """

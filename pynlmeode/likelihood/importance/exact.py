@@ -99,10 +99,14 @@ class ExactLikelihood:
         """How many independent draws that sample is worth, over all the subjects."""
         return float(np.mean([one.sums.effective_draws.sum() for one in self.classes]))
 
+    @property
+    def probabilities(self) -> NDArray:
+        """(classes, subjects), at the last evaluation of ``marginal``."""
+        return self.marginal.probabilities if isinstance(self.marginal, MixtureLikelihood) else self._possible
+
     def refine_scores(self, covariance: NDArray, tolerance: float) -> float:
         """``ImportanceSampled.refine_scores``, after an evaluation of ``marginal``."""
-        probabilities = self.marginal.probabilities if isinstance(self.marginal, MixtureLikelihood) else self._possible
-        weights = self._weights(probabilities)
+        weights = self._weights(self.probabilities)
         share = tolerance / len(self.classes)
         return sum(one.refine_scores(covariance, own, share) for one, own in zip(self.classes, weights, strict=True))
 

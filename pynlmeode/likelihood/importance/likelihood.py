@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.likelihood.importance.adaptation import adapt, all_modes
+from pynlmeode.likelihood.importance.curvature import Curvature
 from pynlmeode.likelihood.importance.precision import refine
-from pynlmeode.likelihood.importance.sums import MAX_ROUNDS, Sampler, Sums, Wanted
+from pynlmeode.likelihood.importance.sums import FIRST_ROUNDS, MAX_ROUNDS, Sampler, Sums, Wanted
 from pynlmeode.likelihood.importance.traces import Tracer
 from pynlmeode.likelihood.importance.transport import Transport, by_subject
 from pynlmeode.likelihood.joint_density import JointDensity
@@ -42,6 +43,7 @@ class ImportanceSampled(MarginalLikelihood):
         self._were_modes_found = False
         self._theta_of_modes = NOWHERE
         self._transport: Transport | None = None
+        self._while_held: Callable[[], None] | None = None  # fills the values and scores, in place of any draws
 
     def adapt(self, theta: NDArray, start: NDArray | None = None, others: Iterable[NDArray] = ()) -> bool:
         """Fit the proposal at this theta, which is to be the next one evaluated. Say whether the model allowed that.
@@ -77,16 +79,16 @@ class ImportanceSampled(MarginalLikelihood):
         """
         sampler = self.sampler
         self.move_to(theta)
-        batches: list[tuple[NDArray, ...]] = []
         n_replicates = -(-count // (MAX_ROUNDS * int(sampler.proposal.round_sizes.min())))
         shifts = sampler.new_shifts(n_replicates, self._rng)
-        rounds = sampler.rounds_for(count / n_replicates)
-        sums = sampler.sample(Wanted.MOMENTS, shifts, rounds, lambda *batch: batches.append(batch))
-        subject, u, weight = map(np.concatenate, zip(*batches, strict=True))
-        return subject, u, np.log(weight / sums.weight.sum(axis=1)[subject]) - 0.5 * self.values_of(sums)[subject]
+        subject, u, weight, sums = sampler.draws_of(shifts, sampler.rounds_for(count / n_replicates))
+        return subject, u, np.log(weight) - 0.5 * self.values_of(sums)[subject]
 
     def _fill(self, start: NDArray | None) -> bool:
         sampler = self.sampler
+        if self._while_held:
+            self._while_held()
+            return True
         if not (self._is_adapted or self.adapt(self.theta.copy(), start)):
             return False
         if self._transport:
@@ -126,18 +128,61 @@ class ImportanceSampled(MarginalLikelihood):
         self._read_sums()
         return float(cost)
 
+    # For the Hessian
+
+    def lattices(self, share: float | None, is_new: bool) -> tuple[NDArray, NDArray]:
+        """The shifts and rounds for a ``share`` of the sample's first replicate, or of a new one; or for all of it."""
+        sums = self.sums
+        if share is None:
+            return sums.shifts, sums.rounds
+        shifts = self.sampler.new_shifts(1, self._rng) if is_new else sums.shifts[:, :1]
+        return shifts, np.maximum(sums.rounds * share, FIRST_ROUNDS).astype(np.int64)
+
     @contextmanager
-    def with_one_replicate(self, is_new: bool) -> Iterator[None]:
-        """Meanwhile, evaluate one replicate only: the sample's first, or a new one of the same size."""
+    def on_lattices(self, shifts: NDArray, rounds: NDArray) -> Iterator[None]:
+        """Meanwhile, evaluate those draws in place of the sample."""
         whole = self.sums
-        self.sums = whole.first_replicate()
-        if is_new:
-            self.sums.shifts = self.sampler.new_shifts(1, self._rng)
-            self.sums.theta = NOWHERE
+        self.sums = Sums(self._density, Wanted.GRADIENT, shifts)
+        self.sums.rounds[:] = rounds
+        self.sums.theta = NOWHERE
         try:
             yield
         finally:
             self.sums = whole
+
+    @property
+    def has_fewer_directions(self) -> bool:
+        """Whether ``curvature`` takes fewer solutions than differences in theta do. It would not see a kink."""
+        evaluator = self._density.evaluator
+        return not evaluator.kinked and len(evaluator.moving) < len(self.theta)
+
+    def curvature(self, steps: NDArray) -> Curvature:
+        """At the point last evaluated. The ``steps`` suit differences in theta."""
+        assert self._transport is not None
+        mean_scores = self._transport.mean_slopes_of_l(self.sums.means())
+        return Curvature(self.sampler, self._transport, mean_scores, self._steps_along_directions(steps))
+
+    @contextmanager
+    def with_moments_held(self) -> Iterator[None]:
+        """Meanwhile, each subject's objective goes on from the last point, linearly in L and the coefficients."""
+        transport = self._transport
+        assert transport is not None
+        theta, values, scores = self.theta.copy(), self.values.copy(), self.scores.copy()
+        slopes = transport.slopes(self.sums.means())
+        is_linear = all(block.linear for block in self._density.problem.parameters.blocks)
+
+        def fill() -> None:
+            self.values[:] = values + scores @ (self.theta - theta)
+            if not is_linear:
+                self.scores[:] = transport.in_theta(*slopes) * self.is_observed[:, None]
+
+        self._while_held = fill
+        try:
+            yield
+        finally:
+            self._while_held = None
+
+    # As for any likelihood
 
     def accept(self) -> None:
         """Nothing is searched for at each theta, so there is nothing to remember."""

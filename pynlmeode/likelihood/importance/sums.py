@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from copy import copy
 from enum import Enum, auto
 
 import numpy as np
@@ -67,13 +66,6 @@ class Sums:
         )
         n_directions = design.n_directions if wanted is Wanted.INFORMATION else 0
         self.information = np.zeros((len(design.x), n_directions, n_directions))
-
-    def first_replicate(self) -> Sums:
-        """That part of the sample, to be read and not extended."""
-        part = copy(self)
-        part.shifts, part.weight, part.square = (whole[:, :1] for whole in (self.shifts, self.weight, self.square))
-        part.moments = Moments(*(whole[:, :1] for whole in self.moments))
-        return part
 
     def totals(self) -> Totals:
         """The kernels' view."""
@@ -149,12 +141,23 @@ class Sampler:
         self.extend(sums, rounds, visit)
         return sums
 
+    def draws_of(self, shifts: NDArray, rounds: NDArray) -> tuple[NDArray, NDArray, NDArray, Sums]:
+        """Each draw's subject, its u, and its share of that subject's weight; and their sums."""
+        batches: list[tuple[NDArray, ...]] = []
+        sums = self.sample(Wanted.MOMENTS, shifts, rounds, lambda *batch: batches.append(batch))
+        subject, u, weight = map(np.concatenate, zip(*batches, strict=True))
+        return subject, u, weight / sums.weight.sum(axis=1)[subject], sums
+
+    def with_gradient(self) -> tuple[JointDensity, Loop]:
+        """The copies of the subjects that have first derivatives, at the present theta, and the loop for those."""
+        copies = self._copies_of_order(1)
+        return copies, self._loop(copies, Wanted.GRADIENT)
+
     def extend(self, sums: Sums, rounds: NDArray, visit: Visit | None = None) -> None:
         """Add draws until each subject has had so many rounds. With ``visit``, they are made on one thread."""
         components = self.proposal.components
         per_round = self.proposal.round_sizes * sums.shifts.shape[1]
-        copies = self._density_for(sums)
-        copies.set_theta(self.density.theta)
+        copies = self._copies_of_order(int(sums.has_gradient))
         plan = Plan(
             components=components,
             points=lattice(copies.n_effects),
@@ -193,9 +196,8 @@ class Sampler:
             self._pools[sums.wanted].run(job)
         sums.rounds[:] = rounds
 
-    def _density_for(self, sums: Sums) -> JointDensity:
-        """The joint density with many copies of the subjects, and the derivatives that these sums need."""
-        order = int(sums.has_gradient)
+    def _copies_of_order(self, order: int) -> JointDensity:
+        """The joint density at the present theta, with many copies of the subjects and derivatives up to this order."""
         if order not in self._copies:
             own = self.density.evaluator
             problem = own.problem
@@ -203,6 +205,7 @@ class Sampler:
             copies = min(max(COPY_NUMBERS // numbers, 1), MAX_COPIES)
             evaluator = Evaluator(problem, order, own.numerics, variance=self._is_dense, copies=copies, lender=own)
             self._copies[order] = JointDensity(evaluator)
+        self._copies[order].set_theta(self.density.theta)
         return self._copies[order]
 
     def _loop(self, copies: JointDensity, wanted: Wanted) -> Loop:

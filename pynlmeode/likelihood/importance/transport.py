@@ -54,13 +54,13 @@ class Transport:
         self._gains = np.linalg.solve(np.eye(q) + rows[:, :, :q] @ root, rows)
         self._left_over = information - rows.mT @ self._gains  # what u cannot absorb
         self._density = density
-        self._moved_gains = self._gains
+        self.gains = self._gains  # [G T], for a further change from the present theta
 
     def follow(self) -> tuple[NDArray, NDArray]:
         """Go to the density's present theta. Give each subject's A and b, for u = A (u0 - b)."""
         q = self._q
         stretch = np.linalg.inv(np.eye(q) + self._gains[:, :, :q] @ (self._omega.root - self._root))
-        self._moved_gains = stretch @ self._gains
+        self.gains = stretch @ self._gains
         return stretch, self._gains[:, :, q:] @ (_coefficients(self._density) - self._coefficients)
 
     def scores(self, moments: Moments) -> NDArray:
@@ -68,15 +68,28 @@ class Transport:
 
         It is the mean of l_theta + l_u' du / dtheta, less twice the derivative of log|A|.
         """
+        return self.in_theta(*self.slopes(moments))
+
+    def slopes(self, moments: Moments) -> tuple[NDArray, NDArray]:
+        """The same gradient, in the coefficients and in the entries of L."""
         q = self._q
         omega = self._omega
-        gains = self._moved_gains
+        gains = self.gains
         l_u = moments.gradient[..., :q] @ omega.root + 2 * moments.u
         l_u_by_u = omega.transposed @ moments.gradient_by_u + 2 * moments.u_by_u
         in_coefficients = moments.gradient[..., q:] - (l_u[..., None, :] @ gains[:, :, q:])[..., 0, :]
-        in_root = moments.gradient_by_u - gains[:, :, :q].mT @ (l_u_by_u - 2 * np.eye(q))
-        in_omega = in_root.reshape(*in_root.shape[:-2], q * q) @ omega.slopes.reshape(-1, q * q).T
+        return in_coefficients, moments.gradient_by_u - gains[:, :, :q].mT @ (l_u_by_u - 2 * np.eye(q))
+
+    def in_theta(self, in_coefficients: NDArray, in_root: NDArray) -> NDArray:
+        """From ``slopes`` to ``scores``."""
+        q = self._q
+        in_omega = in_root.reshape(*in_root.shape[:-2], q * q) @ self._omega.slopes.reshape(-1, q * q).T
         return np.concatenate([in_coefficients, in_omega], axis=-1)
+
+    def mean_slopes_of_l(self, moments: Moments) -> NDArray:
+        """``scores``, without the part from log|A|."""
+        in_coefficients, in_root = self.slopes(moments)
+        return self.in_theta(in_coefficients, in_root - 2 * self.gains[:, :, : self._q].mT)
 
     def information(self, u_by_u: NDArray, weights: NDArray) -> NDArray:
         """The expected Hessian of -2 log-likelihood if each u0 were known, with subjects counted by their ``weights``.
@@ -87,13 +100,22 @@ class Transport:
         q = self._q
         n = len(weights)
         left_over = weights[:, None, None] * self._left_over
-        gains = self._moved_gains[:, :, :q].reshape(n, q * q)
-        # In the entries of L, indexed (a, b, c, d) for L_ab and L_cd.
         of_data = (left_over[:, :q, :q].reshape(n, -1).T @ u_by_u.reshape(n, -1)).reshape(q, q, q, q)
-        of_jacobian = (gains.T @ (weights[:, None] * gains)).reshape(q, q, q, q)
-        in_root = (of_data.transpose(0, 2, 1, 3) + of_jacobian.transpose(1, 2, 3, 0)).reshape(q * q, q * q)
-        slopes = self._omega.slopes.reshape(-1, q * q)
-        return 2 * joined(left_over[:, q:, q:].sum(axis=0), slopes @ in_root @ slopes.T)
+        in_omega = self._in_omega(of_data.transpose(0, 2, 1, 3))
+        return 2 * (joined(left_over[:, q:, q:].sum(axis=0), in_omega) + self.of_jacobian(weights))
+
+    def of_jacobian(self, weights: NDArray) -> NDArray:
+        """The weighted sum of tr(G L_k G L_l), as a matrix in theta. It is the second derivative of log|A|."""
+        q = self._q
+        gains = self.gains[weights > 0, :, :q].reshape(-1, q * q)
+        products = (gains.T @ (weights[weights > 0, None] * gains)).reshape(q, q, q, q)
+        p = len(self._coefficients)
+        return joined(np.zeros((p, p)), self._in_omega(products.transpose(1, 2, 3, 0)))
+
+    def _in_omega(self, in_root: NDArray) -> NDArray:
+        """A matrix in Omega's parameters, from one that is indexed (a, b, c, d) for the entries L_ab and L_cd."""
+        slopes = self._omega.slopes.reshape(-1, self._q**2)
+        return slopes @ in_root.reshape(self._q**2, self._q**2) @ slopes.T
 
 
 def _coefficients(density: JointDensity) -> NDArray:

@@ -1,0 +1,58 @@
+"""The sampled objective's Hessian from differences along the directions, against differences in theta."""
+
+import numpy as np
+import pytest
+
+import pynlmeode as pn
+from pynlmeode.estimators.conditional.estimator import with_penalty
+from pynlmeode.estimators.em.hessian import SampledHessian
+from pynlmeode.likelihood.evaluator import Numerics
+from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.importance.exact import ExactLikelihood
+from pynlmeode.problem.problem import Problem
+from pynlmeode.results.estimate import Settings
+from tests.benchmarks.calls import occasions
+from tests.benchmarks.designs import ORAL, study
+from tests.models import evaluator_for, start_of
+
+BLOCK = pn.PdSymm("ka + V + CL ~ 1")
+
+
+def block(**changes):
+    model, data = study(ORAL, "ka + V + CL", subjects=11, times=[1, 4, 12], random=BLOCK)
+    return model.update(**changes), data
+
+
+def in_classes():
+    model, data = block()
+    return model.replace(fixed=["ka + V ~ 1", "CL ~ MIX"], mixture={"slow": 0.4, "fast": 0.6}), data
+
+
+@pytest.mark.parametrize(
+    ("make", "priors"),
+    [
+        (block, None),
+        (lambda: block(hold={"cor(ka, V)": 0.3}), {"CL": pn.Normal(3, 0.5)}),
+        (lambda: study(subjects=4), None),
+        (lambda: occasions(3, subjects=5), None),
+        (in_classes, None),
+    ],
+    ids=["block", "curved root and a prior", "ode", "occasions", "mixture"],
+)
+def test_the_hessian_is_that_of_the_sample(make, priors):
+    model, data = make()
+    problem = Problem(model, data)
+    theta = start_of(evaluator_for(*block())) if model.mixture else start_of(evaluator_for(model, data))
+    if model.mixture:
+        theta = np.insert(theta, [3, len(theta)], [0.4, 0.2])
+    exact = ExactLikelihood(problem, theta, Numerics(1e-8), np.random.default_rng(0))
+    exact.adapt(theta, "")
+    marginal = with_penalty(exact.marginal, problem.parameters, Settings("imp", False, None, 0, 0, "", 0, 1, 0, priors))
+    marginal.evaluate(theta)
+    theta = theta + 0.03  # away from where the draws were made
+    steps = np.full(len(theta), 1e-4)
+    hessian = SampledHessian(exact, marginal, theta, steps)
+    assert hessian._by_directions
+    expected = differenced(marginal.evaluate, theta, steps)
+    scale = np.sqrt(np.abs(np.outer(expected.diagonal(), expected.diagonal())))
+    np.testing.assert_allclose(hessian._of_whole_sample() / scale, expected / scale, atol=2e-3)
