@@ -130,6 +130,9 @@ class Laplace(MarginalLikelihood):
     def _take_third_derivatives(self) -> None:
         """Fill ``along_directions``, from the first time that the objective depends on H. A fine grid's does not."""
         in_h = self._scoring.in_h
+        if not self.has_gradient and self._density.evaluator.cost >= COSTLY:
+            self._scoring.along_directions[:] = 0.0  # the value lacks only log|H|'s change over the mode's last step
+            return
         if not self._has_third_derivatives:
             if np.abs(in_h @ self._curvature.precision).max(initial=0) < NO_DEPENDENCE:
                 return

@@ -8,6 +8,7 @@ exact for FO and FOCE; Laplace's approximation and quadrature take one term of i
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +60,8 @@ class MarginalLikelihood:
     mode_tolerance: float  # of the search for modes
     exact_hessian: bool  # whether H is made from the deviance's Hessian, and not from its expectation
     has_l = True  # whether a subject's objective is l at its mode plus something
+    has_gradient = True  # until ``forgo_gradient``
+    own_hessian: Callable[[NDArray, NDArray], NDArray] | None = None  # an estimator's, to take the place of differences
 
     def __init__(self, density: JointDensity) -> None:
         self._density = density
@@ -100,6 +103,10 @@ class MarginalLikelihood:
                 return value, gradient
         return np.inf, np.full(len(theta), np.nan)
 
+    def forgo_gradient(self) -> None:
+        """From now on only values are read. So the gradient and the scores may mean nothing, where that saves work."""
+        self.has_gradient = False
+
     def guess_modes(self, u: NDArray) -> None:
         """Until a point is accepted, search for the modes from this u and not from zero. It may be far from them."""
         self._modes.guess = u
@@ -130,6 +137,8 @@ class MarginalLikelihood:
 
     def hessian(self, theta: NDArray, steps: NDArray) -> NDArray:
         """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
+        if self.own_hessian:
+            return self.own_hessian(theta, steps)
         rows = None
         if len(theta) >= FEWEST_FOR_FORWARD:
             with self.without_noise(theta, steps) as is_smooth:

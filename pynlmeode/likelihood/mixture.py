@@ -96,6 +96,10 @@ class MixtureLikelihood(MarginalLikelihood):
         """(classes, subjects, parameters): the gradient of -2 log(share_k L_k)."""
         return np.array([one.scores for one in self.classes]) + self._share_scores()[:, None]
 
+    def forgo_gradient(self) -> None:
+        for one in self.classes:
+            one.forgo_gradient()
+
     def accept(self) -> None:
         for one in self.classes:
             one.accept()

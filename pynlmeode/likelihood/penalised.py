@@ -31,6 +31,9 @@ class Penalised(MarginalLikelihood):
         value, gradient = self._likelihood.evaluate(theta, start)
         return float(value - 2 * log_density), gradient - 2 * slope
 
+    def forgo_gradient(self) -> None:
+        self._likelihood.forgo_gradient()
+
     def guess_modes(self, u: NDArray) -> None:
         self._likelihood.guess_modes(u)
 

@@ -49,9 +49,9 @@ class SampledHessian:
         hessian = replicates[0].sum(axis=0)
         if not self._is_positive(hessian):
             return self._of_whole_sample(), 0.0
-        inverse = np.linalg.inv(hessian)
-        missing = np.max(np.diag(inverse @ known @ inverse) / np.diag(inverse)) - 1  # for any parameter
-        noise = abs(missing) / math.sqrt(share * in_one)
+        rows = self._solved(hessian)
+        missing = np.max(np.sum(rows @ known * rows, axis=1), initial=1.0) - 1  # for any parameter
+        noise = missing / math.sqrt(share * in_one)
         while noise > error:
             if share < 1 and len(replicates) > 1 and len(replicates) * (noise / error) ** 2 > MOST_REPLICATES:
                 share = min(GROWTH * share, 1.0)
@@ -62,10 +62,17 @@ class SampledHessian:
             hessian = np.sum(np.mean(replicates, axis=0), axis=0)
             if not self._is_positive(hessian):
                 return self._of_whole_sample(), 0.0
-            inverse = np.linalg.inv(hessian)
-            changes = 0.5 * np.sum(inverse @ replicates * inverse, axis=-1) / np.diag(inverse)
-            noise = math.sqrt(np.max(changes.var(axis=0, ddof=1).sum(axis=0)) / len(replicates))
+            rows = self._solved(hessian)
+            changes = 0.5 * np.sum(rows @ replicates * rows, axis=-1)
+            noise = math.sqrt(np.max(changes.var(axis=0, ddof=1).sum(axis=0), initial=0.0) / len(replicates))
         return hessian, noise
+
+    def _solved(self, hessian: NDArray) -> NDArray:
+        """A row r for each reported parameter. A change E in the Hessian takes the share r'E r off its variance."""
+        _, jacobian = self._exact.problem.parameters.values(self._theta)
+        rows = np.linalg.solve(hessian, jacobian.T).T
+        variances = np.sum(rows * jacobian, axis=1)
+        return rows[variances > 0] / np.sqrt(variances[variances > 0, None])
 
     def _is_positive(self, hessian: NDArray) -> bool:
         scaled = hessian * np.outer(self._steps, self._steps)

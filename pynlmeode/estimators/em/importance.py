@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -108,6 +109,8 @@ def maximise(
     problem = exact.problem
     theta = approach.theta
     objective = _Objective(exact, settings)
+    if not settings.max_iter:
+        objective.marginal.forgo_gradient()
     exact.adapt(theta, "at the start of importance sampling", approach.eta)
     first = _evaluated(objective, theta)
     beginning = Iteration(first[0], theta, float(np.linalg.norm(first[1] * coordinates.slope(theta))), 0.0)
@@ -172,6 +175,7 @@ def sampled_objective(
     _evaluated(objective, theta)
     objective.refine()
     _evaluated(objective, theta)
+    objective.marginal.own_hessian = partial(objective.hessian, error=SE_ERROR)
     return objective.marginal
 
 

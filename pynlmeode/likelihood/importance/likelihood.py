@@ -91,24 +91,27 @@ class ImportanceSampled(MarginalLikelihood):
             return True
         if not (self._is_adapted or self.adapt(self.theta.copy(), start)):
             return False
+        wanted = Wanted.GRADIENT if self.has_gradient else Wanted.MOMENTS
         if self._transport:
             self.move_to(self.theta.copy())
             if not np.array_equal(self.theta, self.sums.theta):
-                self.sums = sampler.sample(Wanted.GRADIENT, self.sums.shifts, self.sums.rounds)
+                self.sums = sampler.sample(wanted, self.sums.shifts, self.sums.rounds)
         else:
             shifts = sampler.new_shifts(SEARCH_REPLICATES, self._rng)
-            self.sums = sums = sampler.sample(Wanted.INFORMATION, shifts, sampler.first_rounds(FIRST_ROUNDS_IN_ALL))
+            rounds = sampler.first_rounds(FIRST_ROUNDS_IN_ALL)
+            self.sums = sums = sampler.sample(Wanted.INFORMATION if self.has_gradient else wanted, shifts, rounds)
             if not sums.mean_weight.all():
                 return False
-            information = by_subject(self._density, sums.information) / sums.weight.sum(axis=1)[:, None, None]
-            self._transport = Transport(self._density, information, sums.means().u)
+            if self.has_gradient:
+                information = by_subject(self._density, sums.information) / sums.weight.sum(axis=1)[:, None, None]
+                self._transport = Transport(self._density, information, sums.means().u)
         self._read_sums()
         return True
 
     def _read_sums(self) -> None:
-        assert self._transport is not None
         self.values[:] = self.values_of(self.sums)
-        self.scores[:] = self._transport.scores(self.sums.means()) * self.is_observed[:, None]
+        if self._transport and self.has_gradient:
+            self.scores[:] = self._transport.scores(self.sums.means()) * self.is_observed[:, None]
 
     def refine_scores(self, covariance: NDArray, weights: NDArray, tolerance: float) -> float:
         """Add draws at the point last evaluated until the gradient's noise costs only ``tolerance``; give its cost.
@@ -193,8 +196,7 @@ class ImportanceSampled(MarginalLikelihood):
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         """That of the model linearised at the modes; but that for known draws if it is asked for, or a mode is lost."""
-        assert self._transport is not None
-        if not self._are_draws_known and self._has_modes():
+        if (not self._are_draws_known and self._has_modes()) or self._transport is None:
             return super().information(weights)
         counted = self.is_observed * (1.0 if weights is None else weights)
         return self._transport.information(self.sums.means().u_by_u, counted)
