@@ -44,6 +44,22 @@ def with_covariance(dynamics: Dynamics) -> Dynamics:
     )
 
 
+def can_diverge(dynamics: Dynamics) -> bool:
+    """Whether there is a filter that linearises, since the drift or a measurement's mean is not linear in the states.
+
+    Given data that the model cannot have made, as with more drug than was dosed, such a filter overshoots. Its
+    likelihood then swings with the parameters, where the true one only falls.
+    """
+    noise = dynamics.noise
+    if noise is None or noise.purpose == "draw":
+        return False
+    return not _is_linear(jacobian([*dynamics.rhs, noise.mean], dynamics.states), dynamics.states)
+
+
+def _is_linear(slopes: Matrix, states: Sequence[Expr]) -> bool:
+    return set(states).isdisjoint(leaves(entry for row in slopes for entry in row))
+
+
 def _dot(a: Iterable[Expr], b: Iterable[Expr]) -> Expr:
     return sum((x * y for x, y in zip(a, b, strict=True)), ZERO)
 
@@ -201,7 +217,7 @@ class _Moments:
             for i in range(j, n):
                 root[i][j] = (p[i][j] - _dot(root[i][:j], root[j][:j])) * inverse
         moves = [_dot(row[:n], self._noise.normals) for row in root]
-        if set(x).isdisjoint(leaves(entry for row in self._j for entry in row)):  # linear, so the draw is exact
+        if _is_linear(self._j, x):  # so the draw is exact
             return moves
         # A state with no noise of its own, such as an emptying depot, is not carried through zero by a normal draw.
         quiet = [i for i in range(n) if all(entry is ZERO for entry in self._g[i])]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
 from pynlmeode.likelihood.linearity import is_generalised_linear
@@ -25,6 +26,7 @@ HOPELESS = 1e12  # after a step in theta, an l that is so many times the largest
 FAR_SIDE = 1.5  # how far the start opposite the known mode lies from zero
 AXIS_END = 2.0  # how far a thorough search starts along each effect, both ways
 MAX_AXES = 20  # the effects that it does so for
+FILTER_AXIS_ENDS = (2.0, 4.0)  # the same distances, in every search, under a filter that can diverge
 KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
 FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected curvature, in some direction
 BETTER = 1e-3  # a mode is new if its l is this much lower
@@ -96,6 +98,7 @@ class Modes:
         self._ceiling = math.inf
         self._do_predictions_miss = False  # whether second solutions last cost more than a guide would have
         self._theta_change = np.zeros(len(density.theta))
+        self._can_diverge = bool(q) and can_diverge(density.problem.dynamics)
         self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
         is_worth_guiding = density.evaluator.cost >= COSTLY and density.evaluator.copies == 1
@@ -197,6 +200,8 @@ class Modes:
                 then(worker, subjects)
 
         density.pool.run(job)
+        if self._can_diverge and start is None and not is_warm:  # the guess may lie among a diverged filter's modes
+            return self.find(self.recheck()[0], then, among=among)
         if is_warm and self.guide:
             missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
             self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
@@ -296,7 +301,7 @@ class Modes:
     def _further_starts(self, best: NDArray, thorough: bool) -> list[tuple[NDArray, NDArray | None]]:
         """Each start, and the subjects that it is for, or None for all. A flat mode gets a thorough search."""
         starts: list[tuple[NDArray, NDArray | None]] = [(start, None) for start in self.other_starts(best, thorough)]
-        if starts and not thorough and (is_flat := self._is_flat()).any():
+        if starts and not (thorough or self._can_diverge) and (is_flat := self._is_flat()).any():
             starts += [(start, is_flat) for start in self._axis_ends()]
         return starts
 
@@ -312,12 +317,16 @@ class Modes:
         excess = self.density.precision_in_u((observed - FLAT * sums.eta_information) / (1 - FLAT))
         return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0)).min(axis=1, initial=0) < 0
 
-    def _axis_ends(self) -> NDArray:
+    def _axis_ends(self, distance: float = AXIS_END) -> NDArray:
         axes = np.eye(self.density.n_effects)[:MAX_AXES]
-        return AXIS_END * np.concatenate([axes, -axes])
+        return distance * np.concatenate([axes, -axes])
 
     def other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
-        """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks."""
+        """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks.
+
+        Where an extended Kalman filter diverges, l has many narrow false modes or cannot be computed. That is so on one
+        side of the true mode, often as far as u = 0 and beyond. From the other side l falls smoothly to it.
+        """
         if self.density.problem.responses and is_generalised_linear(self.density.problem):
             return  # there is no other mode
         q = self.density.n_effects
@@ -325,6 +334,9 @@ class Modes:
         far_side = -FAR_SIDE * best / largest
         yield np.zeros(q)
         yield far_side
-        if thorough:
+        if self._can_diverge:
+            for distance in FILTER_AXIS_ENDS:
+                yield from self._axis_ends(distance)
+        elif thorough:
             yield from self._axis_ends()
         yield from scan(self.density.evaluator, self.density.omega.root, best, KINK_GRID)
