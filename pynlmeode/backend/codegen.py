@@ -12,10 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
-import llvmlite.binding as llvm
-
 from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE, multiplies_out
-from pynlmeode.backend.native import machine
+from pynlmeode.backend.native import machine, model_code
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.errors import ModelError
 from pynlmeode.model.language.expression import ZERO, Expr, walk
@@ -312,14 +310,5 @@ class Module:
         return module
 
     def _compile(self, texts: list[str], calls: set[str], names: Iterable[str]) -> None:
-        with machine.LOCK:
-            machine.register_c_functions()
-            target = machine.target_machine(optimisation=1)
-            self._context = llvm.create_context()
-            module = llvm.parse_assembly("\n".join([*texts, *map(_support, sorted(calls))]), self._context)
-            self._engine = llvm.create_mcjit_compiler(module, target)
-            self._engine.finalize_object()
-            self.addresses = {name: self._engine.get_function_address(name) for name in names}
-
-    def __del__(self) -> None:
-        vars(self).pop("_engine", None)  # before its context
+        self._engine = model_code.loaded("\n".join([*texts, *map(_support, sorted(calls))]))
+        self.addresses = {name: self._engine.get_function_address(name) for name in names}

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels: one file of machine code for each.
+"""The disk cache of compiled kernels and models: one file of machine code for each.
 
 numba's own cache does not do for kernels. It needs numba to be imported, it watches a function's file but not the
 functions that it calls, it runs a damaged file, and it raises an error when it cannot write.

@@ -54,17 +54,26 @@ def register_c_functions() -> None:
         llvm.add_symbol(name, ctypes.cast(library[name], ctypes.c_void_p).value)
 
 
-@cache
-def _engine() -> llvm.ExecutionEngine:
-    """It holds the code that was loaded, for as long as the process lives."""
+def new_engine() -> llvm.ExecutionEngine:
+    """It holds the code that is added to it, for as long as it lives."""
     register_c_functions()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(0))
+    empty = llvm.parse_assembly("")
+    engine = llvm.create_mcjit_compiler(empty, target_machine(0))
+    engine.remove_module(empty)  # or it would be compiled
+    return engine
+
+
+def add(code: bytes, engine: llvm.ExecutionEngine) -> None:
+    """Load an object file into an engine."""
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+
+
+_lasting_engine = cache(new_engine)
 
 
 def load(code: bytes, function: str) -> int:
-    """Load an object file, and give the address of one of its functions."""
+    """Load an object file for as long as the process lives, and give the address of one of its functions."""
     with LOCK:
-        engine = _engine()
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return engine.get_function_address(function)
+        add(code, _lasting_engine())
+        return _lasting_engine().get_function_address(function)
