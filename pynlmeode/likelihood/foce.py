@@ -43,6 +43,10 @@ class FirstOrder(MarginalLikelihood):
         self.values[:] = self._modes.state.value + self._log_determinant + self._scoring.last_step_gain
         return found
 
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+        """A new mode must also lower the objective; except across a kink, where log|H| jumps and is no guide."""
+        return self._modes.recheck(thorough, None if self.nonsmooth else self.values)
+
     def _differentiate(self, worker: int, subjects: NDArray) -> None:
         """For subjects at their modes: log|H|, its derivatives along the directions, and then the scores."""
         determinants = self._determinants(worker)

@@ -283,8 +283,11 @@ class Modes:
         density.eta[:] = self._earlier_eta
         density.pool.run(lambda worker, subjects: density.solve_some(worker, subjects[self._has_moved[subjects]]))
 
-    def recheck(self, thorough: bool = False) -> tuple[NDArray, NDArray]:
+    def recheck(self, thorough: bool = False, objectives: NDArray | None = None) -> tuple[NDArray, NDArray]:
         """Search again from other starts. Give the best u for each subject, and the subjects for which that is new.
+
+        A new mode has a lower l. Given the ``objectives`` l + log|H| of the present ones, it must lower that too: a
+        peak that is higher but much narrower has less of the subject's likelihood, and approximates the whole worse.
 
         The density is left at other points: ``find`` from the result brings it back.
         """
@@ -294,6 +297,11 @@ class Modes:
         for start, among in self._further_starts(best, thorough):
             self.find(start, known=best, to_beat=lowest, among=among)
             improved = (self.state.phase != KNOWN) & (self.state.value < lowest - BETTER)
+            if objectives is not None and improved.any():
+                precision = self.density.precision_in_u(self.density.sums.eta_information)
+                new = self.state.value + np.linalg.slogdet(precision)[1]
+                improved &= new < objectives
+                objectives = np.where(improved, new, objectives)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]
         return best, np.flatnonzero(lowest < before)

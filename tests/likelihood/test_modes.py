@@ -38,3 +38,22 @@ def test_a_mode_that_gives_up_a_low_sample_is_not_kept(late):
     fit = pn.fit(model, data.reset_index(drop=True), max_iter=0, covariance=None)
     expected = [grid_mode(np.array(y)) for y in samples]
     np.testing.assert_allclose(fit.random_effects["ID"][["CL", "V"]], expected, atol=0.05)
+
+
+@pytest.mark.parametrize(("y", "kept"), [(1.5, "wide"), (4.0, "narrow")])
+def test_a_higher_peak_is_taken_only_if_it_has_more_of_the_likelihood(y, kept):
+    """The curve meets y twice: gently above zero, and steeply below it, where the density is higher."""
+    sigma = 0.3
+    model = pn.Model("DV ~ b + exp(-8 * (b + 1))", random="b ~ 1", start={"b": 0.0, "sd(b)": 1.0, "sigma": sigma})
+    fit = pn.fit(model, pd.DataFrame({"ID": [1, 2], "DV": y}), max_iter=0, covariance=None)
+
+    eta = np.linspace(-2, 6, 800_001)
+    steep = np.exp(-8 * (eta + 1))
+    joint = ((y - eta - steep) / sigma) ** 2 + np.log(sigma**2) + eta**2
+    objective = joint + np.log(1 + ((1 - 8 * steep) / sigma) ** 2)
+    peaks = {"narrow": np.where(eta < 0, joint, np.inf).argmin(), "wide": np.where(eta > 0, joint, np.inf).argmin()}
+    assert joint[peaks["narrow"]] < joint[peaks["wide"]]
+    assert fit.ofv == pytest.approx(2 * objective[peaks[kept]], abs=0.01)
+
+    exact = -2 * np.log(np.trapezoid(np.exp(-joint / 2), eta) / np.sqrt(2 * np.pi))
+    assert kept == min(peaks, key=lambda peak: abs(objective[peaks[peak]] - exact))
