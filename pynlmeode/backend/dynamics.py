@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -164,7 +165,7 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
     noise = dynamics.noise
     loadings = noise.loadings if noise else ()
     roots = [*dynamics.rhs, *(entry for row in loadings for entry in row)]
-    smooth, switches = _without_tests(roots, dynamics.states)
+    smooth, switches = _without_tests(roots, dynamics.states, dynamics.history_states)
     new = dict(zip(roots, substitute(smooth, {TIME: CLOCK}), strict=True))
     tests = substitute(list(switches.guards.values()), {TIME: CLOCK})
     if noise:
@@ -175,11 +176,14 @@ def smoothed(dynamics: Dynamics) -> tuple[Dynamics, Switches]:
     return dynamics, Switches(switches.thresholds, dict(zip(switches.guards, tests, strict=True)))
 
 
-def _without_tests(roots: Sequence[Expr], states: Sequence[Expr]) -> tuple[list[Expr], Switches]:
+def _without_tests(
+    roots: Sequence[Expr], states: Sequence[Expr], history: Sequence[Expr]
+) -> tuple[list[Expr], Switches]:
     """The expressions with a flag for each test of the time or of a state, and safe for a state just below zero."""
     switches = Switches({}, {})
     changing = dependents(roots, [*states, TIME])
     by_state = dependents(roots, states)
+    by_amount = dependents(roots, set(states) - set(history))
     flagged: set[Expr] = set()  # the nodes that depend on a flag
     tested: set[frozenset[Expr]] = set()  # the two sides of each test
     # What a trial step may take just below zero: states, differences that a test cuts off there, and their products.
@@ -194,11 +198,15 @@ def _without_tests(roots: Sequence[Expr], states: Sequence[Expr]) -> tuple[list[
             overshooting.add(node)
         if not flagged.isdisjoint(node.args):
             flagged.add(node)
-        if node in changing and node.op == "floor":
+        if node in by_amount and node.op == "floor":
             raise ModelError(
-                "floor(), ceiling() and %% of the time or of a state cannot be used in d/dt lines, since the solver "
-                "could step over their jumps. Use ifelse(t > T, ...), repeated doses or a data column."
+                "floor(), ceiling() and %% of a state cannot be used in d/dt lines, since the solver could step over "
+                "their jumps. Use ifelse(x > c, ...) for each jump."
             )
+        if node in changing and node.op == "floor":
+            new[node] = _stairs(args[0], switches)
+            flagged.add(node)
+            continue
         if node in changing and node.op in ("lt", "le"):
             new[node] = _flag(rebuild(node, args), node in by_state or node in flagged, switches)
             flagged.add(node)
@@ -223,6 +231,12 @@ def _not_negative(op: str, args: Sequence[Expr], states: Sequence[Expr]) -> Expr
         whole = apply("eq", args[1], apply("floor", args[1]))
         return ifelse(whole, x, ifelse(less(x, 0), ZERO, x))
     return x
+
+
+def _stairs(x: Expr, switches: Switches) -> Expr:
+    """floor(x), which is even where sin(pi x) is positive. Each branch jumps only where the other is taken."""
+    is_even = _flag(apply("le", 0, apply("sin", math.pi * x)), True, switches)
+    return ifelse(is_even, 2 * apply("floor", x / 2 + 0.25), 2 * apply("floor", x / 2 - 0.25) + 1)
 
 
 def _flag(test: Expr, by_state: bool, switches: Switches) -> Expr:

@@ -146,6 +146,7 @@ class System:
             if flag in used or not dynamics.carried:
                 used.update(leaves([test]))
         used.difference_update(dynamics.history_states)  # a steady state sets these directly
+        used.discard(CLOCK)  # and does not read this
         return [state in used for state in dynamics.states]
 
     @property

@@ -7,11 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pynlmeode.backend.dynamics import Dynamics
 from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.system import System, compiled
 from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.language.expression import ZERO, Expr, names, substitute
+from pynlmeode.model.language.expression import ZERO, Expr, constant, names, substitute
+from pynlmeode.model.language.history import recorded
 from pynlmeode.model.model import Model
 from pynlmeode.problem.coding import Coding
 from pynlmeode.problem.columns import Columns
@@ -80,8 +84,9 @@ def refuse_impossible_steady_state(schedule: Schedule, dynamics: Dynamics, syste
         return
     place = schedule.columns.place
     if dynamics.carried:  # a hazard takes no part in the steady state, so it may use the time and need not be linear
-        system = compiled(without_hazards(dynamics), Basis())
-    if not system.autonomous:
+        dynamics = without_hazards(dynamics)
+        system = compiled(dynamics, Basis())
+    if not system.autonomous and not _is_timeless_on(rows, schedule, dynamics):
         raise ModelError(
             f"There is a steady-state dose at {place(rows)}, but the equations depend on the time (through t or "
             "linear interpolation), so no cycle repeats. Give the earlier doses with ADDL instead."
@@ -93,3 +98,11 @@ def refuse_impossible_steady_state(schedule: Schedule, dynamics: Dynamics, syste
             f"SS = 2 at {place(added_rows)} adds one steady state to another, which holds only for linear equations "
             "with no input of their own, and no tad() or dose(). Give the earlier doses with ADDL instead."
         )
+
+
+def _is_timeless_on(steady_rows: NDArray, schedule: Schedule, dynamics: Dynamics) -> bool:
+    """Whether tests of recorded(SS) keep the time out of the equations on these rows."""
+    events = schedule.observations.events
+    column = recorded(events.roles["SS"])
+    kinds = np.unique(events.ss[schedule.event[np.isin(schedule.row, steady_rows) & schedule.dose]])
+    return all(compiled(dynamics.substituted({column: constant(kind)}), Basis()).autonomous for kind in kinds)

@@ -168,8 +168,7 @@ class TableItems:
         if eta := _ETA.fullmatch(name):
             return self._eta[individuals, int(eta[1]) - 1]
         if slope := _SLOPE.fullmatch(name):
-            at = self._at_zero if self._eta is self._zeros else self._at_modes
-            return (at.g if slope[1] == "G" else at.h)[:, int(slope[2]) - 1]
+            return (self._at_modes.g if slope[1] == "G" else self._at_modes.h)[:, int(slope[2]) - 1]
         if name == "OBJI":
             return np.zeros(len(frame)) if self._objectives is None else self._objectives[individuals]
         if name in BY_SIMULATION:
@@ -197,7 +196,8 @@ class TableItems:
 
     @cached_property
     def _at_modes(self) -> _Expansion:
-        return self._expand(self._draws.eta if self._draws else self.modes)
+        """Without POSTHOC, the first-order method has no modes. Its CWRES is then WRES, and its CIPRED is PRED."""
+        return self._at_zero if self._eta is self._zeros else self._expand(self._eta)
 
     @cached_property
     def _population(self) -> NDArray:

@@ -13,6 +13,8 @@ from pynlmeode.data.columns import Table
 from pynlmeode.interface.nonmem.code.compartments import Compartments
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, symbol
 from pynlmeode.model.language.functions import ifelse, less
+from pynlmeode.model.language.history import recorded
+from pynlmeode.problem.schedule import ADDED_STEADY_STATE
 
 OBSERVATION, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)  # the values of EVID
 OUTPUT_CODES = (100, 1000)  # either means the output compartment, in a model with fewer compartments
@@ -101,6 +103,11 @@ class Events:
     def is_steady_state(self) -> Expr:
         """The test for steady-state records."""
         return less(0, symbol("SS")) if self._table.filled("SS").any() else ZERO
+
+    def starts_steady_state(self) -> Expr:
+        """The test for records whose steady state replaces the amounts. It holds on the way to them too."""
+        kinds = np.setdiff1d(self._table.filled("SS"), (0, ADDED_STEADY_STATE))
+        return any_of([apply("eq", recorded("SS"), kind) for kind in kinds])
 
     def refuse_doses_while_off(self, number: int, individuals: NDArray) -> None:
         """Refuse to turn a compartment off before its infusions and additional doses are over."""

@@ -26,7 +26,7 @@ from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.language.equations import TIME
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, less
-from pynlmeode.model.language.history import carried, recorded
+from pynlmeode.model.language.history import TAD, carried, recorded
 from pynlmeode.problem.carried import choices
 
 if TYPE_CHECKING:
@@ -141,7 +141,9 @@ class Predpp:
             return parameters[name]
 
         if compartments.advan in DIFFERENTIAL:
-            assigned = self._follow(self._program.block("DES"), T=TIME, **self._step_time())
+            # While it seeks a steady state, PREDPP lets T run from 0 to II.
+            time = ifelse(self.events.starts_steady_state(), symbol((TAD, None)), TIME)
+            assigned = self._follow(self._program.block("DES"), T=time, **self._step_time())
             derivatives = [self._code.values.get(f"DADT({k})", ZERO) for k in range(1, compartments.output)]
             for name in assigned:
                 if name.startswith("DADT(") and name[5:-1] not in map(str, range(1, compartments.output)):
@@ -189,14 +191,18 @@ class Predpp:
                 raise StreamError(f"A_0({number}) of a compartment that is initially off is not supported.", line)
 
     def model_times(self) -> dict[Expr, Expr]:
-        """MPAST(i) is 1 once the time has passed MTIME(i). The solver stops there, as PREDPP does."""
+        """MPAST(i) is 1 once the time has passed MTIME(i). The solver stops there, as PREDPP does.
+
+        The doses that a steady state stands for all have the MPAST of its record.
+        """
+        now = ifelse(self.events.starts_steady_state(), recorded("TIME"), TIME)
         pk = self._program.block("PK")
         times = {name: value for name, value in self._code.values.items() if name.startswith("MTIME(")}
         meanings = {}
         for leaf in leaves([*self._code.values.values(), *self.equations.values()]):
             if getattr(leaf.value, "array", None) == "MPAST":
                 name = str(leaf.value).replace("MPAST", "MTIME")
-                meanings[leaf] = less(times[name], TIME) if name in times else ZERO
+                meanings[leaf] = less(times[name], now) if name in times else ZERO
         for name, time in times.items():
             if not meanings.keys().isdisjoint(leaves(self._program.with_sources([time]))):
                 raise StreamError(f"{name} depends on MPAST, which is not supported.", self._code.lines[name])
