@@ -25,7 +25,7 @@ from pynlmeode.estimators.rivals.search import OtherOptimum, Search
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.without_floor import lifts_floor, without_floor
 from pynlmeode.likelihood.evaluator import Evaluator
-from pynlmeode.model.language.expression import symbol
+from pynlmeode.model.language.expression import names, symbol
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import without_classes
 from pynlmeode.problem.prior_ranges import informed
@@ -295,7 +295,7 @@ def _refuse_inestimable(problem: Problem, with_priors: set[str]) -> None:
         sds = zip(block.effects, block.names, block.held, strict=False)
         estimated |= {effect.parameter for effect, sd, held in sds if not held and sd not in with_priors}
     for name in problem.model.parameters:
-        if name in estimated and name not in problem.used:
+        if name in estimated and name not in (*problem.used, *names(problem.model.modelled_shares)):
             remedy = problem.schedule.unused_dose_line(name) or "Hold it, or remove it."
             raise ModelError(f"Parameter {name!r} does not affect any observation in this data. {remedy}")
     n_fixed = sum(not c.held and c.name not in with_priors for c in parameters.fixed)

@@ -28,6 +28,7 @@ from pynlmeode.model.mixture import MIX
 from pynlmeode.problem.classes import each_class, in_classes
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.subject_shares import SubjectShares
 from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Settings
 
@@ -105,7 +106,8 @@ class MixtureSearch:
                     raise self._failures[-1]
                 (best,) = self.outcomes
         self.evaluator = self._evaluator(in_classes(self._problem, best.estimate.most_probable_classes))
-        at_best = self._at(best.theta) if self._settings.max_iter and self._parameters.shares.count else None
+        has_free_shares = self._parameters.shares.count or self._problem.model.modelled_shares
+        at_best = self._at(best.theta) if self._settings.max_iter and has_free_shares else None
         for first, second in self._alike(at_best) if at_best else ():
             self.messages.append(f"The classes {first} and {second} are alike. The data shows no need for both.")
         return best
@@ -143,6 +145,11 @@ class MixtureSearch:
         theta[parameters.share_part] = parameters.shares.coordinates(parameters.shares.given)
         scale = start.coordinates.scale.copy()
         scale[parameters.share_part] = SHARE_SCALE
+        if self._problem.model.modelled_shares:
+            _, slopes = SubjectShares(self._problem).with_slopes(theta)
+            steepest = np.abs(slopes).max(axis=(0, 1))
+            in_shares = np.flatnonzero(steepest > 0)
+            scale[in_shares] = np.minimum(SHARE_SCALE / steepest[in_shares], scale[in_shares])
         return theta, replace(start.coordinates, scale=scale)
 
     def _at(self, theta: NDArray) -> MixtureLikelihood | None:
@@ -174,9 +181,10 @@ class MixtureSearch:
         at_end = self._at(first.theta)
         if first.doubtful or not first.estimate.converged or at_end is None or self._alike(at_end):
             return False
-        if self._problem.model.fitted and self._parameters.shares.names[0] in self._problem.model.fitted.estimates:
+        fitted = self._problem.model.fitted
+        if fitted and all(name in fitted.estimates for name in self._parameters.shares.names):
             return True  # a refit or a profile keeps to the optimum that it starts from
-        shares, _ = self._parameters.class_shares(first.theta)
+        shares = at_end.shares.mean(axis=1)
         has_moved = at_start.probabilities.argmax(axis=0) != first.estimate.most_probable_classes
         return bool(shares.min() > SMALL_SHARE and has_moved.mean() < MOVED)
 
@@ -216,7 +224,7 @@ class MixtureSearch:
         rankings = self._rankings(likelihood)
         in_order = tuple(range(self._n_classes))
         orders = list(permutations(in_order)) if self._n_classes <= MAX_PERMUTED else [in_order, in_order[::-1]]
-        shares = self._parameters.shares.given
+        shares = likelihood.shares.mean(axis=1)
         strengths = np.linalg.norm(rankings, axis=0)
         for ranking in rankings.T[strengths >= MINOR_COMPONENT * strengths.max(initial=0)][:MAX_RANKINGS]:
             for order in orders:

@@ -18,6 +18,7 @@ from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
 from pynlmeode.problem.classes import each_class
 from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.subject_shares import SubjectShares, are_probabilities
 
 
 def possible_classes(problem: Problem, theta: NDArray, numerics: Numerics) -> NDArray:
@@ -38,7 +39,8 @@ def possible_classes(problem: Problem, theta: NDArray, numerics: Numerics) -> ND
 
 def posterior(shares: NDArray, values: NDArray) -> tuple[NDArray, NDArray]:
     """-2 log of each subject's likelihood, and the probabilities w. ``values`` is -2 log L, as (classes, subjects)."""
-    log_terms = np.log(shares)[:, None] - 0.5 * values
+    with np.errstate(divide="ignore"):
+        log_terms = np.log(shares) - 0.5 * values
     log_sum = np.logaddexp.reduce(log_terms, axis=0)
     return -2 * log_sum, np.exp(log_terms - log_sum)
 
@@ -54,11 +56,14 @@ class MixtureLikelihood(MarginalLikelihood):
         self.classes = classes
         self._density = classes[0]._density
         self._parameters = self._density.problem.parameters
+        self._shares = SubjectShares(self._density.problem)
         self.n_subjects = classes[0].n_subjects
         self.evaluations = 0
         self.values = np.zeros_like(classes[0].values)
         self.scores = np.zeros_like(classes[0].scores)
         self.probabilities = np.zeros((len(classes), self.n_subjects))
+        self.shares = np.zeros_like(self.probabilities)  # as last evaluated
+        self._share_scores = np.zeros((len(classes), *self.scores.shape))  # the gradients of -2 log share_k
         self._failed = classes[0]  # the last whose evaluation failed
         self._is_observed = np.diff(self._density.problem.first_output) > 0
 
@@ -79,22 +84,18 @@ class MixtureLikelihood(MarginalLikelihood):
             if not np.isfinite(value):
                 self._failed = one
                 return failure
-        shares, _ = self._parameters.class_shares(theta)
-        if np.any(shares <= 0):
+        self.shares, slopes = self._shares.with_slopes(theta)
+        if not are_probabilities(self.shares).all():
             return failure
-        self.values[:], self.probabilities[:] = posterior(shares, self.class_values)
+        self._share_scores = -2 * slopes / np.where(self.shares > 0, self.shares, np.inf)[:, :, None]
+        self.values[:], self.probabilities[:] = posterior(self.shares, self.class_values)
         self.scores[:] = np.einsum("ks,ksp->sp", self.probabilities, self._complete_scores())
         self.scores[~self._is_observed] = 0.0  # as they are but for rounding
         return float(self.values.sum()), self.scores.sum(axis=0)
 
-    def _share_scores(self) -> NDArray:
-        """(classes, parameters): the gradient of -2 log share_k."""
-        shares, slopes = self._parameters.class_shares(self.theta)
-        return -2 * slopes / shares[:, None]
-
     def _complete_scores(self) -> NDArray:
         """(classes, subjects, parameters): the gradient of -2 log(share_k L_k)."""
-        return np.array([one.scores for one in self.classes]) + self._share_scores()[:, None]
+        return np.array([one.scores for one in self.classes]) + self._share_scores
 
     def forgo_gradient(self) -> None:
         for one in self.classes:
@@ -112,9 +113,8 @@ class MixtureLikelihood(MarginalLikelihood):
         """The information if the classes were known, averaged under w. It overstates what is known."""
         counted = self.probabilities * self._is_observed * (1.0 if weights is None else weights)
         within = sum(one.information(w) for one, w in zip(self.classes, counted, strict=True))
-        shares, _ = self._parameters.class_shares(self.theta)
-        share_scores = self._share_scores()
-        return within + 0.5 * counted.sum() * share_scores.T @ (shares[:, None] * share_scores)
+        expected = self.shares * counted.sum(axis=0)
+        return within + 0.5 * np.einsum("ks,ksp,ksq->pq", expected, self._share_scores, self._share_scores)
 
     @contextmanager
     def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
@@ -151,3 +151,4 @@ class MixtureLikelihood(MarginalLikelihood):
     def refuse_failure(self, when: str) -> None:
         name = self._parameters.shares.classes[self.classes.index(self._failed)]
         self._failed.refuse_failure(f"in class {name!r} {when}")
+        self._shares.at(self.theta)

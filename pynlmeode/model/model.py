@@ -23,13 +23,13 @@ from pynlmeode.model.fitted import Fitted
 from pynlmeode.model.history_checks import refuse_calls_among_data, refuse_misused_calls
 from pynlmeode.model.labels import LABELLING
 from pynlmeode.model.language.equations import Formula
-from pynlmeode.model.language.expression import ZERO, Expr, dependents, label, names, symbol, walk
+from pynlmeode.model.language.expression import PREVIOUS, ZERO, Expr, dependents, label, names, symbol, walk
 from pynlmeode.model.language.factors import Factor
 from pynlmeode.model.language.formula import LINEAR_PREDICTOR, Terms, formulas_as_text
 from pynlmeode.model.language.history import CARRIED, DOSE, ETA, RECORDED, TAD, calls, effect_names, function_of
 from pynlmeode.model.language.parser import Call, suggest
 from pynlmeode.model.language.system import EquationSystem
-from pynlmeode.model.mixture import refuse_misuse
+from pynlmeode.model.mixture import modelled_shares, refuse_misuse
 from pynlmeode.model.names import RESERVED, squeezed, typical_spellings
 from pynlmeode.model.old_rules import OldRule
 from pynlmeode.model.preparation import Preparation
@@ -129,7 +129,7 @@ class Model:
         ``"*"`` for all the rest. The default is ``"contr.treatment"``.
     mixture
         Latent classes with their starting shares, as ``{"slow": 0.3, "fast": 0.7}``. The factor ``MIX`` is each
-        subject's class.
+        subject's class. For shares that depend on covariates, give names that the equations define.
     labels, units
         What tables and figures show for a parameter or column, as ``{"CL": "Clearance"}`` and ``{"CL": "L/h"}``. The
         response of one of several endpoints is ``"DV[1]"``. Nothing is converted.
@@ -186,6 +186,7 @@ class Model:
     grouping: tuple[str, ...] = field(init=False)
     levels: tuple[Pd, ...] = field(init=False)  # one for each grouping column, or none
     curves: tuple[Call, ...] = field(init=False)
+    modelled_shares: tuple[Expr, ...] = field(init=False)  # of a mixture's classes, if the equations give them
     _given: Mapping[str, Any] = field(init=False)  # the arguments, as text or parsed as they came
 
     def __post_init__(self) -> None:
@@ -200,6 +201,7 @@ class Model:
         self._read_endpoints()
         self._read_parameters(in_formulas)
         self._check_options()
+        self._set(modelled_shares=modelled_shares(self))
         self._check_calls()
         self._check_left_sides()
         self._set(equations=str(equations), fixed=formulas_as_text(self.fixed))
@@ -415,6 +417,17 @@ class Model:
     def carries(self) -> bool:
         """Whether anything passes from each record to the next, through carried() or empty()."""
         return bool(self.system.lines["empty"] or (self.has_calls and calls(self.modelled_expressions(), CARRIED)))
+
+    @cached_property
+    def individual_constants(self) -> list[str]:
+        """In a model with states, the defined names that they need, which have a random effect and no state or time."""
+        defined = self.system.lines["name"]
+        dynamics = [expr for kind, lines in self.system.lines.items() if kind != "name" for expr in lines.values()]
+        needed = set(walk([*dynamics, *self._right_sides()])) if self.states else set()
+        effects = [*map(symbol, reading.with_random_effects(self.levels)), *calls(needed, ETA)]
+        changing = [*map(symbol, ("t", *self.states)), *calls(needed, TAD, DOSE, CARRIED, RECORDED, PREVIOUS)]
+        constants = dependents(defined.values(), effects) - dependents(defined.values(), changing)
+        return [name for name, expr in defined.items() if expr in needed and expr in constants]
 
     def _formulas(self) -> list[Terms]:
         random = [terms for pd in self.levels for block in pd.blocks for terms in block.terms.values()]

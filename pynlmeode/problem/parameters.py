@@ -452,6 +452,8 @@ class Parameters:
 
     def class_shares(self, theta: NDArray) -> tuple[NDArray, NDArray]:
         """A mixture's shares at theta, and their Jacobian, as (classes, size)."""
+        if self.model.modelled_shares:
+            raise ModelError("This call cannot take a mixture whose shares the equations give.")
         jacobian = np.zeros((len(self.shares.names), self.size))
         shares, jacobian[:, self.share_part] = self.shares.values(theta[self.share_part])
         return shares, jacobian

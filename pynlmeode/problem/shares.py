@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.mixture import ROUNDED_SUM, share_name
+from pynlmeode.model.mixture import ROUNDED_SUM, is_modelled, share_name
 from pynlmeode.problem.blocks import Limits
 
 LEAST_SHARE = 1e-6  # a free share stops here, where its logarithm and its gradient are still finite
@@ -16,7 +16,9 @@ ROUNDING = 1e-9
 
 
 class Shares:
-    """``names``, ``given`` (the start or held value) and ``held`` have an item for each class; none without a mixture.
+    """``names``, ``given`` (the start or held value) and ``held`` have an item for each class.
+
+    They have none without a mixture, or if the equations give its shares; see ``subject_shares``.
 
     The free shares divide what the held ones leave, by stick-breaking. Each but the last lies the fraction t of the
     way through the range that is open to it: within its own bounds, and such that those after it can keep to theirs.
@@ -25,8 +27,9 @@ class Shares:
 
     def __init__(self, mixture: Mapping[str, float] | None) -> None:
         self.classes = list(mixture or ())
-        self.names = list(map(share_name, self.classes))
-        self.given = np.array(list((mixture or {}).values()), float)
+        starts = {} if is_modelled(mixture) else mixture or {}
+        self.names = list(map(share_name, starts))
+        self.given = np.array(list(starts.values()), float)
         self.held = np.zeros(len(self.names), bool)
         self._low = np.full(len(self.names), LEAST_SHARE)
         self._high = np.ones(len(self.names))

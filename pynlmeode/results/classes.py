@@ -18,6 +18,7 @@ from pynlmeode.problem.classes import each_class, given_classes, in_classes, is_
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.residual import by_endpoint
+from pynlmeode.problem.subject_shares import SubjectShares
 from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.grid import Grid
@@ -145,8 +146,8 @@ def _probabilities(predictor: Predictor, patient: Observations, settings: Settin
     """The classes' probabilities, by the fit's own approximation. Without measurements they are the shares."""
     parameters = predictor.parameters
     if not (patient.events.observed & patient.wanted).any():
-        shares, _ = parameters.class_shares(predictor.theta)
-        return shares
+        unmeasured = Problem(parameters.model, patient.data, fitting=False, parameters=parameters, every_row=True)
+        return SubjectShares(unmeasured).at(predictor.theta)[:, 0]
     problem = Problem(parameters.model, patient.data, parameters=parameters, markov=True)
     possible = possible_classes(problem, predictor.theta, predictor.numerics)
     evaluators = [Evaluator(one, 2, predictor.numerics) for one in each_class(problem, possible)]

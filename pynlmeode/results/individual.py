@@ -123,10 +123,15 @@ class Individual:
 
     @property
     def parameters(self) -> pd.Series:
-        """The patient's own parameters by name, on the natural scale, at their last record."""
+        """The patient's own parameters by name, on the natural scale, at their last record.
+
+        If the equations have eta() or declare their parameters, as a control stream's do, then the constants that
+        they make of the random effects follow, such as a clearance with the patient's weight in it.
+        """
         model = self._problem.model
         last_time = Grid(model, self.data, self._along).spans[-1, 1]
-        return self.predict([last_time], output=list(model.parameters)).iloc[0].rename(None)
+        derived = model.individual_constants if model.effects_in_eta or model.system.equations.parameters else []
+        return self.predict([last_time], output=[*model.parameters, *derived]).iloc[0].rename(None)
 
     @cached_property
     def _along(self) -> str:

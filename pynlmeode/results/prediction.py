@@ -19,6 +19,7 @@ from pynlmeode.model.old_rules import OldRule
 from pynlmeode.problem.classes import each_class, is_latent
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.subject_shares import SubjectShares
 
 Output = str | Sequence[str] | None
 
@@ -110,9 +111,9 @@ def outputs_at(
     If a mixture's classes are latent, they are the mean over the classes, weighted by their shares.
     """
     if is_latent(problem.model, problem.data):
-        shares, _ = problem.parameters.class_shares(theta)
+        shares = SubjectShares(problem).at(theta)[:, problem.subject]
         by_class = [outputs_at(one, theta, eta, numerics, known) for one in each_class(problem)]
-        return np.average(by_class, axis=0, weights=shares)
+        return np.einsum("ko,koq->oq", shares, by_class)
     evaluator = Evaluator(problem, 0, numerics, variance=False)
     values = evaluator.evaluate(theta, eta)[:, :, 0]
     # The logarithm of a prediction of zero, before any dose, is an answer.

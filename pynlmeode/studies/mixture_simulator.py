@@ -14,6 +14,7 @@ from pynlmeode.model.language.expression import Expr
 from pynlmeode.model.mixture import MIX
 from pynlmeode.model.model import Model
 from pynlmeode.problem.classes import class_column, is_latent, subject_of_rows, with_class
+from pynlmeode.problem.subject_shares import SubjectShares
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.posterior import Posterior
 from pynlmeode.studies.simulator import Simulator
@@ -60,6 +61,7 @@ class MixtureSimulator(Simulator):
             Simulator(source, with_class(self.model, self.data, k), outputs, numerics, **self._options)
             for k in range(len(self.model.mixture))
         ]
+        self._shares = SubjectShares(self.problem)
         self._drawn = np.zeros((0, self.problem.n_subjects), np.int64)  # the classes last drawn, by replicate
 
     def subset(self, rows: NDArray) -> Simulator:
@@ -68,8 +70,8 @@ class MixtureSimulator(Simulator):
     def _draw_classes(self, theta: NDArray, n: int, rng: np.random.Generator) -> NDArray:
         """(replicates, subjects): the place of each one's class."""
         self.refuse_too_many(n)
-        shares = np.array([self.problem.parameters.class_shares(one)[0] for one in np.atleast_2d(theta)])
-        thresholds = np.cumsum(shares, axis=1)[:, None, :-1]
+        shares = np.array([self._shares.at(one).T for one in np.atleast_2d(theta)])
+        thresholds = np.cumsum(shares, axis=2)[:, :, :-1]
         self._drawn = np.sum(rng.random((n, self.problem.n_subjects, 1)) >= thresholds, axis=2)
         return self._drawn
 
@@ -87,8 +89,8 @@ class MixtureSimulator(Simulator):
         return np.concatenate([values, classes], axis=2)
 
     def population_values(self, theta: NDArray, rng: np.random.Generator) -> NDArray:
-        shares, _ = self.problem.parameters.class_shares(theta)
-        return np.average([one.population_values(theta, rng) for one in self.in_class], axis=0, weights=shares)
+        shares = self._shares.at(theta)[:, self.problem.subject]
+        return np.einsum("ko,ko...->o...", shares, [one.population_values(theta, rng) for one in self.in_class])
 
     def measured(self, theta: NDArray, values: NDArray, rng: np.random.Generator | None) -> NDArray:
         classes = values[:, self.sampled, -1]

@@ -257,7 +257,7 @@ def test_degarelix_typical_predictions(reference):
         ("d/dt(x) = -k * x^2", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = 1 - k * x", {"SS": 2, "II": 5}, "only for linear"),
         ("d/dt(x) = -k * x * t", {"SS": 1, "II": 5}, "depend on the time"),
-        ("d/dt(x) = -k * x * (t %% 24 < 1)", {}, "step over"),
+        ("d/dt(x) = -k * floor(x)", {}, "step over"),
     ],
 )
 def test_failures_and_refusals_are_named(text, dose, message):

@@ -332,3 +332,50 @@ def test_refusals(mixed):
             call()
     with pytest.warns(pn.DataWarning, match="MIX is not used"):
         assert fit(LINE, DATA.assign(MIX="low")).ofv == mixed.ofv
+
+
+# Shares that the equations give
+
+BY_AGE = LINE.update(
+    equations="p = expit(c + d * AGE); q = 1 - p", mixture={"low": "p", "top": "q"}, start={"c": 0, "d": 0}
+)
+AGES = np.linspace(-2, 2, 80)
+WITH_AGE = DATA.assign(AGE=np.repeat(AGES, 4))
+
+
+@pytest.mark.parametrize("method", ["foce", "laplace", "imp"])
+def test_shares_with_a_covariate_have_the_exact_optimum(method):
+    def objective(x):
+        return deviance([*x[:2], x[2], x[5], x[6], special.expit(x[3] + x[4] * AGES)])
+
+    best = optimize.minimize(objective, [2, 0.2, 0.8, -1, 0, 0.7, 0.5], tol=1e-7)
+    found = fit(BY_AGE, WITH_AGE, method)
+    assert -2 * found.llf == pytest.approx(best.fun, abs=0.05 if method == "imp" else 1e-3)
+    np.testing.assert_allclose(found.estimates.estimate[["c", "d"]], best.x[3:5], atol=0.01)
+    hessian = optimize.approx_fprime(best.x, lambda x: optimize.approx_fprime(x, objective, 1e-4), 1e-4)
+    errors = np.sqrt(2 * np.diag(np.linalg.inv(hessian)))
+    np.testing.assert_allclose(found.estimates.se[["c", "d"]], errors[3:5], rtol=0.01)
+
+
+def test_predictions_simulations_and_patients_have_each_subjects_shares():
+    model = BY_AGE.update(start={"d": 2, "sd(a)": 0.5, "sigma": 0.5})
+    top = 1 - special.expit(2 * WITH_AGE.AGE)
+    np.testing.assert_allclose(pn.predict(model, WITH_AGE), 1 + top * WITH_AGE.TIME)
+    simulated = pn.simulate(model, WITH_AGE, 400, seed=1)
+    np.testing.assert_allclose((simulated.MIX == "top").groupby(simulated.ID).mean(), top[::4], atol=0.08)
+    patient = model.individualize(WITH_AGE[:1].assign(DV=np.nan))
+    assert patient.classes["top"] == pytest.approx(top[0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mixture": {"low": "p", "top": 0.5}}, "no line of the equations defines"),
+        ({"equations": "p = expit(c + d * a); q = 1 - p"}, "cannot depend on a"),
+        ({"equations": "p = expit(c + d * TIME); q = 1 - p"}, "TIME, which changes at row"),
+        ({"equations": "p = expit(c + d * AGE); q = 0.7"}, r"shares are \[0.5, 0.7\]"),
+    ],
+)
+def test_shares_that_are_refused(changes, message):
+    with pytest.raises((pn.ModelError, pn.DataError), match=message):
+        fit(BY_AGE.update(**changes), WITH_AGE)

@@ -50,7 +50,7 @@ def test_a_bare_effect_is_the_effect_of_a_parameter_written_out(occasions, tmp_p
 
     fit.save(tmp_path / "fit")
     assert pn.load(tmp_path / "fit").table(output="eta(k)").equals(fit.table(output="eta(k)"))
-    assert list(fit.individualize(data[data["ID"] == 0]).parameters.index) == ["tv"]
+    assert list(fit.individualize(data[data["ID"] == 0]).parameters.index) == ["tv", "k"]
     assert "sd(k | OCC)" in str(fit.summary())
 
 

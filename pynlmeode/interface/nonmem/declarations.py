@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.interface.nonmem.options import parse, to_number
 from pynlmeode.interface.nonmem.records import Record, StreamError, expanded
+from pynlmeode.model.language.expression import Expr
 
 MOST_THETAS = 2_000
 MOST_EFFECTS = 500  # ETAs, and likewise EPSs
@@ -55,6 +56,7 @@ class Theta:
     comment: str | None = None
     label: str | None = None
     guessed: bool = False  # whether the record gave no initial value
+    in_code: Expr | None = None  # under $THETAR, the function of it that the code reads
 
 
 @dataclass(frozen=True, eq=False)

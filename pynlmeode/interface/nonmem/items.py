@@ -15,7 +15,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pynlmeode.errors import DataWarning, warn
-from pynlmeode.interface.nonmem.code.tables import SIMULATED
 from pynlmeode.interface.nonmem.code.translation import Translation
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Values
@@ -110,7 +109,7 @@ class TableItems:
         self._dataset = dataset
         self._translation = translation
         self._values = values
-        self._omega, self._sigma = _covariances(translation, values)
+        self._omega, self._sigma = covariances_of(translation, values)
         self._fit = fit
         self._interaction = interaction
         self._objectives = objectives
@@ -239,11 +238,11 @@ class TableItems:
         with_interaction = bool(found[4]) or (name == "WRES" and self._interaction)
         if with_interaction and not is_individual:  # H eps, with H to first order in eta
             at_zero = at.h - np.einsum("rke,re->rk", at.h_slopes, at.eta)
-            parts = np.concatenate([at_zero[:, :, None], at.h_slopes @ _root(self._omega)], axis=2)
+            parts = np.concatenate([at_zero[:, :, None], at.h_slopes @ root_of(self._omega)], axis=2)
         else:
             parts = (at.h if self._interaction or with_interaction else self._population[:, 1:])[:, :, None]
-        noise = np.einsum("rkp,kl->rpl", parts, _root(self._sigma)).reshape(len(residuals), -1)
-        loadings = at.g @ _root(self._omega)
+        noise = np.einsum("rkp,kl->rpl", parts, root_of(self._sigma)).reshape(len(residuals), -1)
+        loadings = at.g @ root_of(self._omega)
         return self._weighted(residuals, 0 * loadings if is_individual else loadings, noise, by_cholesky)
 
     def _weighted(self, residuals: NDArray, loadings: NDArray, noise: NDArray, by_cholesky: bool) -> NDArray:
@@ -294,13 +293,13 @@ class TableItems:
         if name in ("EPRED", "ERES"):
             return mean if name == "EPRED" else residuals
         if name == "ECWRES":  # without interaction
-            noise = self._population[:, 1:] @ _root(self._sigma)
+            noise = self._population[:, 1:] @ root_of(self._sigma)
         return self._weighted(residuals, (f - mean[:, None]) / np.sqrt(f.shape[1]), noise, request.by_cholesky)
 
     def _simulate(self, count: int, seed: int) -> _Simulated:
         rng = np.random.default_rng(seed)
         groups = self._dataset.level_two_groups
-        omega_root, sigma_root = _root(self._omega), _root(self._sigma)
+        omega_root, sigma_root = root_of(self._omega), root_of(self._sigma)
         f = np.empty((len(groups), count))
         y = np.empty_like(f)
         squares = np.zeros((len(groups), len(sigma_root)))
@@ -323,7 +322,7 @@ class TableItems:
         """-2 log p(data, eta) for each individual, less constants: what the search for its mode minimises."""
         at_eta = self._with_h(eta)
         y = at_eta[:, 0]
-        noise = (at_eta if self._interaction else self._population)[:, 1:] @ _root(self._sigma)
+        noise = (at_eta if self._interaction else self._population)[:, 1:] @ root_of(self._sigma)
         flag = self._code(["F_FLAG"], eta)["F_FLAG"].to_numpy()
         counts = np.asarray(self._dataset.frame.get("MDV", 0 * y)) == 0
         with np.errstate(all="ignore"):
@@ -341,35 +340,15 @@ class TableItems:
         return np.bincount(self._dataset.individuals, terms) + prior
 
 
-def _covariances(translation: Translation, values: Values) -> tuple[NDArray, NDArray]:
+def covariances_of(translation: Translation, values: Values) -> tuple[NDArray, NDArray]:
     """Of the individuals' effects, and of the residual errors. For a single subject's data, OMEGA is the second."""
     is_single_subject = not len(values.sigma) and not any(translation.etas) and bool(translation.omegas)
     return (0 * values.omega, values.omega) if is_single_subject else (values.omega, values.sigma)
 
 
-def _root(covariance: NDArray) -> NDArray:
+def root_of(covariance: NDArray) -> NDArray:
     """L with L L' = covariance, which may be singular."""
     root = np.zeros_like(covariance)
     varying = np.ix_(*[np.diag(covariance) > 0] * 2)
     root[varying] = cholesky(covariance[varying])
     return root
-
-
-def simulate(
-    dataset: DataSet, translation: Translation, values: Values, rng: np.random.Generator, replicate: int
-) -> tuple[NDArray, Draws]:
-    """A new DV for each record, as ``$SIMULATION`` makes it, and what was drawn for it."""
-    n_individuals = dataset.individuals[-1] + 1
-    groups = dataset.level_two_groups
-    omega, sigma = _covariances(translation, values)
-    eta = rng.standard_normal((n_individuals, len(omega))) @ _root(omega).T
-    eps = (rng.standard_normal((groups[-1] + 1, len(sigma))) @ _root(sigma).T)[groups]
-    shares = translation.shares(values)
-    classes = None
-    if shares is not None:
-        classes = np.sum(rng.random((n_individuals, 1)) > np.cumsum(shares, axis=-1)[..., :-1], axis=1)
-    simulated = translation.table(
-        [SIMULATED], values, eta=eta, eps=eps, classes=classes, simulating=True, replicate=replicate
-    )[SIMULATED].to_numpy()
-    is_observed = np.asarray(dataset.frame.get("MDV", 0 * simulated)) % 100 == 0
-    return np.where(is_observed, simulated, dataset.frame["DV"]), Draws(eta, eps, classes, replicate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -142,12 +143,14 @@ def known_options(
     """
     switches = list(switches)
     with_values = list(with_values)
-    remaining = iter(options)
-    for option in remaining:
+    remaining = deque(options)
+    while remaining:
+        option = remaining.popleft()
         name = option.name.upper()
         written = str(option)
         is_bare = option.value is None and (name in switches or name not in with_values)
-        if is_bare and (full := expanded(name, switches)):
+        takes_number = remaining and remaining[0].name.isdigit() and expanded(name, with_values)  # as in SIG 3
+        if is_bare and not takes_number and (full := expanded(name, switches)):
             yield replace(option, name=full)
             continue
         if is_bare and (joined := _NAME_WITH_VALUE.fullmatch(option.name)):
@@ -157,7 +160,7 @@ def known_options(
             raise StreamError(f"{written} is not an option of {where}.{hint}", option.line)
         value = option.value
         if value is None:
-            following = next(remaining, None)
+            following = remaining.popleft() if remaining else None
             if following is None or following.value is not None:
                 raise StreamError(f"{full} needs a value.", option.line)
             value = following.name

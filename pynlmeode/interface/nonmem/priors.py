@@ -20,6 +20,7 @@ from pynlmeode.interface.nonmem.declarations import (
 )
 from pynlmeode.interface.nonmem.options import known_options, written_options
 from pynlmeode.interface.nonmem.records import PRIORS, Record, Stream, StreamError
+from pynlmeode.interface.nonmem.scales import rescaled
 
 _COUNTS = ("NTHETA", "NETA", "NEPS", "NTHP", "NETP", "NEPP", "NPEXP")
 _EFFECT = re.compile(r"\b(ETA|EPS|ERR) *\( *([0-9]{1,3}) *\)")
@@ -78,7 +79,7 @@ def read_parameters(stream: Stream) -> tuple[Declarations, Prior | None]:
     if record is None:
         for stray in stream.all(*PRIORS):
             raise StreamError(f"${stray.name} needs the record $PRIOR NWPRI.", stray.line)
-        return Declarations(tuple(thetas), Matrix(tuple(omegas)), Matrix(tuple(sigmas))).labelled(), None
+        return Declarations(rescaled(stream, thetas, 0), Matrix(tuple(omegas)), Matrix(tuple(sigmas))).labelled(), None
 
     counts = _counts(record)
     line = record.line
@@ -88,9 +89,10 @@ def read_parameters(stream: Stream) -> tuple[Declarations, Prior | None]:
     more_thetas = thetas[n_theta:] + read_thetas(stream.all("THETAP"))
     omegas, more_omegas = _divided(omegas, counts.get("NETA"), "NETA", line)
     sigmas, more_sigmas = _divided(sigmas, counts.get("NEPS") or None, "NEPS", line)
-    declarations = Declarations(tuple(thetas[:n_theta]), Matrix(tuple(omegas)), Matrix(tuple(sigmas))).labelled()
-
     n_means = counts.get("NTHP", len(more_thetas) if stream.all("THETAP") else 0)
+    own_thetas = rescaled(stream, thetas[:n_theta], n_means)
+    declarations = Declarations(own_thetas, Matrix(tuple(omegas)), Matrix(tuple(sigmas))).labelled()
+
     means = more_thetas[:n_means]
     variances, omega_modes = _divided(more_omegas + read_blocks(stream.all("THETAPV")), n_means, "NTHP", line)
     omega_modes += read_blocks(stream.all("OMEGAP"))

@@ -15,6 +15,7 @@ MOST_PROBLEMS = 1_000
 SHORTEST_ABBREVIATION = 3  # letters
 
 CODE = ("SUBROUTINES", "MODEL", "ABBREVIATED", "PK", "DES", "ERROR", "PRED", "MIX", "CONTR", "LEVEL", "TOL", "INFN")
+SCALES = ("THETAI", "THETAR")  # like the code, these hold for all problems
 PARAMETERS = ("THETA", "OMEGA", "SIGMA")
 PRIORS = ("PRIOR", "THETAP", "THETAPV", "OMEGAP", "OMEGAPD", "SIGMAP", "SIGMAPD")
 _INPUTS = ("PROBLEM", "INPUT", "DATA", "MSFI", "CHAIN")
@@ -38,11 +39,9 @@ _REFUSED = {
     "SLKJDF": "LKJ priors",
     "SUPER": "superproblems",
     "SVARF": "LKJ priors",
-    "THETAI": "transformed initial values",
-    "THETAR": "transformed reported values",
     "TTDF": "Student's t priors",
 }
-_NAMES = (*_INPUTS, *_TASKS, *PARAMETERS, *CODE, *PRIORS, *_WITHOUT_EFFECT, *_REFUSED)
+_NAMES = (*_INPUTS, *_TASKS, *PARAMETERS, *CODE, *PRIORS, *SCALES, *_WITHOUT_EFFECT, *_REFUSED)
 _ALIASES = {
     "AES0": "AESINITIAL",
     "COVR": "COVARIANCE",
@@ -164,10 +163,10 @@ def split(text: str) -> list[Stream]:
     bounds = zip([0, *starts[1:]], [*starts[1:], len(records)], strict=True)
     first, *later = [Stream(tuple(records[start:stop])) for start, stop in bounds]
     for problem in later:
-        for record in problem.all(*CODE):
+        for record in problem.all(*CODE, *SCALES):
             if record.name != "LEVEL":
                 raise StreamError(f"${record.name} belongs in the first problem.", record.line)
-    code = [record for record in first.all(*CODE) if record.name != "LEVEL"]
+    code = [record for record in first.all(*CODE, *SCALES) if record.name != "LEVEL"]
     return [first, *(Stream((*problem.records, *code)) for problem in later)]
 
 

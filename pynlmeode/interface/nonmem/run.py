@@ -23,10 +23,11 @@ from pynlmeode.interface.nonmem.estimation import (
     estimate,
     with_search_of,
 )
-from pynlmeode.interface.nonmem.items import Draws, TableItems, item_named, simulate
+from pynlmeode.interface.nonmem.items import Draws, TableItems, item_named
 from pynlmeode.interface.nonmem.parameter_table import parameter_table
 from pynlmeode.interface.nonmem.priors import Prior
 from pynlmeode.interface.nonmem.records import Stream
+from pynlmeode.interface.nonmem.simulation import simulate
 from pynlmeode.interface.nonmem.steps import Kind, Simulation, Step
 from pynlmeode.interface.nonmem.table_records import TableRequest, read_tables
 from pynlmeode.model.model import Model
@@ -92,7 +93,8 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """Where the results knowingly differ from NONMEM's, and any output that is asked for and not made."""
-        return list(dict.fromkeys([*self.translation.notes, *self.remarks]))
+        _, of_lags = self.translation.long_lags(self.declarations.values)
+        return list(dict.fromkeys([*self.translation.notes, *of_lags, *self.remarks]))
 
     def __repr__(self) -> str:
         steps = ", then ".join(step.title for step in self.steps) or "no estimation"
@@ -157,8 +159,18 @@ class Run:
                 options,
             )
             earlier = with_search_of(earlier, found) if earlier and not step.searches else found
+            if following is None and found.translation.has_steady_lags:
+                self._warn_of_long_lags(found)
             yield earlier
             declarations = declarations.at(earlier.values)
+
+    def _warn_of_long_lags(self, estimation: Estimation) -> None:
+        """A lag that has a parameter in it may have passed II since the initial values."""
+        translation = estimation.translation
+        eta = translation.modes(estimation.fit)[0] if estimation.fit.settings.estimator.uses_modes else None
+        for note in translation.long_lags(estimation.values, eta)[1]:
+            if note not in self.notes:
+                warn(note, DataWarning)
 
     def subproblems(self) -> Iterator[tuple[Run, Draws]]:
         """This run on each simulated data set in turn, with what was drawn; for the package's own use."""
@@ -166,7 +178,7 @@ class Run:
             raise ModelError(f"{self.path.name} has no $SIMULATION. Use pn.simulate with run.model and run.data.")
         rng = np.random.default_rng(self.simulation.seed)
         for replicate in range(1, self.simulation.subproblems + 1):
-            dv, draws = simulate(self.dataset, self.translation, self.true_values, rng, replicate)
+            dv, draws = simulate(self.dataset, self.translation, self.true_values, rng, replicate, self.simulation.line)
             yield replace(self, dataset=self.dataset.with_dv(dv)), draws
 
     def items(self, estimation: Estimation) -> TableItems:

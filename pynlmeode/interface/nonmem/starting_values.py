@@ -19,7 +19,7 @@ from pynlmeode.interface.nonmem.folder import file_name
 from pynlmeode.interface.nonmem.options import Option, known_options, unquoted, written_options
 from pynlmeode.interface.nonmem.outputs import read_results, read_tables, values_of
 from pynlmeode.interface.nonmem.priors import read_parameters
-from pynlmeode.interface.nonmem.records import PARAMETERS, PRIORS, Stream, StreamError
+from pynlmeode.interface.nonmem.records import PARAMETERS, PRIORS, SCALES, Stream, StreamError
 from pynlmeode.interface.nonmem.steps import estimation_options, is_chain, read_steps
 
 STREAM_SUFFIXES = (".mod", ".ctl", ".con", ".nmctl")
@@ -122,7 +122,8 @@ def chained_values(problem: Stream, folder: Path, name: str, will_search: bool, 
             continue
         draws = "NSAMPLE" in options and options["NSAMPLE"].whole_number() > 0
         path = located(options["FILE"].text, folder) if "FILE" in options else None
-        if path and not (draws or position) and "ISAMPLE" in options and "ISAMPEND" not in options:
+        reads_one = "ISAMPLE" in options and "ISAMPEND" not in options
+        if path and reads_one and not (draws or position or problem.all(*SCALES)):
             values = _row_of(path, options)
         elif will_search:
             notes.append(f"Line {record.line}: CHAIN is not carried out, so the search has other initial values.")

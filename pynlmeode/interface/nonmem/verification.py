@@ -43,6 +43,10 @@ SAME_ESTIMATE_WITHOUT_ERROR = 0.05  # of its size
 SAME_ERROR = 0.1  # of a standard error; NONMEM's come from differences of a function that it computes to few digits
 _LISTINGS = (".lst", ".res", ".out")
 _FIRST_OBJECTIVE = re.compile(r"ITERATION NO\.: +0 +OBJECTIVE VALUE: +(-?[0-9]*\.[0-9]+(?:E[-+][0-9]+)?)")
+_COUNTS = {
+    "records": re.compile(r"NO\. OF DATA RECS IN DATA SET: *([0-9]{1,12})"),
+    "individuals": re.compile(r"TOT\. NO\. OF INDIVIDUALS: *([0-9]{1,12})"),
+}
 _SAMPLED = (Kind.IMPORTANCE, Kind.SAEM, Kind.BAYES)
 
 
@@ -86,6 +90,7 @@ def verify(path: Path, evaluate: bool = True, search: bool = True, **options: An
         found.warnings += run.notes
         if len(problems) > 1:
             found.checks.append(Check("later problems", None, "only the first problem is compared"))
+        found.checks += _of_counts(run)
         if run.simulation is not None:
             found.checks += _of_simulation(run)
             return found
@@ -105,6 +110,21 @@ def verify(path: Path, evaluate: bool = True, search: bool = True, **options: An
     return found
 
 
+def _of_counts(run: Run) -> list[Check]:
+    """Other counts than the listing's mean that NONMEM read other data. Nothing is said if they are the same."""
+    listings = [file for suffix in _LISTINGS if (file := run.path.with_suffix(suffix)).is_file()]
+    text = listings[0].read_text(encoding="utf-8", errors="replace") if listings else ""
+    ours = {"records": len(run.dataset.frame), "individuals": len(run.dataset.ids)}
+    if not (run.model.levels and run.declarations.sigma.size):  # NONMEM may count each observation as an individual
+        del ours["individuals"]
+    checks = []
+    for what, count in ours.items():
+        theirs = _COUNTS[what].search(text)
+        if theirs and int(theirs[1]) != count:
+            checks.append(Check("data", False, f"{run.dataset.path.name} gives {count} {what}; NONMEM had {theirs[1]}"))
+    return checks
+
+
 def _of_simulation(run: Run) -> list[Check]:
     assert run.simulation is not None
     checks = [Check("simulated values", None, "our random numbers are not NONMEM's")]
@@ -112,7 +132,10 @@ def _of_simulation(run: Run) -> list[Check]:
         return checks
     twice = replace(run, simulation=replace(run.simulation, subproblems=2))
     first, second = (run.simulated_items(*subproblem) for subproblem in twice.subproblems())
-    return checks + _table_checks(run, first, np.ones(len(run.dataset.ids), bool), second)
+    is_undefined, _ = run.translation.long_lags(run.true_values)
+    if is_undefined.any():
+        checks.append(Check(f"{is_undefined.sum()} individuals", None, "NONMEM does not define their steady states"))
+    return checks + _table_checks(run, first, ~is_undefined, second)
 
 
 def _reported(run: Run) -> Reported | None:

@@ -19,6 +19,7 @@ from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.mixture import MixtureLikelihood, possible_classes, posterior
 from pynlmeode.problem.classes import each_class, is_latent
 from pynlmeode.problem.problem import Problem
+from pynlmeode.problem.subject_shares import SubjectShares
 
 # The Monte Carlo error of the objective that is aimed for. Past so many subjects it grows as the root of their number,
 # so that the work stays in proportion to the study; and likewise past so many random effects.
@@ -143,7 +144,8 @@ class ExactLikelihood:
         parts = []
         for k, one in enumerate(self.classes):
             subject, u, log_weight = one.weighted_draws(theta, max(OVERSAMPLING * count, FEWEST_TO_RESAMPLE))
-            log_weight += np.where(self._possible[k], math.log(shares[k]), -np.inf)[subject]
+            with np.errstate(divide="ignore"):
+                log_weight += np.log(self._possible[k] * shares[k])[subject]
             parts.append((subject, u, log_weight, np.full(len(u), k)))
         subject, u, log_weight, classes = map(np.concatenate, zip(*parts, strict=True))
         picked = np.empty((count, n), np.int64)
@@ -155,7 +157,7 @@ class ExactLikelihood:
         return u[picked] @ root.T, classes[picked]
 
     def _shares(self, theta: NDArray) -> NDArray:
-        return self.problem.parameters.class_shares(theta)[0] if self._is_mixture else np.ones(1)
+        return SubjectShares(self.problem).at(theta) if self._is_mixture else np.ones((1, 1))
 
     def _rounds_needed(self, theta: NDArray, error: float | None) -> list[NDArray]:
         """By class, each subject's rounds for this error, from a trial sample.

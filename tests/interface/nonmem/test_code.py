@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
+from scipy.stats import multivariate_normal, poisson, truncnorm
 
 from pynlmeode.errors import DataWarning
 from pynlmeode.interface.nonmem import StreamError
@@ -73,6 +74,14 @@ PRED = {
         S = S + ASIN(X/9) - ACOS(X/9)*ATAN(THETA(3)) + TAN(X/9) + PHI(ETA(2)) + GAMLN(X)/9
         IF (.NOT.X.GT.2.AND.OCC==1.OR.N/=2.AND.X>=5) S = S + 0.2
         Y = B + S + EPS(1)""",
+    "a loop that parameters end, within a count": """
+        S = X
+        I = 0
+        DO WHILE (I.LT.6.AND.ABS(S*S - THETA(1)*X).GT.0.5)
+          S = (S + THETA(1)*X/S)/2
+          I = I + 1
+        ENDDO
+        Y = S*EXP(ETA(1)) + ETA(2) + EPS(1)""",
     "branches": """
         IF (X.LT.1) THEN
           S = THETA(2)
@@ -290,6 +299,41 @@ def test_a_mixture_sums_its_classes_likelihoods(translate):
     assert 'ifelse(MIX == "2"' in str(run.model.equations)
 
 
+@pytest.mark.parametrize(
+    ("first", "share"),
+    [
+        ("1/(1 + EXP(-THETA(3) - THETA(4)*X))", lambda data: expit(0.3 + 0.2 * np.array([1, 0.5, 0.5]))),
+        ("THETA(3)*SEX", lambda data: 0.3 * np.array([2, 0, 1])),
+        ("THETA(1)/10", lambda data: np.full(3, 0.3)),
+    ],
+)
+def test_shares_may_have_covariates_and_any_theta(translate, first, share):
+    """$MIX reads an item on the individual's first observation record."""
+    data = regression_data().assign(MDV=[1] + [0] * 17)
+    code = f"""$PRED
+        M = THETA(1)
+        IF (MIXNUM.EQ.2) M = THETA(2)
+        P1 = MIXP(1)
+        Y = M + ETA(1) + EPS(1)
+        $CONTR DATA=(SEX,X)
+        $MIX
+        NSPOP = 2
+        P(1) = {first}
+        P(2) = 1 - P(1)
+        $THETA 3 5 0.3 0.2
+        $OMEGA 0.2
+        $SIGMA 0.5
+        $EST METHOD=1 MAXEVAL=0
+        $TABLE P1 FIRSTONLY FILE=tab"""
+    run = translate(code, data)
+    expected = 0.0
+    for p, (_, own) in zip(share(data), data[data.MDV == 0].groupby("ID"), strict=True):
+        each = [multivariate_normal([m] * len(own), 0.2 + 0.5 * np.eye(len(own))).pdf(own.DV) for m in (3, 5)]
+        expected -= 2 * np.log(p * each[0] + (1 - p) * each[1]) + len(own) * np.log(2 * np.pi)
+    assert run.fit().ofv == pytest.approx(expected, abs=1e-6)
+    np.testing.assert_allclose(run.tables()["tab"].P1, share(data))
+
+
 # PREDPP
 
 ORAL = """
@@ -362,6 +406,10 @@ PREDPP = {
             "pk": "IF (NEWIND.NE.2) LAST = 0\nKA = KA*EXP(ETA(2))/(1 + LAST/9)",
             "error": "LAST = F",
         },
+    ),
+    "a clock that starts again": (
+        {},
+        {"pk": "G = EXP(ETA(2)/5)", "des": "INPUT = MOD(T + G, 4) + INT(T/3)"},
     ),
     "a switch in time that leaves out one instant": (
         {},
@@ -454,6 +502,57 @@ def test_call_random_simulates_a_binary_response(translate):
     assert table.DV.mean() == pytest.approx(0.3, abs=0.025)
 
 
+def test_a_loop_simulates_counts_that_depend_on_the_count_before(translate):
+    code = """$PRED
+        IF (NEWIND.NE.2) LAST = 0
+        MEAN = THETA(1) + LAST/2
+        IF (ICALL.EQ.4) THEN
+          N = -1
+          T = 0
+          DO WHILE (T.LT.1)
+            CALL RANDOM(2, R)
+            T = T - LOG(1 - R)/MEAN
+            N = N + 1
+          ENDDO
+          DV = N
+        ENDIF
+        LAST = DV
+        Y = 1
+        $THETA 9
+        $OMEGA 0 FIX
+        $SIMULATION (1) (2 UNIFORM) ONLYSIM NOPREDICTION
+        $TABLE DV NOAPPEND FILE=tab"""
+    data = pd.DataFrame({"ID": np.repeat(np.arange(2000) + 1, 2), "DV": 0})
+    first, second = translate(code, data).tables()["tab"].DV.to_numpy().reshape(-1, 2).T
+    counts = np.arange(20)
+    np.testing.assert_allclose(np.mean(first[:, None] <= counts, axis=0), poisson(9).cdf(counts), atol=0.03)
+    assert np.polyfit(first, second, 1) == pytest.approx([0.5, 9], rel=0.12)
+
+
+def test_simeta_and_simeps_truncate(translate):
+    code = """$PRED
+        IF (ICALL.EQ.4.AND.NEWIND.NE.2) THEN
+          DO WHILE (ABS(ETA(1)).GT.1)
+            CALL SIMETA(ETA)
+          ENDDO
+        ENDIF
+        Y = ETA(1) + EPS(1)
+        IF (ICALL.EQ.4) THEN
+          DO WHILE (Y.LT.ETA(1))
+            CALL SIMEPS(EPS)
+            Y = ETA(1) + EPS(1)
+          ENDDO
+        ENDIF
+        $OMEGA 1
+        $SIGMA 1
+        $SIMULATION (1 NEW) ONLYSIM
+        $TABLE DV ETA1 NOAPPEND FILE=tab"""
+    table = translate(code, pd.DataFrame({"ID": np.repeat(np.arange(2000) + 1, 2), "DV": 0})).tables()["tab"]
+    errors = table.DV - table.ETA1
+    assert table.ETA1.abs().max() <= 1 and errors.min() >= 0
+    assert [table.ETA1.std(), errors.mean()] == pytest.approx([truncnorm(-1, 1).std(), np.sqrt(2 / np.pi)], rel=0.04)
+
+
 # Refusals
 
 REFUSED = {
@@ -466,7 +565,8 @@ REFUSED = {
     "CORRL2(1,1) = 0.5": "An assignment to an element of CORRL2",
     "CALL MINE(S)": "CALL MINE.S. is not supported",
     '"S = 1': "Verbatim Fortran",
-    "DO WHILE (S.LT.THETA(1))\nS = S + 1\nENDDO": "A DO WHILE whose end depends on parameters",
+    "DO WHILE (S.LT.THETA(1))\nS = S + 1\nENDDO": "A DO WHILE whose end depends on parameters needs a count",
+    "IF (ICALL.NE.4) CALL SIMETA(ETA)": "SIMETA and SIMEPS are supported in one DO WHILE each",
     "IF (ICALL.EQ.1) Q = X\nS = Q": "Q is set as the run begins",
     "IF (ETA(1).GT.0) F_FLAG = 1": "F_FLAG must be 0, 1 or 2",
 }
@@ -485,6 +585,7 @@ def test_refusals_name_the_cause_and_the_line(translate, statement):
         ("ALAG1 = 1\nKA = KA + DOSTIM", "DOSTIM is not supported"),
         ("F1 = 1/(1 + A(2))", "depends on a state"),
         ("N = N + 1\nMTIME(1) = 2\nKA = KA*N", "line 12: To read the earlier value of N is not supported together"),
+        ("X = 1\n$DES\nZ = INT(A(1))\nKA = Z", "line 14: floor"),
         ("I_SS = 1", "I_SS .an initial steady state"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from scipy.linalg import expm
 from scipy.special import lambertw
 
-from pynlmeode.errors import DataError
+from pynlmeode.errors import DataError, DataWarning
 from pynlmeode.interface.nonmem import StreamError
 
 TIMES = np.array([0.5, 2, 7])
@@ -102,10 +102,27 @@ def test_callfl_says_on_which_records_pk_is_called(predict, flag, rates):
     np.testing.assert_allclose(found, 100 * np.exp(-eliminated) / (1 + np.array(rates)), rtol=1e-7)
 
 
-def test_a_lag_beyond_the_interval_of_a_steady_state_is_refused(predict):
-    items = {"TIME": [0, 1], "AMT": [100, 0], "SS": [1, 0], "II": [4, 0]}
-    with pytest.raises(StreamError, match=r"line \d+: ALAG1 is longer than II .* ID 1"):
-        predict("ADVAN1", {"K": K, "ALAG1": 6}, **items)
+@pytest.mark.parametrize("lag", ["6", "6*THETA(1)"])
+def test_a_lag_beyond_the_interval_of_a_steady_state_gives_that_of_repeated_doses(predict, lag):
+    items = {"TIME": [0, 1, 3, 7], "AMT": [100, 0, 0, 0], "SS": [1, 0, 0, 0], "II": [4, 0, 0, 0]}
+    with pytest.warns(DataWarning, match=r"Line 7: ALAG1 is longer than II .* ID 1"):
+        found = predict("ADVAN1", {"K": K, "ALAG1": lag}, **items)
+    np.testing.assert_allclose(found, 100 * np.exp(-K * np.array([3, 1, 1])) / (1 - np.exp(-4 * K)), rtol=1e-7)
+
+
+STEADY = {"TIME": [50, 51, 57], "AMT": [100, 0, 0], "SS": [1, 0, 0], "II": [4, 0, 0]}
+
+
+def test_t_runs_from_zero_while_a_steady_state_is_sought(predict):
+    found = predict("ADVAN13\n$MODEL NCOMP=1", "K = 0.01\n$DES\nDADT(1) = -K*T*A(1)", **STEADY)
+    peak = 100 / (1 - np.exp(-0.01 * 4**2 / 2))
+    np.testing.assert_allclose(found, peak * np.exp(-0.01 * (np.array([51, 57]) ** 2 - 50**2) / 2), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("change", "before", "eliminated"), [(52, 0.1, [0.1, 1.7]), (2, 0.3, [0.3, 2.1])])
+def test_a_steady_state_has_the_mpast_of_its_record(predict, change, before, eliminated):
+    found = predict("ADVAN1", f"MTIME(1) = {change}\nK = 0.1 + 0.2*MPAST(1)", **STEADY)
+    np.testing.assert_allclose(found, 100 / (1 - np.exp(-4 * before)) * np.exp(-np.array(eliminated)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,50 @@ def test_the_first_order_method_has_etas_only_with_posthoc(read):
     assert read("$EST MAXEVAL=0 POSTHOC" + table).tables()["etas"].ETA1.all()
 
 
+def test_without_posthoc_the_conditional_items_are_the_first_order_ones(translate):
+    code = "$PRED\nY = EXP(THETA(1) + ETA(1)) + EPS(1)\n$THETA 2\n$OMEGA 0.1\n$SIGMA 1\n$EST MAXEVAL=0 {}\n"
+    data = pd.DataFrame({"ID": np.repeat(np.arange(30) + 1, 4), "DV": Y.ravel()})
+    for option, are_same in (("", True), ("POSTHOC", False)):
+        table = translate(code.format(option) + "$TABLE CIPREDI CWRES FILE=t", data).tables()["t"]
+        assert np.allclose(table.CIPREDI, table.PRED) == np.allclose(table.CWRES, table.WRES) == are_same
+
+
+@pytest.mark.parametrize(
+    ("initial", "scales", "reported"),
+    [
+        ("(0, 10)", "$THETAI THETA(1:NTHETA)=LOG(THETAI(1:NTHETA))\n$THETAR THETAR=EXP(THETA)", lambda a: a),
+        ("10", "$THI THETA=LOG(THETA)", np.log),
+        ("2.302585093", "$THR THETAR(1)=1/(1 + EXP(-THETA(1)))", lambda a: a / (1 + a)),
+        ("(1, 100)", "$THI THETA(1)=LOG(THETAI(1))/2\n$THR THETAR(:)=-10**THETA(:)", lambda a: -(10 ** np.log(a))),
+    ],
+)
+def test_thetai_and_thetar_change_the_scale(translate, initial, scales, reported):
+    levels = Y - 2 * X
+    data = pd.DataFrame({"ID": np.repeat(np.arange(30) + 1, 4), "DV": levels.ravel()})
+    code = f"$PRED\nY = EXP(THETA(1)) + ETA(1) + EPS(1)\n$THETA {initial}\n$OMEGA 1\n$SIGMA 4\n{scales}\n"
+    run = translate(code + "$EST METHOD=1\n$COV MATRIX=R", data)
+    found = run.parameters(run.fit()).loc["THETA1"]
+    mean, error = levels.mean(), levels.mean(axis=1).std() / np.sqrt(30)
+    assert [found.initial, found.estimate] == pytest.approx([reported(10), reported(mean)], rel=1e-3)
+    assert found.se == pytest.approx(abs(reported(mean + 1e-6) - reported(mean)) / 1e-6 * error, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("$THETAI THETA(1)=THETAI(2)", "a function of itself alone"),
+        ("$THETAI THETA(1:3)=LOG(THETAI(1:3))", "from 1 to 2"),
+        ("$THETAI IF (IPROB.EQ.1) THEN", "may only assign"),
+        ("$THETAI THETA=LOG(THETAI - 2)", "no finite initial value"),
+        ("$THETAR THETAR=EXP(THETA) + THETA", "each THETA once"),
+        ("$THETAR THETAR=EXP(THETA)\n" + PRIOR, "has a prior"),
+    ],
+)
+def test_scales_that_are_refused(read, text, cause):
+    with pytest.raises(pn.ModelError, match=f"line 12: .*{cause}"):
+        read(text)
+
+
 def test_a_simulation_has_the_models_moments(read):
     run = read("$SIM (7) ONLYSIM NSUB=100\n$TABLE ID A FILE=simulated")
     table = run.tables()["simulated"]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.program import Program
-from pynlmeode.interface.nonmem.code.usage import Usage
-from pynlmeode.interface.nonmem.records import StreamError
-from pynlmeode.model.language.expression import ZERO, names
+from pynlmeode.model.language.expression import names
 from pynlmeode.model.language.history import CARRIED, calls, name_in
 
 
@@ -24,19 +23,19 @@ def lost_derivatives(program: Program) -> Iterator[str]:
             )
 
 
-def refuse_long_lags(program: Program, usage: Usage) -> None:
-    """NONMEM's help on ALAG allows a steady state no lag beyond its interval. PREDPP then gives negative amounts."""
+def steady_lags(program: Program) -> dict[str, NDArray]:
+    """For each lag of a steady-state dose, by its name: II on the records of those doses, and infinity on the rest."""
     if not program.events:
-        return
+        return {}
     steady, interval = program.dataset.frame.reindex(columns=["SS", "II"], fill_value=0.0).to_numpy().T
     dosed = np.where((steady > 0) & (interval > 0), program.events.dosed, 0)
-    for number in np.unique(dosed[dosed > 0]):
-        name = f"ALAG{number}"
-        is_long = (usage.values(program.variables.get(name, ZERO)) > interval) & (dosed == number)
-        if is_long.any():
-            individual = program.dataset.ids[program.dataset.individuals[np.argmax(is_long)]]
-            raise StreamError(
-                f"{name} is longer than II for a steady-state dose, as for ID {individual:g}. NONMEM does not define "
-                "that state. Take whole intervals off the lag, or give the doses with ADDL.",
-                program.lines[name],
-            )
+    limits = {f"ALAG{number}": np.where(dosed == number, interval, np.inf) for number in np.unique(dosed[dosed > 0])}
+    return {name: limit for name, limit in limits.items() if name in program.lines}
+
+
+def long_lag_note(name: str, line: int, ids: NDArray) -> str:
+    """NONMEM's help on ALAG allows a steady state no lag beyond its interval. PREDPP then goes backwards in time."""
+    return (
+        f"Line {line}: {name} is longer than II for a steady-state dose of {len(ids)} individuals, as for ID "
+        f"{ids[0]:g}. NONMEM does not define that state. Here it is the one that repeated doses lead to."
+    )

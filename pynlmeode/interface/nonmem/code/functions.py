@@ -63,6 +63,7 @@ BUILT_IN: dict[str, Callable[..., Expr]] = {
     "PASIN": lambda x: _arcsine(_within_one(x)),
     "PACOS": lambda x: math.pi / 2 - _arcsine(_within_one(x)),
     "PATAN": FUNCTIONS["atan"],
+    "PTAN": lambda x: FUNCTIONS["sin"](x) / _away_from_zero(FUNCTIONS["cos"](x)),
     "PHE": lambda x: minimum(x, LARGEST_EXPONENT),
 }
 

@@ -22,7 +22,7 @@ from pynlmeode.interface.nonmem.code.leaves import element, elements
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.declarations import Theta
-from pynlmeode.model.language.expression import ONE, ZERO, Expr, dependents, leaves, substitute, walk
+from pynlmeode.model.language.expression import ONE, ZERO, Expr, dependents, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import exp, ifelse, log
 
 _POSITIVE = re.compile(r"(CL|KA|[KQV])[0-9]*|VSS|V[CP]")  # variables that NONMEM's models need above zero
@@ -49,6 +49,21 @@ class Pair(NamedTuple):
         if self.scale == _LOGARITHMIC:
             return (parameter if self.is_logged else exp(parameter)) * rest
         return (log(parameter) if self.is_logged else parameter) + rest
+
+    def name_in(self, program: Program) -> str | None:
+        """A name for a THETA without a label, after the first variable that has the quantity: CL, POP_CL or LOG_CL."""
+        having = dependents(program.variables.values(), [self.quantity])
+        name = next((name for name, value in program.variables.items() if value in having and name.isupper()), None)
+        if name is None or not name.isidentifier() or name in ("Y", "F"):
+            return None
+        parameter = symbol(("parameter",))
+        (value,) = substitute([program.variables[name]], {self.quantity: self.meaning(parameter)})
+        slopes = _slopes([value], parameter, self.is_logged, lambda _: False)[value]
+        if slopes[_LOGARITHMIC] is ONE and not self.is_logged:
+            return f"LOG_{name}"
+        if slopes[_LOGARITHMIC if self.is_logged else _PLAIN] is ONE:
+            return name if value is parameter else f"POP_{name}"
+        return None
 
 
 def find_pair(

@@ -24,15 +24,17 @@ from pynlmeode.interface.nonmem.code.reserved import (
     HAS_BEGUN,
     NEWIND,
     SIMULATING,
+    counter,
     random_numbers,
     simulates_dv,
 )
 from pynlmeode.interface.nonmem.code.syntax import RANDOM, Assignment, Code, Command, every_statement, parse_code
 from pynlmeode.interface.nonmem.code.unassigned import settle_unassigned
-from pynlmeode.interface.nonmem.code.variables import Surroundings, Variables, elements_assigned
+from pynlmeode.interface.nonmem.code.variables import TURNS, Surroundings, Variables, elements_assigned
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations
 from pynlmeode.interface.nonmem.records import PRIORS, Stream, StreamError
+from pynlmeode.interface.nonmem.scales import in_code
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, constant, evaluate, leaves, substitute, symbol
 from pynlmeode.model.language.functions import ifelse
 from pynlmeode.model.language.history import CARRIED, RECORDED, calls, carried, function_of, name_in
@@ -56,7 +58,7 @@ class Program:
 
     variables: each variable's final value. Those in lower case are ours, and are there to be carried.
     equations: the model's lines by their kind and state, as in ``("d/dt", "central")``. There are none with $PRED.
-    shares: P(1), P(2), ... of $MIX.
+    shares: P(1), P(2), ... of $MIX; none without two classes.
     compartments, events: None with $PRED. error_line: that of $ERROR or $PRED.
     blocks: the statements of each record of code. names: the meaning of each data item and reserved variable.
     assignments, lines, shared: as in ``Variables``.
@@ -72,8 +74,12 @@ class Program:
         icall: int = ESTIMATING,
         comact: int = FITTING,
         replicate: int = 1,
+        turns: int = TURNS,
     ) -> None:
-        """``replicate`` counts a simulation's subproblems, each of which has its own random numbers."""
+        """``replicate`` counts a simulation's subproblems, each of which has its own random numbers.
+
+        ``turns`` is the most for a loop whose end depends on parameters. ``is_cut_short`` says if one may need more.
+        """
         self._stream = stream
         self.declarations = declarations
         self._replicate = replicate
@@ -96,20 +102,25 @@ class Program:
 
         # What the data hands from record to record is known only at the end. A loop or a subscript may need it sooner.
         self._from_earlier: dict[Expr, NDArray] = {}
-        self._follow_blocks()
+        self.shares: list[Expr] = []
+        if "MIX" in self.blocks and len(shares := self._shares()) > 1:
+            self.shares = shares
+            self.names |= {"MIXNUM": MIXNUM, "MIXEST": element("MIXEST")}
+            self.names["MIXP"] = sum((apply("eq", MIXNUM, k) * p for k, p in enumerate(shares, 1)), ZERO)
+        self._follow_blocks(turns=0)
         if self._code.is_undecided:
             self._from_earlier = self.history(self.variables.values()).values
-            self._follow_blocks()
+            self._follow_blocks(turns)
+        self.is_cut_short = self._code.is_undecided
         self._refuse_assignments()
         settle_unassigned(self, self._code)
-        self.shares = self._shares() if stream.all("MIX") else []
         for statement in every_statement(each for code in self.blocks.values() for each in code.statements):
             if isinstance(statement, Command) and statement.text == "WRITE":
                 self.notes.append(f"The statement on line {statement.line} would write a file. None is written.")
                 break
 
-    def _follow_blocks(self) -> None:
-        self._code = code = Variables(self.abbreviations)
+    def _follow_blocks(self, turns: int) -> None:
+        self._code = code = Variables(self.abbreviations, turns)
         code.values |= self._own_variables()
         self.lines, self.shared = code.lines, code.shared
         self.equations: dict[tuple[str, str], Expr] = {}
@@ -205,8 +216,8 @@ class Program:
             "COMACT": constant(comact),
             "NPDE_MODE": ZERO,
             "IREP": IREP if icall == SIMULATING else ZERO,
-            "MIXNUM": MIXNUM if self._stream.all("MIX") else ONE,
-            "MIXEST": element("MIXEST") if self._stream.all("MIX") else ONE,
+            "MIXNUM": ONE,
+            "MIXEST": ONE,
         }
 
     def _own_variables(self) -> dict[str, Expr]:
@@ -227,6 +238,8 @@ class Program:
             return self._drawn(subscripts[0], line)
         if array == "MPAST" and len(subscripts) == 1:
             return element(array, subscripts[0] - 1)
+        if array == "P" and len(subscripts) == 1 and 1 <= subscripts[0] <= len(self.shares):  # MIXP
+            return self.shares[subscripts[0] - 1]
         if array not in sizes:
             return None
         n_subscripts = 2 if array in ("OMEGA", "SIGMA") else 1
@@ -239,6 +252,8 @@ class Program:
         if array == "A" and self.compartments:
             state = self.compartments.states[subscripts[0] - 1]
             return carried(state) if block == "PK" else symbol(state)
+        if array == "THETA":
+            return in_code(declarations.thetas[subscripts[0] - 1], element(array, subscripts[0] - 1))
         place = (max(subscripts) - 1, min(subscripts) - 1)
         return element(array, *place[:n_subscripts])
 
@@ -299,7 +314,17 @@ class Program:
         }
         thetas = enumerate(self.declarations.thetas)
         switched_off = {element("THETA", k): ZERO for k, theta in thetas if theta.fixed and not theta.value}
-        return substitute([mix.values[name] for name in wanted], undefined | switched_off)
+        shares = substitute([mix.values[name] for name in wanted], undefined | switched_off)
+        return substitute(shares, {leaf: self._at_first_observation(leaf) for leaf in leaves(shares)})
+
+    def _at_first_observation(self, leaf: Expr) -> Expr:
+        """A data item as $MIX reads it."""
+        values = self.column(leaf)
+        if values is None or not self.varies(leaf):
+            return leaf
+        first_records = np.flatnonzero(self.begins)[self.dataset.individuals]
+        offsets = np.maximum(counter("FIRSTOBS", self.dataset), 1).astype(np.int64) - 1
+        return self.add_column(f"{leaf.value}.first", values[first_records + offsets])
 
     def _refuse_assignments(self) -> None:
         for name, what in _REFUSED_VARIABLES.items():

@@ -89,10 +89,10 @@ _SIGNS = {
 
 # The verbatim code that only lets NONMEM's integrator take more steps, without its spaces.
 _STEP_LIMIT = re.compile(
-    r"FIRST|MAIN|LAST|(COMMON/PRCOMG/|INTEGER)IDUM1,IDUM2,IMAX,IDUM4,IDUM5|USEPR(DATA|COM_INT),ONLY:(MXSTEP|IMAX)"
-    r"|(IMAX|MXSTEP)=[0-9]+|"
+    r"FIRST|MAIN|LAST|(COMMON/PRCOMG/|INTEGER)IDUM1,IDUM2,IMAX,IDUM4,IDUM5|(IMAX|MXSTEP)=[0-9]+|"
+    r"USEPR(DATA|COM_INT),ONLY:(MXSTEP(=>MXSTP0\d)?|IMAX)|"
 )
-_RESERVED_NAMES = re.compile(r"INCLUDE +\S*NONMEM_RESERVED\w*")  # this file only declares NONMEM's own variables
+_RESERVED_NAMES = re.compile(r"INCLUDE +\S*NONMEM_RESERVED\w*['\"]?")  # this file only declares NONMEM's own variables
 _CALL_FLAG = re.compile(r"CALLFL *= *(-2|-1|0|1)\b")
 _CALL_PHRASES = {"NON": -2, "ADD": -2, "LAG": -2, "ONCE": 1, "IND": 1, "IR": 1, "NEW": 0, "OBS": 0, "EVE": -1}
 _SPACED_OPERATOR = re.compile(r"\. *(EQN?|NEN?|LT|LE|GT|GE|AND|OR|NOT) *\.|\* +\*|[=/<>] +=")
@@ -135,7 +135,7 @@ class Loop:
 
 @dataclass
 class Command:
-    """``"EXIT"``; ``"WRITE"``, for anything to do with files; or else the text of a CALL or a RETURN."""
+    """``"EXIT"``; ``"WRITE"``, for anything to do with files; one of ``REDRAWS``; or else any other CALL or RETURN."""
 
     text: str
     line: int = 0
@@ -143,6 +143,9 @@ class Command:
 
 Statement = Assignment | Choice | Loop | Command
 RANDOM = "random"  # ``CALL RANDOM(2, R)`` is read as ``R = random(2)``
+# In a simulation, these variables are 1 on a record that wants other ETAs, or other EPSs.
+REDRAW_ETA, REDRAW_EPS = "redraw.eta", "redraw.eps"
+REDRAWS = {"CALLSIMETA(ETA)": REDRAW_ETA, "CALLSIMEPS(EPS)": REDRAW_EPS, "CALLSIMEPS(ERR)": REDRAW_EPS}
 
 
 def every_statement(statements: Iterable[Statement]) -> Iterator[Statement]:
@@ -235,7 +238,7 @@ class _Builder(Transformer):
         return Command("WRITE")
 
     def command(self, text: Token) -> Command:
-        return Command(text[:_SHOWN])
+        return Command(REDRAWS.get(text.replace(" ", ""), text[:_SHOWN]))
 
     def one_line_if(self, test: Expr, action: Statement) -> Choice:
         return Choice([(test, [action])])
@@ -268,21 +271,21 @@ def parse_code(records: list[Record], replaced: Callable[[str], str]) -> Code:
     """The records of one name as one block. ``replaced`` makes ``$ABBREVIATED``'s replacements in a line."""
     code = Code(records[0].name, records[0].line)
     unfinished: list[Choice | Loop] = []
-    for count, (number, text) in enumerate(_lines(records), 1):
+    for count, (number, text) in enumerate(statement_lines(records), 1):
         if count > MOST_STATEMENTS:
             raise StreamError(f"${code.name} has more than the limit of {MOST_STATEMENTS:,} statements.", number)
         if text.startswith("(") or _CALL_FLAG.fullmatch(text):
             _read_call_flag(code, text, number)
         elif not _RESERVED_NAMES.fullmatch(text):
             text = _SPACED_OPERATOR.sub(lambda found: found[0].replace(" ", ""), text)
-            _add(_parse_line(replaced(text), number), number, code, unfinished)
+            _add(parse_line(replaced(text), number), number, code, unfinished)
     if unfinished:
         what = "IF has no ENDIF" if isinstance(unfinished[-1], Choice) else "DO WHILE has no ENDDO"
         raise StreamError(f"This {what} before the end of ${code.name}.", unfinished[-1].line)
     return code
 
 
-def _lines(records: Iterable[Record]) -> Iterator[tuple[int, str]]:
+def statement_lines(records: Iterable[Record]) -> Iterator[tuple[int, str]]:
     """Each statement's first line number, and its text in upper case without comments."""
     for record in records:
         parts: list[str] = []
@@ -321,7 +324,8 @@ def _read_call_flag(code: Code, text: str, number: int) -> None:
         raise StreamError(f"{text[:_SHOWN]} is no calling protocol, such as (OBSERVATIONS ONLY).", number)
 
 
-def _parse_line(text: str, number: int) -> Any:
+def parse_line(text: str, number: int) -> Any:
+    """A statement, or the mark of an IF or a loop."""
     if len(text) > LONGEST_STATEMENT:
         raise StreamError(f"This statement is longer than the limit of {LONGEST_STATEMENT:,} characters.", number)
     if max(accumulate((sign == "(") - (sign == ")") for sign in text), default=0) > DEEPEST_NESTING:

@@ -21,6 +21,7 @@ from pynlmeode.interface.nonmem.code.leaves import Element, Refusal, Typical, el
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
 from pynlmeode.interface.nonmem.code.program import Program
 from pynlmeode.interface.nonmem.code.residual import expansion
+from pynlmeode.interface.nonmem.code.syntax import REDRAW_EPS, REDRAW_ETA
 from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
 from pynlmeode.interface.nonmem.declarations import Values
 from pynlmeode.interface.nonmem.records import StreamError
@@ -70,7 +71,7 @@ class Table:
         if refusals:
             usage = Usage(program, [(column, np.ones(len(self._individuals), bool))])
             refusals = [leaf for leaf in refusals if usage.records(leaf).any()]
-        if name == SIMULATED:
+        if name in (SIMULATED, REDRAW_ETA, REDRAW_EPS):
             raise_refusals(refusals)
         if refusals:
             message, line = refusals[0].value

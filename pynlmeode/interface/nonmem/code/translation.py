@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pynlmeode.data.columns import ROLES
 from pynlmeode.errors import ModelError
 from pynlmeode.interface.nonmem.code.censoring import CENSORED, RESPONSE, as_censored
-from pynlmeode.interface.nonmem.code.differences import lost_derivatives, refuse_long_lags
+from pynlmeode.interface.nonmem.code.differences import long_lag_note, lost_derivatives, steady_lags
 from pynlmeode.interface.nonmem.code.effects import Effects
 from pynlmeode.interface.nonmem.code.inheritance import inherit
 from pynlmeode.interface.nonmem.code.items import model_items, read_as_recorded
@@ -26,12 +26,22 @@ from pynlmeode.interface.nonmem.code.shares import Shares
 from pynlmeode.interface.nonmem.code.tables import Table
 from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
 from pynlmeode.interface.nonmem.code.values import ModelValues, covariance_matrix
+from pynlmeode.interface.nonmem.code.variables import MOST_ITERATIONS, TURNS
 from pynlmeode.interface.nonmem.data import DataSet
 from pynlmeode.interface.nonmem.declarations import Declarations, Matrix, Values
 from pynlmeode.interface.nonmem.records import Stream, StreamError
 from pynlmeode.interface.nonmem.steps import read_steps
-from pynlmeode.model.language.equations import TIME
-from pynlmeode.model.language.expression import ZERO, Expr, constant, dependents, leaves, substitute, symbol
+from pynlmeode.model.language.equations import TIME, Equations, Statement
+from pynlmeode.model.language.expression import (
+    ZERO,
+    Expr,
+    constant,
+    dependents,
+    leaves,
+    nodes_of_kinds,
+    substitute,
+    symbol,
+)
 from pynlmeode.model.language.formula import Terms
 from pynlmeode.model.language.history import CARRIED, calls, eta_of
 from pynlmeode.model.model import Model
@@ -39,6 +49,7 @@ from pynlmeode.problem.problem import Problem
 from pynlmeode.results.fit import Fit
 
 IS_LIKELIHOOD = "f_flag"  # the column that is added if only some observations have a likelihood for Y
+FIRST_TURNS = 16  # of a simulation's loop whose end depends on what is drawn
 
 
 def translate(
@@ -67,6 +78,7 @@ class Translation:
         self._programs: dict[tuple[int, int], Program] = {}  # these two are for tables, by ICALL and COMACT
         self._tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
         self._replicate = 1
+        self._turns = FIRST_TURNS
 
         self._program = program = self._new_program(ESTIMATING, FITTING)
         self.replaced = program.abbreviations.replaced
@@ -89,7 +101,8 @@ class Translation:
         self._build(omega, sigma)
 
     def _new_program(self, icall: int, comact: int) -> Program:
-        program = Program(self._stream, self._declarations, self._dataset, icall, comact, self._replicate)
+        turns = self._turns if icall == SIMULATING else TURNS
+        program = Program(self._stream, self._declarations, self._dataset, icall, comact, self._replicate, turns)
         if self._likelihood:
             program.variables["F_FLAG"] = constant(FLAGS[self._likelihood])
         elif program.simulates_dv and not self._declarations.sigma.size:
@@ -180,8 +193,12 @@ class Translation:
         self._shares = None
         if program.shares:
             line = self._stream.all("MIX")[0].line
-            self._shares = Shares(program.shares, self._declarations.thetas, self._roots(), line)
+            if self._stream.all("LEVEL"):
+                raise StreamError("$MIX with $LEVEL is not supported.", line)
+            self._shares = Shares(program, self._roots(), line)
             program.replace(self._shares.meanings)
+            program.variables |= self._shares.lines
+            self._results = self._results | dict.fromkeys(self._shares.lines, program.begins)
 
         usage = self._influence()
         self.variance_depends_on_eta = residual.depends_on_eta()
@@ -197,9 +214,10 @@ class Translation:
         in_order = dict.fromkeys([*(name for name in self.thetas if name in values.parameters), *values.parameters])
         results = [program.variables[name] for name in self._results]
         equations, named = named_equations(program, results, in_order, values.names)
-        formulas = residual.formulas(
-            symbol(RESPONSE if self.is_censored else "DV"), dict(zip(self._results, named, strict=True))
-        )
+        by_name = dict(zip(self._results, named, strict=True))
+        formulas = residual.formulas(symbol(RESPONSE if self.is_censored else "DV"), by_name)
+        shares = [Statement("name", name, by_name[name]) for name in self._shares.lines] if self._shares else []
+        equations = Equations((*equations.statements, *shares), equations.parameters)
         self.data = (
             effects.frame if is_one_formula else effects.frame.assign(**{IS_LIKELIHOOD: 1 * (flags != PREDICTION)})
         )
@@ -219,16 +237,16 @@ class Translation:
             **values.arguments(),
         )
         self._refuse_what_cannot_be_solved()
-        refuse_long_lags(program, usage)
         if random:
             self.notes += lost_derivatives(program)
 
     def _refuse_what_cannot_be_solved(self) -> None:
-        """Name the line, if a carried value or the time stands where a model cannot have it, as in a steady state."""
+        """Name the line, if a carried value, the time or a rounding stands where a model cannot have it."""
         program = self._program
         suspects = calls(program.equations.values(), CARRIED)
         if program.events and program.events.is_steady_state() is not ZERO:
             suspects += {TIME}.intersection(leaves(program.equations.values()))
+        suspects += nodes_of_kinds(tuple(program.equations.values()), "floor")
         if suspects and not self.model.mixture:
             try:
                 Problem(self.model, self.data, fitting=False).compile(0, "auto")
@@ -251,6 +269,8 @@ class Translation:
         def label_of(k: int, pair: Pair | None) -> str | None:
             """A variable keeps its name: the THETA labelled CL is POP_CL if CL has more in it, such as a covariate."""
             label = thetas[k].label
+            if label is None and pair:
+                return pair.name_in(program)
             if label is None or label not in program.variables:
                 return label
             theta, parameter = element("THETA", k), symbol(label)
@@ -297,7 +317,7 @@ class Translation:
         for k in self._residual.thetas:
             theta[k] = math.copysign(theta[k], declared.theta[k])
         return Values(
-            self._shares.solved(theta, values) if self._shares else theta,
+            theta,
             covariance_matrix(declared.omega, self.omegas, values),
             covariance_matrix(declared.sigma, self.sigmas, values),
         )
@@ -311,8 +331,23 @@ class Translation:
         return self._effects.modes(fit, omega)
 
     def shares(self, values: Values) -> NDArray | None:
-        """The probability of each class of $MIX; None without that record."""
+        """Each individual's probability of each class of $MIX; None without that record."""
         return self._shares.at(values.theta) if self._shares else None
+
+    def long_lags(self, values: Values, eta: NDArray | None = None) -> tuple[NDArray, list[str]]:
+        """Marks the individuals that have a steady-state dose with a lag beyond its II; and gives notes on them."""
+        found = np.zeros(len(self._dataset.ids), bool)
+        notes = []
+        for name, limit in steady_lags(self._program).items():
+            individuals = np.unique(self._dataset.individuals[self.table([name], values, eta)[name] > limit])
+            if len(individuals):
+                found[individuals] = True
+                notes.append(long_lag_note(name, self._program.lines[name], self._dataset.ids[individuals]))
+        return found, notes
+
+    @property
+    def has_steady_lags(self) -> bool:
+        return bool(steady_lags(self._program))
 
     def table(
         self,
@@ -344,6 +379,14 @@ class Translation:
         if table.typical:
             typical = self._table(icall, AT_ZERO, table.typical).at(values, 0 * eta, eps, classes, replicate, typical)
         return table.at(values, eta, eps, classes, replicate, typical)
+
+    def lengthen_loops(self) -> bool:
+        """Give a simulation's loops more turns. Say whether any was cut short, and can have them."""
+        if self._turns == MOST_ITERATIONS or not self._programs[SIMULATING, AT_MODES].is_cut_short:
+            return False
+        self._turns = min(2 * self._turns, MOST_ITERATIONS)
+        self._programs, self._tables = {}, {}
+        return True
 
     def _table(self, icall: int, comact: int, names: Sequence[str]) -> Table:
         if (icall, comact) not in self._programs:

@@ -20,7 +20,7 @@ from pynlmeode.model.language.parser import suggest
 if TYPE_CHECKING:
     from pynlmeode.interface.nonmem.code.program import Program
 
-_NOT_GIVEN = ("DOSTIM", "DOSREC", "MNOW", "MNEXT", "TSTATE", "P", "OBJECT", "ETEXT")  # of NONMEM's own variables
+_NOT_GIVEN = ("DOSTIM", "DOSREC", "MNOW", "MNEXT", "TSTATE", "OBJECT", "ETEXT")  # of NONMEM's own variables
 # What tells the calls that begin a run, and the blocks that they reach.
 _FIRST_CALLS = [
     ({"NEWIND": ZERO}, ("PRED", "PK", "ERROR")),

@@ -7,14 +7,17 @@ given it a value on this record:
 - One that only some branches assign has that value too; unless it is *random*, and then it is 0. A variable is random
   if it is computed from an ETA, an EPS or a compartment's amount. To keep its value, it must be assigned to itself.
 
-A subscript or the end of a loop may differ between records, if the data alone decides it.
+A subscript or the end of a loop may differ between records, if the data alone decides it. If parameters decide when a
+loop ends, it is written out for a given number of turns.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -24,7 +27,9 @@ from numpy.typing import NDArray
 from pynlmeode.interface.nonmem.code.abbreviations import Abbreviations
 from pynlmeode.interface.nonmem.code.functions import protected, truncated
 from pynlmeode.interface.nonmem.code.leaves import refused
+from pynlmeode.interface.nonmem.code.reserved import SIMULATING
 from pynlmeode.interface.nonmem.code.syntax import (
+    REDRAWS,
     Assignment,
     Choice,
     Code,
@@ -54,6 +59,7 @@ from pynlmeode.model.language.history import carried
 from pynlmeode.problem.carried import choices
 
 MOST_ITERATIONS = 1_000  # of one loop; and the most elements among which a subscript chooses
+TURNS = 100  # of a loop whose end depends on parameters, in a likelihood
 MOST_STEPS = 20_000  # statements followed, with every iteration of the loops
 MOST_COMPARISONS = 12  # in tests that are searched for a case that none of them covers
 
@@ -95,11 +101,13 @@ class Variables:
     initialised: the line of the IF in which a variable is assigned only as the run begins.
     typical: those that are assigned under a test of COMACT.
     unknown_arrays: the refusal for each array that is assigned at a subscript that the data does not decide.
-    is_undecided: whether there was such a subscript, or such an end of a loop.
+    is_undecided: whether there was such a subscript, or a loop that had not ended after its ``turns``.
     """
 
-    def __init__(self, abbreviations: Abbreviations) -> None:
-        self.values: Values = {EXIT: ZERO, "F_FLAG": ZERO, "MDVRES": ZERO}  # NONMEM clears these on every record
+    def __init__(self, abbreviations: Abbreviations, turns: int = 0) -> None:
+        """``turns`` is the most for a loop whose end the data does not decide."""
+        self._turns = turns
+        self.values: Values = dict.fromkeys((EXIT, "F_FLAG", "MDVRES", *REDRAWS.values()), ZERO)  # on every record
         self.assignments: dict[Expr, tuple[str, int]] = {}
         self.literals: dict[Expr, set[int]] = defaultdict(set)
         self.lines: dict[str, int] = {}
@@ -140,7 +148,8 @@ class Variables:
             elif isinstance(statement, Choice):
                 self._choose(statement)
             elif isinstance(statement, Loop):
-                self._repeat(statement)
+                if not self._redraws(statement):
+                    self._repeat(statement)
             else:
                 self._obey(statement)
 
@@ -151,11 +160,7 @@ class Variables:
 
     def _reached(self) -> NDArray | bool:
         """The records on which the present statement may be reached."""
-        reached: NDArray | bool = True
-        for test in self._tests:
-            if (holds := self._surroundings.on_data(test)) is not None:
-                reached = reached & (holds != 0)
-        return reached
+        return reduce(operator.and_, map(self._may_hold, self._tests), True)
 
     # Reading
 
@@ -267,6 +272,10 @@ class Variables:
     def _obey(self, command: Command) -> None:
         if command.text == "EXIT":
             self._set(EXIT, ONE, command.line)
+        elif command.text in REDRAWS.values():
+            raise StreamError(
+                "SIMETA and SIMEPS are supported in one DO WHILE each, under IF (ICALL.EQ.4).", command.line
+            )
         elif command.text != "WRITE":
             raise StreamError(f"{command.text} is not supported.", command.line)
 
@@ -308,26 +317,34 @@ class Variables:
                 merged[name] = _chosen(test, values.get(name, absent), merged.get(name, absent))
         return merged
 
+    def _redraws(self, loop: Loop) -> bool:
+        """Whether the loop draws until its test fails. Its last turn then stands for all; see ``simulation``."""
+        calls = [each for each in loop.body if isinstance(each, Command) and each.text in REDRAWS.values()]
+        if len(calls) != 1 or calls[0].text in self.lines or self._surroundings.names["ICALL"].value != SIMULATING:
+            return False
+        self._follow([each for each in loop.body if each is not calls[0]])
+        self._set(calls[0].text, self._value(loop.test, loop.line), loop.line)
+        return True
+
     def _repeat(self, loop: Loop) -> None:
         """Write a loop out for as long as any record goes on. Data that needs more iterations gives NaN."""
         exits = []
         going = self._reached()
         before = self.values
-        for _ in range(MOST_ITERATIONS + 1):
+        for turn in range(MOST_ITERATIONS + 1):
             test = self._value(loop.test, loop.line)
             if test is ZERO:
                 break
             holds = self._surroundings.on_data(test)
             self.values = dict(self.values)
-            if holds is None:
-                message = "A DO WHILE whose end depends on parameters is not supported."
-                self.is_undecided = True
-                self._follow(loop.body)
-                self._overwrite_changed(before, refused(message, loop.line))
-                break
-            going = going & (holds != 0)
             if test is not ONE:
                 exits.append((1 - test, dict(self.values)))
+            if holds is None and (turn >= self._turns or self._steps > MOST_STEPS // 2):
+                self.is_undecided = True
+                self._follow(loop.body)
+                self._overwrite_changed(before, self._beyond_last_turn(loop.line))
+                break
+            going = going & self._may_hold(test)
             if not np.any(going):
                 self._overwrite_changed(before, constant(math.nan))
                 break
@@ -336,6 +353,19 @@ class Variables:
         else:
             raise StreamError(f"This loop has not ended after the limit of {MOST_ITERATIONS:,} iterations.", loop.line)
         self.values = self._merged(exits, self.values)
+
+    def _may_hold(self, test: Expr) -> NDArray | bool:
+        """False on the records where the data makes the test fail, as it does where it fails one side of an .AND."""
+        if (holds := self._surroundings.on_data(test)) is not None:
+            return holds != 0
+        return self._may_hold(test.args[0]) & self._may_hold(test.args[1]) if test.op == "mul" else True
+
+    def _beyond_last_turn(self, line: int) -> Expr:
+        """What a loop gives that is cut short. A simulation can see whether it was, and try again with more turns."""
+        if self._turns and self._surroundings.names["ICALL"].value == SIMULATING:
+            return constant(math.nan)
+        message = f"A DO WHILE whose end depends on parameters needs a count that ends it within {TURNS} turns."
+        return refused(message, line)
 
     def _overwrite_changed(self, before: Values, value: Expr) -> None:
         self.values |= {name: value for name in self.values if self.values[name] is not before.get(name)}
