@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import pynlmeode as pn
-from pynlmeode.interface.nonmem.outputs import element_names, values_of
+from pynlmeode.interface.nonmem.outputs import element_names, read_tables, symmetric, values_of
 from pynlmeode.interface.nonmem.verification import verify
 from tests.conftest import require
 from tests.reference.nonmem import CORPUS
@@ -67,3 +67,31 @@ def test_standard_errors_that_are_not_nonmems_follow_from_differences_of_the_obj
         hessian[i, j] = hessian[j, i] = sum(corners) / 4
     errors = np.linalg.norm(steps @ np.linalg.solve(hessian, scores), axis=1)
     np.testing.assert_allclose(free["se"], errors, rtol=0.01)
+
+
+def test_nonmems_objective_with_level_is_the_mean_of_two(tmp_path):
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    folder = CORPUS / "bauer_level_foce"
+    text = (folder / "run.mod").read_text().replace("superid30.csv", f'"{folder / "superid30.csv"}"')
+    (tmp_path / "run.mod").write_text(text.replace("$LEVEL\nSID=(3[1],4[2])", ""))
+    run = pn.nonmem.read(tmp_path / "run.mod", estimates=folder / "run.ext")
+    (with_own_site_etas,) = run.estimations({"max_iter": 0})
+
+    phi = read_tables(folder / "run.phi")[-1].frame
+    eta = phi.filter(regex="^ETA").to_numpy(float)
+    omega = run.declarations.values.omega
+    of_site, others = np.s_[2:4, 2:4], np.ix_(*[[0, 1, *range(4, 10)]] * 2)
+    squares = np.sum(eta[:, 2:4] @ np.linalg.inv(omega[of_site]) * eta[:, 2:4])
+    with_held_site_etas = run.items(with_own_site_etas).individual_objective(eta).sum() - squares
+    for row in phi.filter(regex="^ETC").to_numpy(float):
+        with_held_site_etas += np.linalg.slogdet(omega[others])[1] - np.linalg.slogdet(symmetric(row)[others])[1]
+    sites = 20  # of 10 individuals each
+    with_held_site_etas += squares / 10 + (sites - 1) * np.linalg.slogdet(omega[of_site])[1]
+    with_held_site_etas -= sites * np.linalg.slogdet(omega[:2, :2])[1]
+    assert (with_own_site_etas.objective + with_held_site_etas) / 2 == pytest.approx(phi.iloc[:, -1].sum(), abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["ddm_212_tamoxifen", "nmtests_dosing"])
+def test_steady_states_with_the_time_and_with_lags(name):
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    assert verify(CORPUS / name / "run.mod", search=False, progress=False).agrees
