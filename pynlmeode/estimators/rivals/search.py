@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.carrying import NOTHING, Carried, carried_from, modes_at
 from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
@@ -47,6 +48,7 @@ VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
 
 LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
+WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewise
 
 MANY_ITERATIONS = 30  # a first search that took more has wandered, and may have strayed
 SAME_START = 0.1  # two starts count as one if no parameter differs by this much, where 1 is a large step
@@ -123,7 +125,7 @@ class Search:
             and settings.estimator.tries_rivals
             and self.best.estimate.iterations < settings.max_iter
         ):
-            self._lessen_noise_if_better()
+            self._relieve_filter_if_better()
             self._try_rivals()
         if settings.multistart > 1:
             self._try_scattered(scale)
@@ -181,10 +183,22 @@ class Search:
             theta[places] *= share
             yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
 
-    def _lessen_noise_if_better(self) -> None:
-        """Search again if the best outcome is beaten by its own estimates with less system noise."""
+    def _with_wider_effects(self, rival: Rival) -> Iterator[Rival]:
+        """The same start with its random effects' SDs times each of ``WIDER_EFFECTS``, if a filter can diverge.
+
+        Small SDs hold a subject near the typical one, where its filter may diverge, and that is a false optimum too.
+        """
+        first = len(self._problem.parameters.free)
+        is_sd = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
+        for factor in WIDER_EFFECTS if is_sd.any() and can_diverge(self._problem.dynamics) else ():
+            theta = np.where(is_sd, factor * rival.theta, rival.theta)
+            yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+
+    def _relieve_filter_if_better(self) -> None:
+        """Search again if the best outcome is beaten by its own estimates with less system noise or wider effects."""
         best = self.best
-        rivals = list(self._with_less_noise(Rival(best.theta, best.coordinates)))
+        own = Rival(best.theta, best.coordinates)
+        rivals = [*self._with_less_noise(own), *self._with_wider_effects(own)]
         if not rivals or self._routine is not conditional:
             return
         objective = conditional_objective(self.evaluator, self._settings)
@@ -193,7 +207,7 @@ class Search:
                 with suppress(ModelError):
                     self._finish(rival)
                 if self.best is not best:
-                    self._lessen_noise_if_better()
+                    self._relieve_filter_if_better()
                     return
 
     def _mended_if_better(self) -> Rival:
