@@ -200,7 +200,7 @@ class Modes:
                 then(worker, subjects)
 
         density.pool.run(job)
-        if self._can_diverge and start is None and not is_warm:  # the guess may lie among a diverged filter's modes
+        if self._can_diverge and is_far:  # the start may lie among a diverged filter's modes
             return self.find(self.recheck()[0], then, among=among)
         if is_warm and self.guide:
             missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
