@@ -124,8 +124,9 @@ def with_standard_errors(fit: Fit) -> Fit:
         found = diagnose(at.parameters, at.theta, coordinates, hessian, at.information, scores, kind)
     if found.saddle:
         unknown = np.full_like(found.covariance, np.nan)
-        found = found._replace(covariance=unknown, messages=[_NO_MINIMUM])
+        found = found._replace(covariance=unknown, messages=[_NO_MINIMUM], at_zero=())
     for message in found.messages:
         warn(message, ConvergenceWarning)
-    estimate = replace(fit.estimate, covariance=found.covariance, messages=(*fit.estimate.messages, *found.messages))
+    messages = (*fit.estimate.messages, *found.messages)
+    estimate = replace(fit.estimate, covariance=found.covariance, messages=messages, at_zero=found.at_zero)
     return Fit(fit.problem, fit.settings, estimate)

@@ -17,7 +17,6 @@ from pynlmeode.estimators.covariance import covariance_of_values
 from pynlmeode.estimators.optimizer import Coordinates
 from pynlmeode.model.transforms import FOLDED, Kind
 from pynlmeode.problem.parameters import Parameters
-from pynlmeode.results.shrinkage import AT_ZERO
 
 FLAT = 1e-3  # the curvature of -2 log-likelihood, over a large step, below which the data says nothing
 COLLINEAR = 1e-9  # the same, as an eigenvalue of the information scaled to a unit diagonal
@@ -32,13 +31,14 @@ UNIT_CORRELATION = 0.9995  # prints as 1.000
 
 
 class Diagnosis(NamedTuple):
-    """``values`` and ``covariance`` are as in ``Estimate``."""
+    """``values``, ``covariance`` and ``at_zero`` are as in ``Estimate``."""
 
     values: NDArray
     covariance: NDArray
     messages: list[str]
     doubtful: bool  # whether another start is worth trying
     saddle: bool = False
+    at_zero: tuple[str, ...] = ()
 
 
 def diagnose(
@@ -76,7 +76,8 @@ def diagnose(
 
     flat, whitening = _split_directions(hessian, information)
     hessian_errors = np.linalg.norm(jacobian @ whitening, axis=1)
-    on_boundary, boundary_messages = _boundaries(parameters, values, hessian_errors, large_change)
+    is_zero = _is_zero(parameters, values, hessian_errors, large_change)
+    on_boundary, boundary_messages = _boundaries(parameters, values, is_zero)
     undetermined = (_largest_by_row(jacobian @ flat) > UNDETERMINED_SHARE * large_change) & ~on_boundary
     saddle = bool(undetermined.any() and np.linalg.eigvalsh(flat.T @ hessian @ flat)[0] < SADDLE)
     if saddle:
@@ -101,7 +102,8 @@ def diagnose(
                     "uncertainty. All the standard errors are from the Hessian."
                 )
         covariance[np.ix_(known, known)] = covariance_of_values(kind, jacobian[known] @ whitening, scores)
-    return Diagnosis(values, covariance, messages + boundary_messages, bool(undetermined.any()), saddle)
+    at_zero = tuple(compress(names, is_zero))
+    return Diagnosis(values, covariance, messages + boundary_messages, bool(undetermined.any()), saddle, at_zero)
 
 
 def _largest_by_row(matrix: NDArray) -> NDArray:
@@ -136,18 +138,21 @@ def _split_directions(hessian: NDArray, information: NDArray) -> tuple[NDArray, 
     return flat, directions[:, curved] * np.sqrt(2 / curvatures[curved])
 
 
-def _boundaries(
-    parameters: Parameters, values: NDArray, errors: NDArray, large_change: NDArray
-) -> tuple[NDArray, list[str]]:
-    """Which values are on the edge of their range, where a standard error means nothing; and what to say of them."""
-    names = parameters.names
-    messages = []
+def _is_zero(parameters: Parameters, values: NDArray, errors: NDArray, large_change: NDArray) -> NDArray:
+    """Marks the SDs, of random effects or of noise, of which only the search's own error is left."""
     folded = {coefficient.name for coefficient in parameters.free if coefficient.transform is FOLDED}
     can_vanish = np.array([entry.kind is Kind.SD or entry.name in folded for entry in parameters.table])
     tiny = (values < ZERO_IN_ERRORS * errors) | (values < ZERO_IN_STEPS * large_change)
-    on_boundary = can_vanish & ~parameters.held & tiny
+    return can_vanish & ~parameters.held & tiny
+
+
+def _boundaries(parameters: Parameters, values: NDArray, is_zero: NDArray) -> tuple[NDArray, list[str]]:
+    """Which values are on the edge of their range, where a standard error means nothing; and what to say of them."""
+    names = parameters.names
+    messages = []
+    on_boundary = is_zero.copy()
     if on_boundary.any():
-        messages.append(f"{AT_ZERO}{_listed(names, on_boundary)}. The data shows no such variation.")
+        messages.append(f"At zero: {_listed(names, on_boundary)}. The data shows no such variation.")
 
     for number, block in enumerate(parameters.blocks):
         if not block.pairs:

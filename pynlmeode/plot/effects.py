@@ -18,7 +18,6 @@ from pynlmeode.model.language.expression import label
 from pynlmeode.model.transforms import Kind
 from pynlmeode.plot import marks, style
 from pynlmeode.results.fit import Fit
-from pynlmeode.results.shrinkage import is_at_zero
 from pynlmeode.studies.arguments import column_names
 from pynlmeode.studies.covariates import GroupCovariates
 
@@ -58,9 +57,7 @@ class _Modes:
         parameters = fit.problem.parameters
         sds = [e.name for e in parameters.table if e.kind is Kind.SD and parameters.blocks[e.block].level == depth]
         self.shrinkage = fit.shrinkage[sds].set_axis(self.table.columns)
-        vanished = [effect for effect, sd in zip(self.table.columns, sds, strict=True) if is_at_zero(fit, sd)]
-        self.table = self.table.assign(**dict.fromkeys(vanished, 0.0))
-        self.sd[vanished] = 0.0
+        self.sd[[sd in fit.estimate.at_zero for sd in sds]] = 0.0
 
     def caption(self, effect: str) -> str:
         return f"η({describe(self.model, effect).words})"

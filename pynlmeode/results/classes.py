@@ -23,7 +23,7 @@ from pynlmeode.results.approximation import approximation
 from pynlmeode.results.estimate import Estimate, Settings
 from pynlmeode.results.grid import Grid
 from pynlmeode.results.individual import Individual, WeightedDraws, one_patient
-from pynlmeode.results.prediction import Predictor, effect_tables
+from pynlmeode.results.prediction import Predictor, effect_tables, without_vanished
 
 _UNKNOWN = -1  # the class of a subject that the fit has not seen
 _NEGLIGIBLE = 1e-9  # a class that is less probable adds nothing to a patient's interval
@@ -40,6 +40,7 @@ class MixturePredictor(Predictor):
     def of(cls, plain: Predictor, problem: Problem, estimate: Estimate) -> MixturePredictor:
         """From the predictor that the estimate would have without a mixture."""
         class_eta = np.reshape(estimate.class_eta, (len(problem.model.mixture), *estimate.eta.shape))
+        class_eta = without_vanished(problem, class_eta, estimate.at_zero)
         subjects, _, _ = problem.slots(0)
         return cls(
             **vars(plain),

@@ -13,24 +13,24 @@ from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.model.mixture import MIX
 from pynlmeode.problem.classes import class_column
 from pynlmeode.problem.problem import Problem
-from pynlmeode.results.prediction import effect_tables
+from pynlmeode.results.prediction import effect_tables, without_vanished
 
 if TYPE_CHECKING:
     from pynlmeode.likelihood.importance.exact import ExactLikelihood
-    from pynlmeode.results.fit import Fit
+    from pynlmeode.results.group_effects import GroupEffects
 
 DRAWS_FOR_MEANS = 2000
 MAX_NUMBERS = 100_000_000  # in the draws that are asked for
 
 
-def latent_problem(fit: Fit) -> Problem:
+def latent_problem(fit: GroupEffects) -> Problem:
     """The fit's problem with a mixture's classes unknown, and any Markov residuals taken one after another."""
     correlation = fit.initial_model.correlation
     is_markov = correlation is not None and correlation.markov
     return Problem(fit.problem.model, fit.data, parameters=fit.problem.parameters, markov=is_markov)
 
 
-def exact_likelihood(fit: Fit, seed: Any) -> ExactLikelihood:
+def exact_likelihood(fit: GroupEffects, seed: Any) -> ExactLikelihood:
     """Importance sampling, adapted at the fit's estimates."""
     from pynlmeode.likelihood.importance.exact import ExactLikelihood
 
@@ -41,18 +41,19 @@ def exact_likelihood(fit: Fit, seed: Any) -> ExactLikelihood:
     return exact
 
 
-def conditional_means(fit: Fit) -> dict[str, pd.DataFrame]:
+def conditional_means(fit: GroupEffects) -> dict[str, pd.DataFrame]:
     """Those that the fit found, if its method samples."""
     means: NDArray = np.array(fit.estimate.eta_means)
     if fit.problem.n_effects and not means.size:
         fit.refuse_two_stages("conditional_means")
         with np.errstate(all="ignore"):
             means = exact_likelihood(fit, fit.settings.seed).integrate(fit.predictor.theta, draws=DRAWS_FOR_MEANS).means
-    tables = effect_tables(fit.problem, means.reshape(fit.estimate.eta.shape))
+    means = without_vanished(fit.problem, means.reshape(fit.estimate.eta.shape), fit.estimate.at_zero)
+    tables = effect_tables(fit.problem, means)
     return {name: tables[name] for name in fit.predictor.effects}
 
 
-def conditional_draws(fit: Fit, count: int, seed: Any) -> dict[str, pd.DataFrame]:
+def conditional_draws(fit: GroupEffects, count: int, seed: Any) -> dict[str, pd.DataFrame]:
     """By level, a table whose index is the draw and then the group."""
     fit.refuse_two_stages("conditional_draws")
     problem = fit.problem

@@ -56,6 +56,7 @@ class Estimate:
     seconds: float = 0.0
     status: Status = Status.UNKNOWN  # why the search stopped
     history: History = ()  # of the start that was kept
+    at_zero: tuple[str, ...] = ()  # the names of the SDs that were found to be zero, to the search's precision
     # By parameter, from ``small_sample.correction``; empty unless the covariance is the conservative one.
     df: tuple[float, ...] = ()
     variance_factors: tuple[float, ...] = ()

@@ -46,7 +46,17 @@ def migrated_estimate(estimate: Estimate, problem: Problem, settings: Settings, 
     """A file's estimate, with each number in today's meaning."""
     if file_format == 1:
         estimate = _with_errors_scaled(estimate, problem, settings)
+    if file_format <= 2:
+        estimate = _with_zeros_named(estimate, problem)
     return estimate
+
+
+def _with_zeros_named(estimate: Estimate, problem: Problem) -> Estimate:
+    """Up to format 2, only a message said which SDs were zero: "At zero: a, b and c. The data shows ..."."""
+    listed = " ".join(message.partition("At zero:")[2].partition(". The data")[0] for message in estimate.messages)
+    padded = f"{listed} ".replace(", ", " ")
+    at_zero = [name for name in problem.parameters.names if f" {name} " in padded]
+    return replace(estimate, at_zero=tuple(at_zero))
 
 
 def _with_errors_scaled(estimate: Estimate, problem: Problem, settings: Settings) -> Estimate:

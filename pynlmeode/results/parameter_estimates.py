@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import PREDICTION_RTOL, Numerics
 from pynlmeode.likelihood.observation_model import omitted_constants
 from pynlmeode.model.arguments import choose
@@ -26,6 +27,7 @@ from pynlmeode.results.as_priors import as_priors
 from pynlmeode.results.convergence import Status, history_table
 from pynlmeode.results.derived import Covariates, Quantities, Uncertainty, derived
 from pynlmeode.results.estimate import Estimate, Settings
+from pynlmeode.results.prediction import without_vanished
 from pynlmeode.results.residuals import Residuals
 
 SMALLEST = 1e-300  # stands in for a diffusion of zero, whose logarithm is asked for
@@ -33,7 +35,7 @@ NEARLY_SINGULAR = 1e-3  # the least eigenvalue of a correlation matrix from whic
 
 
 class ParameterEstimates:
-    """The base of ``Fit``."""
+    """The first of the bases of ``Fit``."""
 
     def __init__(self, problem: Problem, settings: Settings, estimate: Estimate) -> None:
         self.initial_model = problem.model.following(())  # as it was given to ``fit``
@@ -75,6 +77,23 @@ class ParameterEstimates:
             return self.problem
         numbers = left_values(self._parameters, self._parameters.vector(self.estimate.values))
         return Problem(self._bound_model, self.problem.data, parameters=self._parameters, left_values=numbers)
+
+    @property
+    def first_stage(self) -> tuple[Any, ...] | None:
+        """What a sequential result took as known: its approach and PK estimates; for the package's own use.
+
+        It is None for a fit that maximised one likelihood. Two likelihoods can be compared only if it is equal.
+        """
+        return None
+
+    def refuse_two_stages(self, what: str) -> None:
+        """Refuse ``what``, which would treat a sequential result as a joint fit; for the package's own use."""
+        if self.first_stage is not None:
+            raise ModelError(
+                f"{what} needs a fit of one likelihood, and a sequential result has two stages. Give it one of them, "
+                "result.pk or result.pd. pn.sequential.fit(result.pk, ...) fits another PD model, and "
+                "pn.bootstrap(result) repeats both stages."
+            )
 
     # The search
 
@@ -222,6 +241,16 @@ class ParameterEstimates:
                 values[k] = transform.forward(max(values[k], SMALLEST))
                 slopes[k] = 1 / transform.slope(values[k])
         return values, slopes
+
+    @property
+    def sigma(self) -> float:
+        """The residual SD, as R's ``sigma``: where a variance function applies, the factor that scales it."""
+        table = self._parameters.table
+        rows = [k for k, entry in enumerate(table) if entry.kind is Kind.SIGMA]
+        if len(rows) != 1:
+            names = [entry.name for entry in table if entry.endpoint >= 0]
+            raise ModelError(f"This model has no single sigma. See fit.estimates for its residual parameters, {names}.")
+        return float(self.estimate.values[rows[0]])
 
     @property
     def params(self) -> pd.Series:
@@ -478,7 +507,12 @@ class ParameterEstimates:
         return {parameters.table[k].label: float(values[k]) for k in usable}
 
     @cached_property
+    def _eta(self) -> NDArray:
+        """The modes, from which every individual result follows."""
+        return without_vanished(self.problem, self.estimate.eta, self.estimate.at_zero)
+
+    @cached_property
     def _residuals(self) -> Residuals:
         numerics = Numerics(min(self.settings.rtol, PREDICTION_RTOL), self.settings.solver)
         theta = self._parameters.vector(self.estimate.values)
-        return Residuals(self.scaled_problem, theta, self.estimate.eta, numerics, self.settings.estimator)
+        return Residuals(self.scaled_problem, theta, self._eta, numerics, self.settings.estimator)

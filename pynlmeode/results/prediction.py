@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -209,6 +209,15 @@ def effect_tables(problem: Problem, eta: NDArray) -> dict[str, pd.DataFrame]:
         columns = [effect.name for effect in problem.parameters.effects(level)]
         tables[problem.observations.grouping[level]] = pd.DataFrame(values, index, columns)
     return tables
+
+
+def without_vanished(problem: Problem, eta: NDArray, at_zero: Collection[str]) -> NDArray:
+    """eta, with 0 for each effect whose SD is named in ``at_zero``: a search leaves only its noise there."""
+    cleared = eta.copy()
+    for block in problem.parameters.blocks:
+        has_vanished = [name in at_zero for name in block.names[: block.size]]
+        cleared[..., problem.layout.places(block)[:, has_vanished]] = 0.0
+    return cleared
 
 
 def matched_effects(problem: Problem, tables: Mapping[str, pd.DataFrame], depth: int) -> tuple[NDArray, NDArray]:

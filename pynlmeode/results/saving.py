@@ -30,7 +30,7 @@ from pynlmeode.results.migrations import migrated_estimate, migrated_model
 from pynlmeode.results.plain import from_plain, to_plain
 from pynlmeode.version import __version__
 
-FORMAT = 2  # migrations.py has what files of earlier formats need
+FORMAT = 3  # migrations.py has what files of earlier formats need
 MAX_BYTES = 2**30  # once unpacked
 _COMPRESSION = 3  # gzip's level, from 1 to 9: the higher ones are slower, and gain little on columns of digits
 _DECLARATION = re.compile(r"\bparameters\([^()]*\)\n")
@@ -167,6 +167,7 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "seconds": float,
         "status": Status,
         "history": history_from_plain,
+        "at_zero": tuple_of(str),
         "df": tuple_of(float),
         "variance_factors": tuple_of(float),
         "other_optima": tuple_of(tuple_of(float)),

@@ -11,17 +11,10 @@ import pandas as pd
 from pynlmeode.model.transforms import Kind
 
 if TYPE_CHECKING:
-    from pynlmeode.results.fit import Fit
-
-AT_ZERO = "At zero: "  # begins the fit's message that lists the SDs on that boundary
+    from pynlmeode.results.group_effects import GroupEffects
 
 
-def is_at_zero(fit: Fit, sd: str) -> bool:
-    """Whether the fit has found the SD of this name to be zero. Its effect's modes are then only the search's noise."""
-    return any(sd in message.partition(AT_ZERO)[2] for message in fit.messages)
-
-
-def shrinkage(fit: Fit) -> pd.Series:
+def shrinkage(fit: GroupEffects) -> pd.Series:
     """For each random effect, by the name of its SD, 1 - sd(modes) / SD; and ``"residual"``, 1 - rms(IWRES).
 
     The modes are those of the subjects with an observation, and their sd divides by n - 1, as it does up to NONMEM 7.4.
@@ -40,7 +33,7 @@ def shrinkage(fit: Fit) -> pd.Series:
     for entry, sd in zip(parameters.table, fit.estimate.values, strict=True):
         if entry.kind is Kind.SD:
             spread = spreads[parameters.blocks[entry.block].level][entry.effects[0]]
-            found[entry.name] = 1 - spread / sd if sd > 0 and not is_at_zero(fit, entry.name) else 1.0
+            found[entry.name] = 1 - spread / sd if sd > 0 else 1.0
 
     residuals = fit._residuals
     with np.errstate(invalid="ignore"):  # a response that is certain has no residual

@@ -15,7 +15,7 @@ import pandas as pd
 from pynlmeode.model.distributions import Levelled, Ordinal
 from pynlmeode.model.language.formula import LINEAR_PREDICTOR
 from pynlmeode.model.language.printing import as_text
-from pynlmeode.model.transforms import LOG, Kind
+from pynlmeode.model.transforms import IDENTITY, LOG, Kind
 from pynlmeode.problem.parameters import Entry, Parameters
 from pynlmeode.results.descriptions import descriptions
 
@@ -138,12 +138,20 @@ def summarise(fit: Fit) -> Summary:
     if not math.isnan(fit.condition_number):
         source = "as in R's nlme" if estimator.follows_r else f"{fit.settings.covariance} estimate"
         notes.append(f"Standard errors: {source}. Condition number {fit.condition_number:.3g}.")
-    if mixed:
-        notes.append("Random effects are on the transformed scale.")
-        if residual := percent(shrinkage["residual"]):  # only normal responses have it
-            notes[-1] += f" Residual shrinkage {residual}%."
+    if mixed and (note := _note_on_effects(fit.problem.parameters, shrinkage["residual"])):
+        notes.append(note)
     facts = [*_model_facts(fit), *_data_facts(fit), *_search_facts(fit)]
     return Summary(_title(fit), facts, [table for table in tables if len(table) > 1], fit.messages, notes)
+
+
+def _note_on_effects(parameters: Parameters, residual_shrinkage: float) -> str:
+    sentences = []
+    effects = [effect for block in parameters.blocks for effect in block.effects]
+    if any(parameters.transforms[effect.parameter] is not IDENTITY for effect in effects):
+        sentences.append("Random effects are on the transformed scale.")
+    if not math.isnan(residual_shrinkage):  # only normal responses have it
+        sentences.append(f"Residual shrinkage {percent(residual_shrinkage)}%.")
+    return " ".join(sentences)
 
 
 def _title(fit: Fit) -> str:

@@ -37,6 +37,11 @@ def test_boundaries_are_flagged(method):
         fit = pn.fit(pn.Model("y ~ a + b * x", random=pn.PdDiag("a + b ~ 1")), data, method)
     assert fit.converged
     assert fit.estimates["se"].isna().tolist() == [False, False, False, True, False]
+    assert fit.estimate.at_zero == ("sd(b)",)
+    assert (fit.random_effects["ID"].abs().max() > 0).tolist() == [True, False]
+    assert not fit.table("eta(b)")["eta(b)"].any() and fit.coef()["b"].nunique() == 1
+    assert fit.shrinkage["sd(b)"] == 1
+    assert "transformed scale" not in str(fit.summary())
     data["y"] *= 1 + 0.2 * data.x
     with pytest.warns(pn.ConvergenceWarning, match=r"1 or -1: cor\(a, b\)"):
         pn.fit(pn.Model("y ~ a + b * x", random="a + b ~ 1"), data, method)

@@ -118,3 +118,17 @@ def test_a_checkpoint_keeps_one_replicate_and_fits_the_other_as_it_did(name, tmp
     estimates, errors, _, _ = np.transpose(lost["values"])
     np.testing.assert_allclose(study.draws().loc[2], estimates, rtol=0.005, atol=1e-3)
     np.testing.assert_allclose(study.standard_errors[study.draws().columns].loc[1], errors, rtol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:At zero")
+def test_a_file_of_format_2_knows_its_zero_sds_from_its_message(tmp_path):
+    data = pd.DataFrame({"ID": np.repeat(range(8), 4), "x": np.tile([-1, -1, 1, 1], 8)})
+    data["y"] = data["ID"] + data["x"] + np.tile([-0.5, 0.5], 16)
+    fit = pn.fit(pn.Model("y ~ a + b * x", random=pn.PdDiag("a + b ~ 1")), data)
+    path = tmp_path / "zero.fit"
+    fit.save(path)
+    assert pn.load(path).estimate.at_zero == ("sd(b)",)
+    content = unpacked(path) | {"format": 2}
+    del content["estimate"]["at_zero"]
+    path.write_bytes(gzip.compress(json.dumps(content).encode()))
+    assert pn.load(path).estimate.at_zero == ("sd(b)",)

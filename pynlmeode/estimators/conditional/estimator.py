@@ -105,6 +105,7 @@ def diagnosed(
     estimate = Estimate(
         values=found.values,
         covariance=found.covariance,
+        at_zero=found.at_zero,
         ofv=optimum.value,
         eta=at_optimum.eta,
         eta_covariances=at_optimum.covariances,

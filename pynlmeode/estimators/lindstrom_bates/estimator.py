@@ -52,6 +52,7 @@ def lindstrom_bates(
     estimate = Estimate(
         values=found.values,
         covariance=found.covariance,
+        at_zero=found.at_zero,
         ofv=ofv,
         eta=steps.point.eta,
         eta_covariances=eta_covariances,

@@ -204,11 +204,15 @@ class SequentialFit(Fit):
         pd_covariance, cross = pd.covariance, np.zeros((len(pk.values), len(pd.values)))
         if self._pooled:
             pd_covariance, cross = self._pooled.covariances()
+        pk_names = zip(self._pk_names, self.pk.problem.parameters.names, strict=True)
+        pk_at_zero = [name for name, own in pk_names if own in pk.at_zero]
         covariance = np.block([[pk.covariance, cross], [cross.T, pd_covariance]])
         estimate = Estimate(
             values=self._in_joint_order(pk.values, (self._pooled or pd).values),
             covariance=covariance[np.ix_(self._places, self._places)],
+            at_zero=tuple(name for name in problem.parameters.names if name in (*pk_at_zero, *pd.at_zero)),
             ofv=pd.ofv,
+            ofv_error=pd.ofv_error,
             eta=pd.eta,
             eta_covariances=pd.eta_covariances,
             subject_ofv=pd.subject_ofv,
