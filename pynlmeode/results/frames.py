@@ -32,7 +32,7 @@ def _to_plain(values: pd.Series | pd.Index) -> dict[str, Any]:
     cells = values.tolist()
     is_plain_numbers = isinstance(dtype, np.dtype) and dtype.kind in _NUMBER_KINDS
     if not is_plain_numbers:
-        cells = [_cell(value) for value in cells]
+        cells = [value if type(value) is str else _cell(value) for value in cells]
     keeps_dtype = isinstance(dtype, pd.StringDtype) or dtype.kind in _NUMBER_KINDS + _TIME_KINDS
     return {"dtype": str(dtype) if keeps_dtype else "object", "cells": cells}
 
