@@ -226,7 +226,7 @@ def _shares_panel(ax: Axes, table: pd.DataFrame, x: str) -> None:
     assert place is not None
     parts = place.subgridspec(2, 1, height_ratios=(3, 1), hspace=0)
     ax.set_subplotspec(parts[0])
-    under = ax.figure.add_subplot(parts[1], sharex=ax)
+    under = ax.figure.add_subplot(parts[1], sharex=ax, axes_class=type(ax))
     style.tidy(under)
     for side, rows in table.groupby("statistic", sort=False):
         _line_and_band(under, rows, side != "above")

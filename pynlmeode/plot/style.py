@@ -58,13 +58,16 @@ def panels(
     """A figure with ``count`` styled panels, each of ``size`` inches. ``sharing`` is ``sharex`` or ``sharey``."""
     import matplotlib.pyplot as plt
 
+    from pynlmeode.plot.quick_axes import QuickAxes
+
     refuse_too_many(count)
     if not columns:
         columns = count if count < 4 else math.ceil(math.sqrt(count))
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     inches = (MARGINS[0] + size[0] * columns, MARGINS[1] + size[1] * rows)
-    figure, grid = plt.subplots(rows, columns, figsize=inches, layout="constrained", squeeze=False, **sharing)
+    figure = plt.figure(figsize=inches, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, subplot_kw={"axes_class": QuickAxes}, **sharing)
     axes = list(grid.flat)
     for k, ax in enumerate(axes):
         if k >= count:
