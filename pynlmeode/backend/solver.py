@@ -101,6 +101,7 @@ class Solver:
             results=results,
             outputs_per_copy=np.count_nonzero(records.output >= 0),
             first_result=np.zeros(LANES, np.int64),
+            result_row=np.zeros(LANES, np.int64),
             end_record=np.zeros(LANES, np.int64),
             failures=failures,
             rtol=rtol,

@@ -15,12 +15,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.codegen import OUT, Module, X
-from pynlmeode.backend.native.jit import Kernel, helper
+from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES
-from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Rows, Struct, generated, rows
+from pynlmeode.backend.native.structs import (
+    Floats,
+    Floats2,
+    Ints,
+    Rows,
+    Struct,
+    generated,
+    read_lanes,
+    rows,
+    write_lanes,
+)
 from pynlmeode.model.language.expression import ZERO, Expr, dependents, leaves, symbol, walk
 
 IDLE = -1  # a lane that has no run
+ENDLESS = 2**62  # more observations than any run has
 CHEAP = ("add", "sub", "mul", "neg")  # operations that cost no more than reading their result would
 
 
@@ -114,6 +125,7 @@ class LoopMemory(Struct):
     run_inputs: Floats2  # (runs, columns)
     run_input_columns: Ints
     covariates: Floats2  # (observations, covariates); all copies of the subjects share them
+    covariate_columns: Ints
 
     results: Floats  # entry k of run or output i is at offsets[k] + i * strides[k]
     offsets: Ints
@@ -122,9 +134,10 @@ class LoopMemory(Struct):
 
     inputs: Rows
     outputs: Rows
-    lane_run: Ints  # (lanes), as are the next two
+    lane_run: Ints  # (lanes), as are the rest
     lane_output: Ints  # the row of ``jets`` that the lane is at
     lane_observation: Ints  # the same, counted within one copy of the subjects
+    lane_previous: Ints  # the row of ``jets`` for the observation before
 
 
 @Kernel
@@ -132,9 +145,9 @@ def run_loop(w: LoopMemory, count: int) -> int:
     """Evaluate the first ``count`` of ``runs``. A lane that finishes a run takes the next one."""
     taken = 0
     for lane in range(LANES):
-        w.lane_run[lane] = IDLE
+        _rest(w, lane)
     while True:
-        busy = False
+        together = ENDLESS  # the observations until a lane finishes its run
         taken_before = taken
         for lane in range(LANES):
             while w.lane_run[lane] == IDLE and taken < count:
@@ -142,72 +155,81 @@ def run_loop(w: LoopMemory, count: int) -> int:
                 _end_run_if_done(w, lane)
                 taken += 1
             if w.lane_run[lane] != IDLE:
-                _load_observation(w, lane)
-                busy = True
-        if not busy:
+                together = min(together, w.first_output[w.lane_run[lane] + 1] - w.lane_output[lane])
+        if together == ENDLESS:
             return 0
-        if w.once_function and taken > taken_before:
-            generated(w.once_function, w.inputs, w.inputs, w.inputs, w.inputs)
-        generated(w.function, w.inputs, w.inputs, w.inputs, w.outputs)
+        if taken > taken_before:
+            _load_runs(w)
+        for ahead in range(together):
+            _load_observations(w, ahead)
+            generated(w.function, w.inputs, w.inputs, w.inputs, w.outputs)
+            for k in range(0 if w.summed else len(w.offsets)):
+                place = w.offsets[k] + ahead * w.strides[k]
+                write_lanes(w.results, w.lane_output, w.strides[k], place, w.outputs[w.output_rows[k]])
         for lane in range(LANES):
             if w.lane_run[lane] != IDLE:
-                if not w.summed:
-                    _store(w, lane, w.lane_output[lane])
-                w.lane_output[lane] += 1
-                w.lane_observation[lane] += 1
+                w.lane_output[lane] += together
+                w.lane_observation[lane] += together
                 _end_run_if_done(w, lane)
 
 
-@helper
-def _load(w: LoopMemory, lane: int, first: int, values: Floats, columns: Ints) -> int:
-    """Copy these columns of ``values`` to the inputs from row ``first``. Give the row after them."""
+@inline
+def _load(w: LoopMemory, first: int, source: Floats2, places: Ints, ahead: int, columns: Ints) -> int:
+    """Copy these columns to the inputs from row ``first``, and give the row after them.
+
+    Each lane reads the row of ``source`` that is so far ``ahead`` of its entry in ``places``.
+    """
     for k in range(len(columns)):
-        w.inputs[first + k, lane] = values[columns[k]]
+        width = len(source[0])
+        w.inputs[first + k] = read_lanes(source, places, width, ahead * width + columns[k])
     return first + len(columns)
 
 
-@helper
+@inline
+def _load_runs(w: LoopMemory) -> None:
+    """Load what is the same throughout a run, and compute what follows from that alone."""
+    row = len(w.jet_columns) + len(w.previous_columns) + len(w.population_columns)
+    row = _load(w, row, w.directions, w.lane_run, 0, w.direction_columns)
+    _load(w, row, w.run_inputs, w.lane_run, 0, w.run_input_columns)
+    if w.once_function:
+        generated(w.once_function, w.inputs, w.inputs, w.inputs, w.inputs)
+
+
+@inline
+def _load_observations(w: LoopMemory, ahead: int) -> None:
+    row = _load(w, 0, w.jets, w.lane_output, ahead, w.jet_columns)
+    if len(w.previous_columns):
+        for lane in range(LANES):
+            observation = w.lane_observation[lane]
+            if observation != IDLE:
+                w.lane_previous[lane] = w.lane_output[lane] - observation + w.previous[observation + ahead]
+        row = _load(w, row, w.jets, w.lane_previous, 0, w.previous_columns)
+    row = _load(w, row, w.population_jets, w.lane_output, ahead, w.population_columns)
+    row += len(w.direction_columns) + len(w.run_input_columns)
+    _load(w, row, w.covariates, w.lane_observation, ahead, w.covariate_columns)
+
+
+@inline
 def _begin_run(w: LoopMemory, lane: int, run: int) -> None:
     w.lane_run[lane] = run
     w.lane_output[lane] = w.first_output[run]
     w.lane_observation[lane] = w.first_output[run] % max(len(w.covariates), 1)
-    row = len(w.jet_columns) + len(w.previous_columns) + len(w.population_columns)
-    row = _load(w, lane, row, w.directions[run], w.direction_columns)
-    if len(w.run_input_columns):
-        _load(w, lane, row, w.run_inputs[run], w.run_input_columns)
-    for k in range(len(w.outputs)):
+    for k in range(len(w.outputs) if w.summed else 0):
         w.outputs[k, lane] = 0.0
-
-
-@helper
-def _load_observation(w: LoopMemory, lane: int) -> None:
-    output = w.lane_output[lane]
-    observation = w.lane_observation[lane]
-    row = _load(w, lane, 0, w.jets[output], w.jet_columns)
-    if len(w.previous_columns):
-        output_before = output - observation + w.previous[observation]
-        row = _load(w, lane, row, w.jets[output_before], w.previous_columns)
-    if len(w.population_columns):
-        row = _load(w, lane, row, w.population_jets[output], w.population_columns)
-    row += len(w.direction_columns) + len(w.run_input_columns)
-    covariates = w.covariates[observation]
-    for k in range(len(covariates)):
-        w.inputs[row + k, lane] = covariates[k]
 
 
 @helper
 def _end_run_if_done(w: LoopMemory, lane: int) -> None:
     run = w.lane_run[lane]
     if w.lane_output[lane] == w.first_output[run + 1]:
-        if w.summed:
-            _store(w, lane, run)
-        w.lane_run[lane] = IDLE
+        for k in range(len(w.offsets) if w.summed else 0):
+            w.results[w.offsets[k] + run * w.strides[k]] = w.outputs[w.output_rows[k], lane]
+        _rest(w, lane)
 
 
-@helper
-def _store(w: LoopMemory, lane: int, index: int) -> None:
-    for k in range(len(w.offsets)):
-        w.results[w.offsets[k] + index * w.strides[k]] = w.outputs[w.output_rows[k], lane]
+@inline
+def _rest(w: LoopMemory, lane: int) -> None:
+    w.lane_run[lane] = w.lane_output[lane] = w.lane_observation[lane] = IDLE
 
 
 class ObservationLoop:
@@ -256,6 +278,7 @@ class ObservationLoop:
             direction_columns=program.columns[Source.DIRECTIONS],
             run_input_columns=program.columns[Source.RUN_INPUTS],
             covariates=covariates,
+            covariate_columns=np.arange(len(program.covariates)),
             results=memory,
             offsets=np.concatenate(offsets),
             strides=np.concatenate(strides),
@@ -267,13 +290,15 @@ class ObservationLoop:
     def run(self, worker: int, runs: NDArray) -> None:
         """Fill in the results of these runs, on the thread with this number."""
         if worker not in self._by_worker:
+            run, output, observation, previous = np.zeros((4, LANES), np.int64)
             self._by_worker[worker] = self._shared.replace(
                 runs=np.empty(len(self._shared.first_output) - 1, np.int64),
                 inputs=rows(self._program.n_inputs),
                 outputs=rows(self._program.n_outputs),
-                lane_run=np.zeros(LANES, np.int64),
-                lane_output=np.zeros(LANES, np.int64),
-                lane_observation=np.zeros(LANES, np.int64),
+                lane_run=run,
+                lane_output=output,
+                lane_observation=observation,
+                lane_previous=previous,
             )
         memory = self._by_worker[worker]
         memory.runs[: len(runs)] = runs

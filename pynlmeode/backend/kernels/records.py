@@ -36,14 +36,12 @@ from pynlmeode.backend.kernels.timeline import refresh
 from pynlmeode.backend.kernels.tolerance import forget_history
 from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES, Mask, some, where
-from pynlmeode.backend.native.structs import generated, invoke
+from pynlmeode.backend.native.structs import generated, invoke, write_lanes
 
 # With the bits of Records.action, these say what some lane needs in this round of records.
 STEADY = 256
 OUTPUT = 512
 BUSY = 1024  # some run has not ended
-
-TILE = 256  # rows that stay in the processor's first cache while each lane's numbers are copied from them
 
 
 @Kernel
@@ -207,13 +205,11 @@ def _observe(w: Engine) -> None:
     if some(w.lane[FAILURE] > 0.0):
         for k in range(len(targets)):
             w.observed[k] = where(w.lane[FAILURE] > 0.0, math.nan, w.observed[k])
-    for first in range(0, len(targets), TILE):
-        for lane in range(LANES):
-            record = w.record[lane]
-            if w.lane[AT_WORK, lane] and w.records.output[record] >= 0:
-                result = w.results[w.first_result[lane] + w.records.output[record]]
-                for k in range(first, min(first + TILE, len(targets))):
-                    result[targets[k]] = w.observed[k, lane]
+    for lane in range(LANES):
+        output = w.records.output[w.record[lane]] if w.lane[AT_WORK, lane] else -1
+        w.result_row[lane] = w.first_result[lane] + output if output >= 0 else -1
+    for k in range(len(targets) if len(w.results) else 0):
+        write_lanes(w.results, w.result_row, len(w.results[0]), targets[k], w.observed[k])
     if len(w.observed) > len(targets):
         updating = _lanes_with(w, UPDATE)
         for i in range(model.states):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -12,8 +13,8 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_builtin, lower_getattr_generic, models, register_model, type_callable
 
 from pynlmeode.backend.native.lanes import LANES
-from pynlmeode.backend.native.numba_lanes import VECTOR, as_lanes, lanes_type
-from pynlmeode.backend.native.structs import RAISED, Array, generated, invoke
+from pynlmeode.backend.native.numba_lanes import VECTOR, LanesType, as_lanes, lanes_type
+from pynlmeode.backend.native.structs import RAISED, Array, generated, invoke, read_lanes, write_lanes
 
 _WORD = ir.IntType(64)
 _POINTER = _WORD.as_pointer()
@@ -159,6 +160,47 @@ def _set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @lower_builtin(len, ViewType)
 def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.extract_value(args[0], 1)
+
+
+def _row_of_lane(builder: Any, rows: Any, lane: int) -> Any:
+    return builder.load(builder.gep(builder.extract_value(rows, 0), [_WORD(lane)]))
+
+
+def _flat_place(context: Any, builder: Any, kind: ViewType, view: Any, row: Any, width: Any, column: Any) -> Any:
+    """The address of the number at row * width + column."""
+    data, *shape = cgutils.unpack_tuple(builder, view, 1 + kind.ndim)
+    offset = builder.add(builder.mul(row, width), column)
+    if config.BOUNDSCHECK:  # type: ignore[attr-defined]
+        _raise_if(context, builder, builder.icmp_unsigned(">=", offset, reduce(builder.mul, shape)))
+    return builder.bitcast(builder.gep(data, [offset]), VECTOR.element.as_pointer())
+
+
+type_callable(read_lanes)(lambda context: lambda array, rows, width, column: lanes_type)
+type_callable(write_lanes)(lambda context: lambda array, rows, width, column, values: types.none)
+
+
+@lower_builtin(read_lanes, ViewType, ViewType, types.Integer, types.Integer)
+def _read_lanes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """One number at a time: the CPU's own instruction for this is no faster, and on some far slower."""
+    view, rows, width, column = args
+    vector = VECTOR(ir.Undefined)
+    for lane in range(LANES):
+        row = _row_of_lane(builder, rows, lane)
+        row = builder.select(builder.icmp_signed("<", row, _WORD(0)), _WORD(0), row)
+        place = _flat_place(context, builder, signature.args[0], view, row, width, column)
+        vector = builder.insert_element(vector, builder.load(place), _WORD(lane))
+    return vector
+
+
+@lower_builtin(write_lanes, ViewType, ViewType, types.Integer, types.Integer, LanesType)
+def _write_lanes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    view, rows, width, column, vector = args
+    for lane in range(LANES):
+        row = _row_of_lane(builder, rows, lane)
+        with builder.if_then(builder.icmp_signed(">=", row, _WORD(0)), likely=True):
+            place = _flat_place(context, builder, signature.args[0], view, row, width, column)
+            builder.store(builder.extract_element(vector, _WORD(lane)), place)
+    return context.get_dummy_value()
 
 
 def _call_address(builder: Any, address: Any, result: Any, args: list[Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from pynlmeode.backend.native.lanes import LANES
+from pynlmeode.backend.native.lanes import LANES, Lanes
 
 # Field annotations. ``Rows[i]`` is a vector of lanes and ``Rows[i, lane]`` one number; ``Blocks[k]`` is ``Rows``.
 Ints: TypeAlias = Any
@@ -125,6 +125,14 @@ def rows(*shape: int) -> Any:
     memory = np.zeros(size + LANES)
     skip = -_address(memory) // 8 % LANES
     return memory[skip : skip + size].reshape(*shape, LANES)
+
+
+def read_lanes(array: Any, rows: Ints, width: int, column: int) -> Lanes:
+    """In a kernel: in each lane, the flat array's number at rows[lane] * width + column. A negative row is 0."""
+
+
+def write_lanes(array: Any, rows: Ints, width: int, column: int, values: Lanes) -> None:
+    """In a kernel: put each lane's number at that place, unless its row is negative."""
 
 
 def generated(address: int, x: Rows, inputs: Rows, constants: Rows, out: Rows) -> None:

@@ -18,9 +18,11 @@ from pynlmeode.estimators.lindstrom_bates.row_algebra import (
     Wide,
     add_row,
     clear_row,
+    copy_row,
     multiply_rows,
     solve_backwards,
     solve_forwards,
+    weighted_square,
 )
 
 ALIASED = 1e-11  # a pivot below this share of its diagonal entry is rounding error: the others determine that effect
@@ -93,6 +95,7 @@ class Chunk(Struct):
     blocks: LinearBlocks
     subjects: Ints  # a kernel's second argument says how many of these are in use
     # For ``eliminate``
+    cross_products: Wide  # (q + p + 1 and padding, q + p + 1): one subject's [Z X w]'[Z X w]
     reduced: Wide  # (p + 1, q + p + 1): after the first q columns, the sum of [X w]' inv(V) [X w]
     log_determinant: Floats  # (1,): the sum of log|V|, which equals log|H|
     h_factor: Floats2  # (q, q): H, and then its Cholesky factor C
@@ -127,7 +130,7 @@ def eliminate(chunk: Chunk, count: int) -> int:
     log_determinant = 0.0
     for i in range(count):
         subject = chunk.subjects[i]
-        _add_cross_products(blocks, subject, chunk.reduced)
+        _add_cross_products(chunk, subject)
         multiply_rows(blocks.root_transposed, blocks.cross.vectors, subject * q, spherical.vectors, 0)
         for r in range(q):
             for s in range(r + 1):
@@ -147,20 +150,18 @@ def eliminate(chunk: Chunk, count: int) -> int:
 
 
 @helper
-def _add_cross_products(blocks: LinearBlocks, subject: int, reduced: Wide) -> None:
+def _add_cross_products(chunk: Chunk, subject: int) -> None:
     """Fill the subject's Z'[Z X w], and add its [X w]'[Z X w] to ``reduced``."""
-    cross = blocks.cross.vectors
+    blocks = chunk.blocks
     q = len(blocks.root)
+    reduced = chunk.reduced.vectors
+    products = chunk.cross_products.vectors
+    first, end = blocks.first_row[subject], blocks.first_row[subject + 1]
+    weighted_square(blocks.matrix, blocks.weights, first, end, q + len(reduced), products)
     for r in range(q):
-        clear_row(cross[subject * q + r])
-    for j in range(blocks.first_row[subject], blocks.first_row[subject + 1]):
-        row = blocks.matrix.numbers[j]
-        whole_row = blocks.matrix.vectors[j]
-        weight = blocks.weights[j] * blocks.weights[j]
-        for r in range(q):
-            add_row(cross[subject * q + r], weight * row[r], whole_row)
-        for r in range(len(reduced.vectors)):
-            add_row(reduced.vectors[r], weight * row[q + r], whole_row)
+        copy_row(blocks.cross.vectors[subject * q + r], products[r])
+    for r in range(len(reduced)):
+        add_row(reduced[r], 1.0, products[q + r])
 
 
 @helper
@@ -168,8 +169,7 @@ def _fill_eta_covariance(chunk: Chunk, subject: int) -> None:
     half = chunk.half_covariance
     q = len(chunk.h_factor)
     for r in range(q):
-        clear_row(half.vectors[r])
-        add_row(half.vectors[r], 1.0, chunk.root_transposed.vectors[r])
+        copy_row(half.vectors[r], chunk.root_transposed.vectors[r])
     solve_forwards(chunk.h_factor, half.vectors)
     for r in range(q):
         row = chunk.blocks.eta_covariances.vectors[subject * q + r]
@@ -333,8 +333,7 @@ def _differentiate_omega(chunk: Chunk, subject: int, restricted: int) -> None:
     eta_score = blocks.eta_scores[subject]
     marginal = chunk.marginal_cross
     for r in range(q):
-        clear_row(marginal.vectors[r])
-        add_row(marginal.vectors[r], 1.0, blocks.cross.vectors[first + r])
+        copy_row(marginal.vectors[r], blocks.cross.vectors[first + r])
         for k in range(q):
             add_row(marginal.vectors[r], -blocks.cross.numbers[first + r, k], blocks.solved.vectors[first + k])
         for s in range(q):

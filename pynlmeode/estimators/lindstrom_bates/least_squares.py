@@ -124,6 +124,7 @@ class PenalisedLeastSquares:
             self._chunks[worker] = Chunk(
                 blocks=self.blocks,
                 subjects=self._everyone.copy(),
+                cross_products=wide(self.blocks.matrix.numbers.shape[1], q + p + 1),
                 reduced=wide(p + 1, q + p + 1),
                 log_determinant=private_zeros(1),
                 h_factor=private_zeros(q, q),

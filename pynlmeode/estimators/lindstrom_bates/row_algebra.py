@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from pynlmeode.backend.native.jit import helper, inline
 from pynlmeode.backend.native.lanes import LANES, spread
-from pynlmeode.backend.native.structs import Blocks, Floats2, Rows, Struct, rows
+from pynlmeode.backend.native.structs import Blocks, Floats, Floats2, Rows, Struct, rows
 
 
 class Wide(Struct):
@@ -46,6 +46,43 @@ def clear_row(row: Rows) -> None:
     row[0] = spread(0.0)
     for k in range(1, len(row)):
         row[k] = spread(0.0)
+
+
+@inline
+def copy_row(out: Rows, row: Rows) -> None:
+    out[0] = row[0]
+    for k in range(1, len(out)):
+        out[k] = row[k]
+
+
+@inline
+def weighted_square(matrix: Wide, weights: Floats, first: int, end: int, n: int, out: Blocks) -> None:
+    """The first n rows of M'M, where M is the rows of ``matrix`` from ``first`` up to ``end``, times their weights.
+
+    Four rows are summed together, since each sum waits for its last term. So up to three more than n are filled.
+    """
+    for r in range(0, n, 4):
+        # With nested groups, or a factor of many levels, four columns are zero but for a short stretch.
+        begin, stop = first, end
+        while begin < stop and _are_four_zeros(matrix.numbers[begin], r):
+            begin += 1
+        while begin < stop and _are_four_zeros(matrix.numbers[stop - 1], r):
+            stop -= 1
+        for k in range(len(out[r])):
+            a = b = c = d = spread(0.0)
+            for j in range(begin, stop):
+                row = matrix.numbers[j]
+                weighted = weights[j] * weights[j] * matrix.vectors[j, k]
+                a += row[r] * weighted
+                b += row[r + 1] * weighted
+                c += row[r + 2] * weighted
+                d += row[r + 3] * weighted
+            out[r, k], out[r + 1, k], out[r + 2, k], out[r + 3, k] = a, b, c, d
+
+
+@inline
+def _are_four_zeros(row: Floats, first: int) -> bool:
+    return row[first] == 0.0 and row[first + 1] == 0.0 and row[first + 2] == 0.0 and row[first + 3] == 0.0
 
 
 @helper
