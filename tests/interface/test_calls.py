@@ -202,7 +202,7 @@ def test_nls_list_pools_sigma_on_its_own_scale():
     np.testing.assert_allclose(fits.bse.loc[1], fits.fits[1].bse * math.sqrt(squares.mean() / squares[0]), rtol=1e-4)
     powers = pn.nls_list(formula, data.query("Subject == 1"), weights=pn.VarPower())
     assert math.isnan(powers.sigma) and "Pooled" not in repr(powers)
-    assert powers.bse.loc[1].tolist() == powers.fits[1].bse.tolist()
+    np.testing.assert_array_max_ulp(powers.bse.loc[1], powers.fits[1].bse, maxulp=4)  # one goes through its square
 
 
 def test_a_series_chooses_rows_by_its_index():

@@ -15,7 +15,7 @@ PACKAGE = ROOT / "pynlmeode"
 # that make or take them.
 CARRIERS = "warn|warnings?|messages|remarks|cautions|doubts|saying|flip_flop"
 # A control stream's notes are warned of too.
-CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|lost_derivatives"}
+CARRIERS_BY_FOLDER = {"nonmem": f"{CARRIERS}|notes", "code": f"{CARRIERS}|notes|lost_derivatives|long_lag_note"}
 LEAST_WORDS = 4  # a text with fewer only passes another message on
 UNKNOWN = "{}"
 
