@@ -1,11 +1,15 @@
-"""Dense algebra for one subject's small matrices. Each routine works on the leading n by n part of its arrays."""
+"""Dense algebra for subjects' small matrices. Each routine works on the leading n by n part of its arrays.
+
+The routines also take ``Rows`` for a vector and ``Blocks`` for a matrix, and then serve one subject in each lane. A
+matrix of plain numbers that those subjects share may come first among the arguments.
+"""
 
 from __future__ import annotations
 
 import math
 
 from pynlmeode.backend.native.jit import helper, inline
-from pynlmeode.backend.native.structs import Floats, Floats2
+from pynlmeode.backend.native.structs import Blocks, Floats, Floats2, zero_for
 
 # A determinant is built as a product, which saves logarithms, and folded into its logarithm before it can overflow.
 LARGEST_PRODUCT = 1e100
@@ -23,19 +27,37 @@ def clear(a: Floats2) -> None:
 @helper
 def cholesky(a: Floats2, n: int) -> float:
     """Overwrite a's lower triangle with C, where a = C C'. Give log|a|, or NaN unless a is positive definite."""
-    product = 1.0
-    logarithm = 0.0
+    factorise(a, n)
+    product, logarithm = 1.0, 0.0
     for j in range(n):
-        pivot = a[j, j] - dot(a[j], a[j], j)
-        if not 0.0 < pivot < math.inf:
-            return math.nan
-        a[j, j] = math.sqrt(pivot)
-        _fill_column(a, n, j)
-        product *= pivot
-        if not 1 / LARGEST_PRODUCT < product < LARGEST_PRODUCT:
-            logarithm += math.log(product)
-            product = 1.0
+        product, logarithm = _times_square(product, logarithm, a[j, j])
     return logarithm + math.log(product)
+
+
+@helper
+def lane_log_determinant(factor: Blocks, lane: int) -> float:
+    """log|C C'| for one lane's Cholesky ``factor`` C, or NaN if the matrix was not positive definite."""
+    product, logarithm = 1.0, 0.0
+    for j in range(len(factor)):
+        product, logarithm = _times_square(product, logarithm, factor[j, j, lane])
+    return logarithm + math.log(product)
+
+
+@inline
+def _times_square(product: float, logarithm: float, diagonal: float) -> tuple[float, float]:
+    """Take one more of C's diagonal into a determinant, which is kept as product * exp(logarithm)."""
+    product *= diagonal * diagonal
+    if 1 / LARGEST_PRODUCT < product < LARGEST_PRODUCT:
+        return product, logarithm
+    return 1.0, logarithm + math.log(product) if 0.0 < diagonal < math.inf else math.nan
+
+
+@helper
+def factorise(a: Floats2, n: int) -> None:
+    """Overwrite a's lower triangle with C, where a = C C'. Its diagonal is positive only if a is positive definite."""
+    for j in range(n):
+        a[j, j] = math.sqrt(a[j, j] - dot(a[j], a[j], j))
+        _fill_column(a, n, j)
 
 
 @inline
@@ -141,10 +163,10 @@ def transform(a: Floats2, x: Floats, n: int, out: Floats) -> None:
 @inline
 def dot(a: Floats, b: Floats, n: int) -> float:
     """a' b. A long one is taken as four sums, since each waits for its last term."""
-    value = 0.0
+    value = zero_for(b)
     fours = n - n % 4 if n >= LONG_SUM else 0
     if fours:
-        second = third = fourth = 0.0
+        second = third = fourth = zero_for(b)
         for k in range(0, fours, 4):
             value += a[k] * b[k]
             second += a[k + 1] * b[k + 1]

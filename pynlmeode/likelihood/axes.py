@@ -12,12 +12,21 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.algebra import cholesky, invert, sandwich, transform
+from pynlmeode.backend.algebra import factorise, invert, lane_log_determinant, sandwich, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
-from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
+from pynlmeode.backend.native.lanes import LANES, spread
+from pynlmeode.backend.native.structs import Blocks, Floats, Floats2, Floats3, Ints, Struct
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.subject import OmegaRoot, RunSums, SubjectDerivatives, gather
+from pynlmeode.likelihood.subject import (
+    OmegaRoot,
+    RunSums,
+    SubjectLanes,
+    gather_hessian,
+    read_matrices,
+    take_subjects,
+    write_matrices,
+)
 
 FLATTEST = 0.25  # an eigenvalue of H at which the conditional SD is twice the population's
 
@@ -28,7 +37,8 @@ class Curvature(Struct):
     design: Design
     omega: OmegaRoot
     sums: RunSums
-    own: SubjectDerivatives
+    own: SubjectLanes
+    subjects: Ints  # all of them
     precision: Floats3  # H
     is_flat: Ints  # whether H has an eigenvalue below FLATTEST
     factor: Floats3  # C
@@ -40,39 +50,57 @@ class Curvature(Struct):
 @Kernel
 def find_axes(w: Curvature, given: int) -> int:
     """Fill in H = l_uu / 2, unless it is ``given``, and all that follows from it. Give the number that are flat."""
+    own = w.own
     q = len(w.omega.root)
+    precision = own.information
     n_flat = 0
-    for subject in range(len(w.precision)):
-        precision = w.precision[subject]
-        if not given:
-            gather(w.design, w.sums, subject, w.own)
-            sandwich(w.omega.transposed, w.own.hessian, q, 2.0, w.own.product, precision)
+    for first in range(0, len(w.subjects), LANES):
+        used = take_subjects(own, w.subjects, first, len(w.subjects))
+        if given:
+            read_matrices(own, w.precision, precision)
+        else:
+            gather_hessian(w.design, w.sums, own)
+            sandwich(w.omega.transposed, own.hessian, q, 2.0, own.product, precision)
             for r in range(q):
                 for s in range(q):
                     precision[r, s] *= 0.5
-            w.is_flat[subject] = math.isnan(_factor_shifted(precision, -FLATTEST, w.own.factor))
-            n_flat += w.is_flat[subject]
-        factor = w.factor[subject]
-        w.log_determinant[subject] = _factor_shifted(precision, 0.0, factor)
-        invert(factor, q, w.inverse[subject])
-        for r in range(q):  # inv(C') = inv(H) C
-            for s in range(q):
-                total = 0.0
-                for k in range(s, q if r <= s else s):
-                    total += w.inverse[subject, r, k] * factor[k, s]
-                w.axes[subject, r, s] = total
+            write_matrices(own.subject, precision, w.precision)
+            _factor_shifted(precision, -FLATTEST, own.factor)
+            for lane in range(used):
+                w.is_flat[first + lane] = math.isnan(lane_log_determinant(own.factor, lane))
+                n_flat += w.is_flat[first + lane]
+        _factor_shifted(precision, 0.0, own.factor)
+        for lane in range(used):
+            w.log_determinant[first + lane] = lane_log_determinant(own.factor, lane)
+        invert(own.factor, q, own.inverse_h)
+        _invert_transposed(own.factor, own.inverse_h, own.product)
+        write_matrices(own.subject, own.factor, w.factor)
+        write_matrices(own.subject, own.inverse_h, w.inverse)
+        write_matrices(own.subject, own.product, w.axes)
     return n_flat
 
 
 @helper
-def _factor_shifted(matrix: Floats2, shift: float, factor: Floats2) -> float:
-    """Cholesky's factor of matrix + shift I, with zeros above the diagonal; and its log determinant, or NaN."""
+def _factor_shifted(matrix: Blocks, shift: float, factor: Blocks) -> None:
+    """Cholesky's factor of matrix + shift I, with zeros above the diagonal."""
     q = len(matrix)
     for r in range(q):
         for s in range(q):
-            factor[r, s] = matrix[r, s] if s <= r else 0.0
+            factor[r, s] = matrix[r, s] if s <= r else spread(0.0)
         factor[r, r] += shift
-    return cholesky(factor, q)
+    factorise(factor, q)
+
+
+@helper
+def _invert_transposed(factor: Blocks, inverse_h: Blocks, out: Blocks) -> None:
+    """out = inv(C') = inv(H) C."""
+    q = len(factor)
+    for r in range(q):
+        for s in range(q):
+            total = spread(0.0)
+            for k in range(s, q if r <= s else s):
+                total += inverse_h[r, k] * factor[k, s]
+            out[r, s] = total
 
 
 class Points(Struct):

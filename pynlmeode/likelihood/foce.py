@@ -11,9 +11,10 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
-from pynlmeode.likelihood.linearised import Determinants, conditioning, log_determinants
+from pynlmeode.likelihood.linearised import Determinants, log_determinants
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.terms import Expansion, Terms
 
@@ -59,12 +60,16 @@ class FirstOrder(MarginalLikelihood):
         if worker not in self._determinants_by_worker:
             density = self._density
             self._determinants_by_worker[worker] = Determinants(
-                conditioning=conditioning(density.design, density.omega, density.sums),
+                design=density.design,
+                omega=density.omega,
+                sums=density.sums,
+                own=density.subject_lanes(worker),
                 subjects=np.zeros(self.n_subjects, np.int64),
                 runs=np.zeros(len(self._weights), np.int64),
                 log_determinant=self._log_determinant,
                 inverse_h=self._scoring.in_h,
                 weights=self._weights,
+                lane_weights=rows(*self._weights.shape[1:]),
             )
         return self._determinants_by_worker[worker]
 

@@ -18,7 +18,7 @@ from pynlmeode.backend.design import Directions
 from pynlmeode.likelihood.evaluator import Evaluator, copies_at_once
 from pynlmeode.likelihood.observation_loop import ObservationLoop, Program
 from pynlmeode.likelihood.observation_model import ObservationModel, omitted_constants
-from pynlmeode.likelihood.subject import OmegaRoot, RunSums
+from pynlmeode.likelihood.subject import OmegaRoot, RunSums, SubjectLanes, subject_lanes
 from pynlmeode.likelihood.terms import Expansion, Quantity, Terms, program
 from pynlmeode.likelihood.wide_loop import DERIVATIVES, FEWEST_DIRECTIONS, PARTIALS, WideLoop
 
@@ -64,6 +64,7 @@ class JointDensity:
             gauss_newton=self.gauss_newton,
         )
         self._sources = {"jets": evaluator.flat_jets, "directions": evaluator.directions}
+        self._lanes_by_worker: dict[int, SubjectLanes] = {}
 
     def for_points(self, count: int, order: int) -> JointDensity:
         """The same density with derivatives up to ``order``, and copies enough for ``count`` points in ``batches``."""
@@ -162,6 +163,12 @@ class JointDensity:
         self.evaluator.refuse_failure(when)
 
     # From runs to subjects
+
+    def subject_lanes(self, worker: int) -> SubjectLanes:
+        """The working memory that the kernels on the thread with this number take turns to use."""
+        if worker not in self._lanes_by_worker:
+            self._lanes_by_worker[worker] = subject_lanes(self.n_effects)
+        return self._lanes_by_worker[worker]
 
     @cached_property
     def subject_of_run(self) -> NDArray:

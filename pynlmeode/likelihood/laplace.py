@@ -27,7 +27,6 @@ from pynlmeode.likelihood.gradient_differences import GradientDifferences
 from pynlmeode.likelihood.information import without_jumps
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.marginal import MarginalLikelihood
-from pynlmeode.likelihood.subject import subject_derivatives
 from pynlmeode.likelihood.terms import Expansion
 
 # Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
@@ -109,12 +108,14 @@ class Laplace(MarginalLikelihood):
         design = density.design
         n, q = density.eta.shape
         self._scoring = self._new_scoring(np.zeros((len(design.x), design.n_directions)))
+        self._subjects = np.arange(n)
         precision, factor, axes, inverse = np.zeros((4, n, q, q))
         self._curvature = Curvature(
             design=design,
             omega=density.omega,
             sums=density.sums,
-            own=subject_derivatives(q),
+            own=density.subject_lanes(0),
+            subjects=self._subjects,
             precision=precision,
             is_flat=np.zeros(n, np.int64),
             factor=factor,
@@ -123,7 +124,6 @@ class Laplace(MarginalLikelihood):
             log_determinant=np.zeros(n),
         )
         self._is_smooth = density.evaluator.is_exact and not density.evaluator.system.kinked
-        self._subjects = np.arange(n)
         self._by_gradients: GradientDifferences | None = None
         self._has_third_derivatives = False
 

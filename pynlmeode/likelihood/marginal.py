@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pynlmeode.backend.native.lanes import LANES
+from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
-from pynlmeode.likelihood.linearised import conditioning
 from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
@@ -139,14 +140,14 @@ class MarginalLikelihood:
         """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
         if self.own_hessian:
             return self.own_hessian(theta, steps)
-        rows = None
+        forward = None
         if len(theta) >= FEWEST_FOR_FORWARD:
             with self.without_noise(theta, steps) as is_smooth:
                 if is_smooth:
-                    rows = forward_rows(self.evaluate, theta, steps)
-        if rows is None:
+                    forward = forward_rows(self.evaluate, theta, steps)
+        if forward is None:
             return differenced(self.evaluate, theta, steps)
-        return refined(self.evaluate, theta, steps, rows)
+        return refined(self.evaluate, theta, steps, forward)
 
     def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
         """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done."""
@@ -180,7 +181,7 @@ class MarginalLikelihood:
         self, theta: NDArray, at_theta: Evaluation, steps: NDArray, errors: NDArray
     ) -> NDArray | None:
         """By central differences; or None if any subject's scores jump within the steps."""
-        rows = []
+        slopes = []
         for k, step in enumerate(steps):
             changes = self._score_changes(theta, at_theta, k, step)
             if changes is None:
@@ -189,8 +190,8 @@ class MarginalLikelihood:
             sizes = np.abs(ahead + behind).sum(axis=1) / 2
             if np.any(np.abs(ahead - behind).sum(axis=1) > SAME_SLOPE * (sizes + sizes.mean())):
                 return None
-            rows.append(changes.mean(axis=0).sum(axis=0))
-        return 0.5 * (np.array(rows) + np.transpose(rows))
+            slopes.append(changes.mean(axis=0).sum(axis=0))
+        return 0.5 * (np.array(slopes) + np.transpose(slopes))
 
     def _score_changes(self, theta: NDArray, at_theta: Evaluation, k: int, step: float) -> NDArray | None:
         """(2, subjects, parameters): the scores' slopes in parameter k, ahead and behind. None if the model fails."""
@@ -275,7 +276,7 @@ class MarginalLikelihood:
     def _score(self, scoring: Scoring, worker: int, subjects: NDArray) -> None:
         """Fill these subjects' ``scores``, on the thread with this number."""
         if worker not in self._scoring_by_worker:
-            self._scoring_by_worker[worker] = for_one_thread(scoring)
+            self._scoring_by_worker[worker] = for_one_thread(scoring, self._density.subject_lanes(worker))
         own = self._scoring_by_worker[worker]
         own.subjects[: len(subjects)] = subjects
         subject_scores(own, len(subjects))
@@ -292,16 +293,23 @@ class MarginalLikelihood:
         p = len(density.design.theta_direction)
         q = density.n_effects
         memory = MarginalInformation(
-            conditioning=conditioning(density.design, density.omega, density.sums),
+            design=density.design,
+            omega=density.omega,
+            sums=density.sums,
             subjects=subjects,
             weights=np.ones(n),
             run_information=loop.results["information"],
             information=np.zeros((len(density.theta), len(density.theta))),
             precisions=np.zeros((n, q, q)),
             in_omega=np.zeros((q, q)),
-            cross=np.zeros((p, q)),
-            row=np.zeros(q),
-            whitened=np.zeros((q, q)),
+            own=density.subject_lanes(0),
+            place=np.zeros(LANES, np.int64),
+            weight=rows(1),
+            x=rows(p),
+            cross=rows(p, q),
+            row=rows(q),
+            lane_information=rows(p, p),
+            lane_in_omega=rows(q, q),
         )
         roots = density.omega.root, density.omega.transposed, density.omega.slopes
         return loop, runs, memory, omega_memory(roots, memory.precisions, memory.in_omega, memory.information)

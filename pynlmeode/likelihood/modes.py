@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.kalman import can_diverge
+from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
 from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.newton import FAILED, KNOWN, STARTING, ModeSearch, SearchState, newton
-from pynlmeode.likelihood.subject import RunSums, subject_derivatives
+from pynlmeode.likelihood.subject import RunSums
 from pynlmeode.likelihood.terms import Expansion
 from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
 
@@ -108,6 +109,9 @@ class Modes:
         if worker not in self._by_worker:
             density = self.density
             n, q = density.eta.shape
+            own = density.subject_lanes(worker)
+            trial, eta, gradient, step, jump, solved_jump = rows(6, q)
+            share, is_usable = rows(2, 1)
             search = ModeSearch(
                 design=density.design,
                 omega=density.omega,
@@ -117,11 +121,15 @@ class Modes:
                 **_Limits(self._tolerance)._asdict(),
                 known_modes=np.zeros((0, q)),
                 subjects=np.zeros(n, np.int64),
-                own=subject_derivatives(q),
-                gradient=np.zeros(q),
-                jump=np.zeros(q),
-                solved_jump=np.zeros(q),
-                jump_in_eta=np.zeros(q),
+                own=own,
+                trial=trial,
+                eta=eta,
+                gradient=gradient,
+                step=step,
+                jump=jump,
+                solved_jump=solved_jump,
+                share=share,
+                is_usable=is_usable,
                 omega_factor=np.zeros((q, q)),
             )
             warm_start = WarmStart(
@@ -133,8 +141,10 @@ class Modes:
                 subjects=search.subjects,
                 u=self.state.trial,
                 eta=density.eta,
-                own=subject_derivatives(q),
-                right_side=np.zeros(q),
+                own=own,
+                lane_u=trial,
+                lane_eta=eta,
+                right_side=gradient,
             )
             self._by_worker[worker] = search, warm_start
         return self._by_worker[worker]

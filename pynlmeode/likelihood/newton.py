@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import math
 
-from pynlmeode.backend.algebra import cholesky, dot, multiply, solve, transform
+from pynlmeode.backend.algebra import dot, factorise, multiply, solve, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
-from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Struct
+from pynlmeode.backend.native.lanes import IDLE, LANES, where
+from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Rows, Struct
 from pynlmeode.likelihood.subject import (
     RIDGE,
     OmegaRoot,
     RunSums,
-    SubjectDerivatives,
+    SubjectLanes,
     factor_hessian,
-    gather,
+    gather_hessian,
+    read_vectors,
     subject_deviance,
+    take_subjects,
+    write_vectors,
 )
 
 # The phases of a subject's search. It goes on while its phase is below FOUND.
@@ -90,48 +94,95 @@ class ModeSearch(Struct):
     scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that every step is scaled
     known_modes: Floats2  # (subjects, q), or empty
     subjects: Ints  # those still searching
-    own: SubjectDerivatives
-    gradient: Floats  # (q): l_u at the trial point
-    jump: Floats  # (q): the change of l_u across a kink
-    solved_jump: Floats  # (q): inv(l_uu) times that
-    jump_in_eta: Floats  # (q): the change of D_eta across the kink
     omega_factor: Floats2  # (q, q): Cholesky's factor of L L'
+
+    # For the subjects in the lanes.
+    own: SubjectLanes
+    trial: Rows  # (q), as are the next five
+    eta: Rows  # L times that
+    gradient: Rows  # l_u at the trial point
+    step: Rows  # Newton's step from there
+    jump: Rows  # the change of l_u across a kink
+    solved_jump: Rows  # inv(l_uu) times that; later, the change of D_eta
+    share: Rows  # (1): of a mixture
+    is_usable: Rows  # (1): 1 if the derivatives at the trial point are finite, or else 0
 
 
 @Kernel
 def newton(w: ModeSearch, count: int) -> int:
     """Judge each listed subject's trial point, and choose its next. Those not done stay listed; give their number."""
-    state = w.state
-    q = len(w.omega.root)
+    own = w.own
     n_left = 0
-    for i in range(count):
-        subject = w.subjects[i]
-        trial = state.trial[subject]
-        value = subject_deviance(w.design, w.sums, subject) + dot(trial, trial, q)
-        state.evaluations[subject] += 1
-        scale = _best_length(state, subject, value)
-        if not w.scales_steps and scale < CLEARLY_SHORT:
-            scale = 1.0
-        reach = _reach(state, subject)
-        if value < w.ceiling and _is_acceptable(state, subject, value) and _move_to_trial(w, subject):
-            state.value[subject] = value
-            _stop_or_go_on(w, subject, scale, reach)
-        elif state.phase[subject] == SEARCHING:
-            _shorten_step(w, subject)
-        elif state.phase[subject] == STARTING and dot(trial, trial, q) != 0.0:
-            for r in range(q):  # the density is not finite at the start, so try u = 0
-                state.u[subject, r] = 0.0
-        else:
-            state.phase[subject] = FAILED
-            state.value[subject] = math.inf
-
-        if state.phase[subject] < FOUND:
-            for r in range(q):
-                trial[r] = state.u[subject, r] + state.length[subject] * state.step[subject, r]
-            transform(w.omega.root, trial, q, state.eta[subject])
-            w.subjects[n_left] = subject
-            n_left += 1
+    for first in range(0, count, LANES):
+        used = take_subjects(own, w.subjects, first, count)
+        _find_steps(w, used)
+        for lane in range(used):
+            _judge_trial(w, lane)
+            if w.state.phase[own.subject[lane]] < FOUND:
+                w.subjects[n_left] = own.subject[lane]
+                n_left += 1
+            else:
+                own.subject[lane] = IDLE  # its trial point stays where its sums were taken
+        transform(w.omega.root, w.trial, len(w.trial), w.eta)
+        write_vectors(own, w.trial, w.state.trial)
+        write_vectors(own, w.eta, w.state.eta)
     return n_left
+
+
+@helper
+def _find_steps(w: ModeSearch, used: int) -> None:
+    """Fill ``trial``, ``gradient`` with l_u = L' D_eta + 2 u, ``step`` and ``is_usable``, for so many lanes."""
+    state = w.state
+    own = w.own
+    q = len(w.trial)
+    read_vectors(own, state.trial, w.trial)
+    gather_hessian(w.design, w.sums, own)
+    transform(w.omega.transposed, own.gradient, q, w.gradient)
+    for r in range(q):
+        w.gradient[r] += 2.0 * w.trial[r]
+
+    w.share[0] = 1.0
+    is_any_on_kink = False
+    for lane in range(used):
+        phase = state.phase[own.subject[lane]]
+        if phase == SEARCHING and state.slope[own.subject[lane]] > -CRAWLING:
+            w.share[0, lane] = SLIGHTLY
+        is_any_on_kink = is_any_on_kink or phase == RETURNING
+    worked = factor_hessian(w.design, w.omega, w.sums, own, w.share[0])
+    w.is_usable[0] = where(worked & (dot(w.gradient, w.gradient, q) < math.inf), 1.0, 0.0)
+    if is_any_on_kink:
+        _balance_across_kinks(w, used)
+    for r in range(q):
+        w.step[r] = -w.gradient[r]
+    solve(own.factor, q, w.step)
+
+
+@helper
+def _judge_trial(w: ModeSearch, lane: int) -> None:
+    """Move this lane's subject to its trial point or not, and put its next trial point in the lane."""
+    state = w.state
+    subject = w.own.subject[lane]
+    q = len(w.trial)
+    squared_length = dot(state.trial[subject], state.trial[subject], q)
+    value = subject_deviance(w.design, w.sums, subject) + squared_length
+    state.evaluations[subject] += 1
+    scale = _best_length(state, subject, value)
+    if not w.scales_steps and scale < CLEARLY_SHORT:
+        scale = 1.0
+    reach = _reach(state, subject)
+    if value < w.ceiling and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
+        _move_to_trial(w, lane, value)
+        _stop_or_go_on(w, lane, scale, reach)
+    elif state.phase[subject] == SEARCHING:
+        _shorten_step(w, lane)
+    elif state.phase[subject] == STARTING and squared_length != 0.0:
+        for r in range(q):  # the density is not finite at the start, so try u = 0
+            state.u[subject, r] = 0.0
+    else:
+        state.phase[subject] = FAILED
+        state.value[subject] = math.inf
+    for r in range(q):
+        w.trial[r, lane] = state.u[subject, r] + state.length[subject] * state.step[subject, r]
 
 
 @helper
@@ -177,85 +228,80 @@ def _longest(step: Floats) -> float:
 
 
 @helper
-def _shorten_step(w: ModeSearch, subject: int) -> None:
+def _shorten_step(w: ModeSearch, lane: int) -> None:
     """Try a shorter step. If that promises nothing, return to the best point."""
     state = w.state
+    subject = w.own.subject[lane]
     state.length[subject] *= SHRINK
     exhausted = state.evaluations[subject] >= MAX_EVALUATIONS
     if state.length[subject] * state.slope[subject] > -SMALLEST_GAIN or exhausted:
-        _gradient_at_trial(w, subject, state.gradient_beyond[subject])
+        for r in range(len(w.gradient)):
+            state.gradient_beyond[subject, r] = w.gradient[r, lane]
         state.phase[subject] = RETURNING
         state.length[subject] = 0.0
 
 
 @helper
-def _gradient_at_trial(w: ModeSearch, subject: int, out: Floats) -> None:
-    """out = l_u = L' D_eta + 2 u. It also fills ``own``."""
-    q = len(w.omega.root)
-    gather(w.design, w.sums, subject, w.own)
-    transform(w.omega.transposed, w.own.gradient, q, out)
-    for r in range(q):
-        out[r] += 2.0 * w.state.trial[subject, r]
-
-
-@helper
-def _move_to_trial(w: ModeSearch, subject: int) -> bool:
-    """Make the trial point the best one, and find Newton's step from it. False if its derivatives are not finite."""
+def _move_to_trial(w: ModeSearch, lane: int, value: float) -> None:
+    """Make the trial point the best one, with Newton's step from it."""
     state = w.state
-    q = len(w.omega.root)
-    _gradient_at_trial(w, subject, w.gradient)
-    crawling = state.phase[subject] == SEARCHING and state.slope[subject] > -CRAWLING
-    if not factor_hessian(w.omega, w.own, SLIGHTLY if crawling else 1.0):
-        return False
-    if not math.isfinite(dot(w.gradient, w.gradient, q)):
-        return False
-    if state.phase[subject] == RETURNING:
-        _balance_across_kink(w, subject)
-    step = state.step[subject]
-    for r in range(q):
-        state.u[subject, r] = state.trial[subject, r]
-        step[r] = -w.gradient[r]
-    solve(w.own.factor, q, step)
-    state.slope[subject] = dot(w.gradient, step, q)
-    return True
+    subject = w.own.subject[lane]
+    slope = 0.0
+    for r in range(len(w.trial)):
+        state.u[subject, r] = w.trial[r, lane]
+        state.step[subject, r] = w.step[r, lane]
+        slope += w.gradient[r, lane] * w.step[r, lane]
+    state.value[subject] = value
+    state.slope[subject] = slope
 
 
 @helper
-def _balance_across_kink(w: ModeSearch, subject: int) -> None:
+def _balance_across_kinks(w: ModeSearch, used: int) -> None:
     """On a kink, replace the gradient by the shortest mixture of those on its two sides, which leads along the kink.
 
     The sums get the same mixture, so that the derivatives in theta allow for a mode that the kink holds in place.
     """
-    design = w.design
-    q = len(w.omega.root)
+    own = w.own
+    q = len(w.trial)
+    read_vectors(own, w.state.gradient_beyond, w.jump)
     for r in range(q):
-        w.jump[r] = w.state.gradient_beyond[subject, r] - w.gradient[r]
+        w.jump[r] -= w.gradient[r]
         w.solved_jump[r] = w.jump[r]
-    solve(w.own.factor, q, w.solved_jump)
-    share = -dot(w.gradient, w.solved_jump, q) / dot(w.jump, w.solved_jump, q)
-    if not 0.0 < share < 1.0:
-        return
-    for r in range(q):
-        w.gradient[r] += share * w.jump[r]
+    solve(own.factor, q, w.solved_jump)
+    w.share[0] = -dot(w.gradient, w.solved_jump, q) / dot(w.jump, w.solved_jump, q)
 
     # jump = L' jump_in_eta, so jump_in_eta = inv(L L') L jump.
+    jump_in_eta = w.solved_jump
     multiply(w.omega.root, w.omega.transposed, q, q, w.omega_factor)
     for r in range(q):
         w.omega_factor[r, r] += RIDGE * w.omega_factor[r, r] + 1e-300
-    cholesky(w.omega_factor, q)
-    transform(w.omega.root, w.jump, q, w.jump_in_eta)
-    solve(w.omega_factor, q, w.jump_in_eta)
-    for r in range(q):
-        for run in range(design.first_run[subject], design.first_run[subject + 1]):
-            if design.z[run, r] != 0.0:
-                w.sums.gradient[run, design.eta_direction[r]] += share * w.jump_in_eta[r] / design.z[run, r]
-                break
+    factorise(w.omega_factor, q)
+    transform(w.omega.root, w.jump, q, jump_in_eta)
+    solve(w.omega_factor, q, jump_in_eta)
+
+    for lane in range(used):
+        share = w.share[0, lane]
+        if w.state.phase[own.subject[lane]] == RETURNING and 0.0 < share < 1.0:
+            for r in range(q):
+                w.gradient[r, lane] += share * w.jump[r, lane]
+                _add_to_sums(w, own.subject[lane], r, share * jump_in_eta[r, lane])
 
 
 @helper
-def _stop_or_go_on(w: ModeSearch, subject: int, scale: float, reach: float) -> None:
+def _add_to_sums(w: ModeSearch, subject: int, r: int, change: float) -> None:
+    """Change the subject's D_eta in the effect r, through the first run in which that acts."""
+    design = w.design
+    for run in range(design.first_run[subject], design.first_run[subject + 1]):
+        if design.z[run, r] != 0.0:
+            w.sums.gradient[run, design.eta_direction[r]] += change / design.z[run, r]
+            return
+
+
+@helper
+def _stop_or_go_on(w: ModeSearch, lane: int, scale: float, reach: float) -> None:
     """After a move: end the search, or set the next step's length, which is ``scale`` if that is within ``reach``."""
     state = w.state
+    subject = w.own.subject[lane]
     step = state.step[subject]
     promise = -state.slope[subject]
     on_kink = state.phase[subject] == RETURNING
@@ -276,19 +322,19 @@ def _stop_or_go_on(w: ModeSearch, subject: int, scale: float, reach: float) -> N
         state.value_at_kink[subject] = state.value[subject]
     state.phase[subject] = SEARCHING
     state.length[subject] = min(scale, reach / longest)
-    if len(w.known_modes) and promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, subject) < SAME_MODE_DISTANCE:
+    if len(w.known_modes) and promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, lane) < SAME_MODE_DISTANCE:
         state.phase[subject] = KNOWN
 
 
 @helper
-def _distance_to_known_mode(w: ModeSearch, subject: int) -> float:
+def _distance_to_known_mode(w: ModeSearch, lane: int) -> float:
     """d' l_uu d, where d leads from the known mode to the end of Newton's step."""
-    state = w.state
-    q = len(w.omega.root)
+    subject = w.own.subject[lane]
+    q = len(w.trial)
     distance = 0.0
     for r in range(q):
         component = 0.0
         for s in range(r, q):
-            component += w.own.factor[s, r] * (state.u[subject, s] + state.step[subject, s] - w.known_modes[subject, s])
+            component += w.own.factor[s, r, lane] * (w.trial[s, lane] + w.step[s, lane] - w.known_modes[subject, s])
         distance += component * component
     return distance

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.codegen import OUT, Module, X
 from pynlmeode.backend.native.jit import Kernel, helper, inline
-from pynlmeode.backend.native.lanes import LANES
+from pynlmeode.backend.native.lanes import IDLE, LANES
 from pynlmeode.backend.native.structs import (
     Floats,
     Floats2,
@@ -30,7 +30,6 @@ from pynlmeode.backend.native.structs import (
 )
 from pynlmeode.model.language.expression import ZERO, Expr, dependents, leaves, symbol, walk
 
-IDLE = -1  # a lane that has no run
 ENDLESS = 2**62  # more observations than any run has
 CHEAP = ("add", "sub", "mul", "neg")  # operations that cost no more than reading their result would
 

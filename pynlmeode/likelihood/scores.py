@@ -18,15 +18,36 @@ import numpy as np
 from pynlmeode.backend.algebra import dot, multiply, solve, transform
 from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
-from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Ints2, Struct
+from pynlmeode.backend.native.lanes import LANES, some, spread, where
+from pynlmeode.backend.native.structs import (
+    Blocks,
+    Floats,
+    Floats2,
+    Floats3,
+    Ints,
+    Ints2,
+    Rows,
+    Struct,
+    read_lanes,
+    rows,
+    write_lanes,
+)
 from pynlmeode.likelihood.newton import SearchState
 from pynlmeode.likelihood.subject import (
     OmegaRoot,
     RunSums,
-    SubjectDerivatives,
+    SubjectLanes,
+    acts,
     factor_hessian,
-    gather,
-    subject_derivatives,
+    gather_hessian,
+    gather_information,
+    most_runs,
+    of_runs,
+    read_matrices,
+    read_vectors,
+    take_run,
+    take_subjects,
+    write_vectors,
 )
 
 
@@ -50,33 +71,40 @@ class Scoring(Struct):
     last_step_gain: Floats  # (subjects): the change in F over the Newton step that the search left untaken
 
     subjects: Ints
-    own: SubjectDerivatives
-    root_times_in_h: Floats2  # (q, q): L dG/dH
-    in_root: Floats2  # (q, q): dG/dL = 2 M L dG/dH, with the mode held
-    g_in_eta: Floats  # (q): G's derivative in eta, through M
-    g_in_u: Floats  # (q): the same in u
-    v: Floats  # (q): v - s
-    root_times_v: Floats  # (q): L (v - s)
-    f_along_directions: Floats  # (directions): dF along the directions of one run
-    f_in_eta: Floats  # (q): the same, summed over runs and carried to eta
     slope_entries: Ints2  # (any, 3): the parameter, row and column of each derivative of L that is not zero
 
+    # For the subjects in the lanes.
+    own: SubjectLanes
+    in_root: Blocks  # (q, q): dG/dL = 2 M L dG/dH, with the mode held
+    u: Rows  # (q), as are the next six: the mode
+    step: Rows  # s
+    g_in_eta: Rows  # G's derivative in eta, through M
+    g_in_u: Rows  # the same in u
+    v: Rows  # v - s
+    root_times_v: Rows  # L (v - s)
+    f_in_eta: Rows  # dF in eta, summed over runs
+    f_along_directions: Rows  # (directions): dF along the directions of one run
+    score: Rows  # (parameters)
 
-def for_one_thread(shared: Scoring) -> Scoring:
+
+def for_one_thread(shared: Scoring, own: SubjectLanes) -> Scoring:
     """The same memory, with a thread's own working arrays."""
     n, q = shared.in_mode.shape
+    u, step, g_in_eta, g_in_u, v, root_times_v, f_in_eta = rows(7, q)
     return shared.replace(
         subjects=np.zeros(n, np.int64),
-        own=subject_derivatives(q),
-        root_times_in_h=np.zeros((q, q)),
-        in_root=np.zeros((q, q)),
-        g_in_eta=np.zeros(q),
-        v=np.zeros(q),
-        g_in_u=np.zeros(q),
-        root_times_v=np.zeros(q),
-        f_along_directions=np.zeros(shared.design.n_directions),
-        f_in_eta=np.zeros(q),
         slope_entries=np.empty((shared.omega.slopes.size, 3), np.int64),
+        own=own,
+        in_root=rows(q, q),
+        u=u,
+        step=step,
+        g_in_eta=g_in_eta,
+        g_in_u=g_in_u,
+        v=v,
+        root_times_v=root_times_v,
+        f_in_eta=f_in_eta,
+        f_along_directions=rows(shared.design.n_directions),
+        score=rows(shared.scores.shape[1]),
     )
 
 
@@ -84,13 +112,16 @@ def for_one_thread(shared: Scoring) -> Scoring:
 def subject_scores(w: Scoring, count: int) -> int:
     """Fill ``scores`` and ``last_step_gain`` for the first ``count`` of ``subjects``."""
     n_entries = _list_slope_entries(w)
-    for i in range(count):
-        subject = w.subjects[i]
-        gather(w.design, w.sums, subject, w.own)
-        _differentiate_in_root(w, subject, n_entries)  # before the next line, which may change own.hessian
-        _solve_for_v(w, subject)
-        _score_coefficients(w, subject)
-        _score_omega(w, subject, n_entries)
+    for first in range(0, count, LANES):
+        take_subjects(w.own, w.subjects, first, count)
+        gather_hessian(w.design, w.sums, w.own)
+        _differentiate_in_root(w, n_entries)  # before the next line, which may change own.hessian
+        _solve_for_v(w)
+        for k in range(len(w.score)):
+            w.score[k] = 0.0
+        _score_coefficients(w)
+        _score_omega(w, n_entries)
+        write_vectors(w.own, w.score, w.scores)
     return 0
 
 
@@ -112,78 +143,93 @@ def _list_slope_entries(w: Scoring) -> int:
 
 
 @helper
-def _differentiate_in_root(w: Scoring, subject: int, n_entries: int) -> None:
+def _differentiate_in_root(w: Scoring, n_entries: int) -> None:
     """Fill ``in_root`` where L has a derivative."""
+    own = w.own
     q = len(w.omega.root)
-    multiply(w.omega.root, w.in_h[subject], q, q, w.root_times_in_h)
-    matrix = w.own.hessian if w.exact_hessian else w.own.information
+    read_matrices(own, w.in_h, own.inverse_h)
+    multiply(w.omega.root, own.inverse_h, q, q, own.product)
+    if not w.exact_hessian:
+        gather_information(w.design, w.sums, own)
+    matrix = own.hessian if w.exact_hessian else own.information
     for entry in range(n_entries):
         r, s = w.slope_entries[entry, 1], w.slope_entries[entry, 2]
-        total = 0.0
+        total = spread(0.0)
         for k in range(q):
-            total += matrix[r, k] * w.root_times_in_h[k, s]
+            total += matrix[r, k] * own.product[k, s]
         w.in_root[r, s] = total if w.exact_hessian else 2.0 * total
 
 
 @helper
-def _solve_for_v(w: Scoring, subject: int) -> None:
+def _solve_for_v(w: Scoring) -> None:
     """Fill ``v``, ``root_times_v`` and ``last_step_gain``, by the formulas at the top of this file."""
     design = w.design
+    own = w.own
     q = len(w.omega.root)
-    step = w.modes.step[subject]
     for r in range(q):
         w.g_in_eta[r] = 0.0
-        for run in range(design.first_run[subject], design.first_run[subject + 1]):
-            w.g_in_eta[r] += design.z[run, r] * w.along_directions[run, design.eta_direction[r]]
+    for k in range(most_runs(design, own)):
+        take_run(design, own, k)
+        for r in range(q):
+            w.g_in_eta[r] += own.z[r] * of_runs(own, w.along_directions, design.n_directions, design.eta_direction[r])
     transform(w.omega.transposed, w.g_in_eta, q, w.g_in_u)
 
-    w.last_step_gain[subject] = dot(w.g_in_u, step, q)
-    if dot(step, step, q) > 0.0:
-        w.last_step_gain[subject] += 0.5 * w.modes.slope[subject]
+    read_vectors(own, w.modes.step, w.step)
+    slope = where(dot(w.step, w.step, q) > 0.0, read_lanes(w.modes.slope, own.subject, 1, 0), 0.0)
+    write_lanes(w.last_step_gain, own.subject, 1, 0, dot(w.g_in_u, w.step, q) + 0.5 * slope)
 
+    read_vectors(own, w.in_mode, w.v)
     for r in range(q):
-        w.v[r] = w.g_in_u[r] + w.in_mode[subject, r]
-    factor_hessian(w.omega, w.own, 1.0)
-    solve(w.own.factor, q, w.v)
+        w.v[r] += w.g_in_u[r]
+    factor_hessian(design, w.omega, w.sums, own, spread(1.0))
+    solve(own.factor, q, w.v)
     for r in range(q):
-        w.v[r] -= step[r]
+        w.v[r] -= w.step[r]
     transform(w.omega.root, w.v, q, w.root_times_v)
 
 
 @helper
-def _score_coefficients(w: Scoring, subject: int) -> None:
+def _score_coefficients(w: Scoring) -> None:
     """The scores of the coefficients and residual parameters. It also fills ``f_in_eta``."""
     design = w.design
-    q = len(w.omega.root)
-    score = w.scores[subject]
+    own = w.own
+    p = len(design.theta_direction)
     along = w.f_along_directions
-    for c in range(len(design.theta_direction)):
-        score[c] = 0.0
-    for r in range(q):
+    for r in range(len(w.f_in_eta)):
         w.f_in_eta[r] = 0.0
-    for run in range(design.first_run[subject], design.first_run[subject + 1]):
-        z = design.z[run]
-        for d in range(len(along)):
-            along[d] = w.has_l * w.sums.gradient[run, d] + w.along_directions[run, d]
-        for r in range(q):
-            if z[r] != 0.0:
-                for d in range(len(along)):
-                    along[d] -= z[r] * w.root_times_v[r] * w.sums.hessian[run, design.eta_direction[r], d]
-        for c in range(len(design.theta_direction)):
-            score[c] += design.x[run, c] * along[design.theta_direction[c]]
-        for r in range(q):
-            w.f_in_eta[r] += z[r] * along[design.eta_direction[r]]
+    for k in range(most_runs(design, own)):
+        take_run(design, own, k)
+        _differentiate_along_directions(w)
+        for c in range(p):
+            w.score[c] += of_runs(own, design.x, p, c) * along[design.theta_direction[c]]
+        for r in range(len(w.f_in_eta)):
+            w.f_in_eta[r] += own.z[r] * along[design.eta_direction[r]]
 
 
 @helper
-def _score_omega(w: Scoring, subject: int, n_entries: int) -> None:
+def _differentiate_along_directions(w: Scoring) -> None:
+    """Fill ``f_along_directions`` for the runs in the lanes."""
+    design = w.design
+    own = w.own
+    along = w.f_along_directions
+    n = len(along)
+    for d in range(n):
+        along[d] = w.has_l * of_runs(own, w.sums.gradient, n, d) + of_runs(own, w.along_directions, n, d)
+    for r in range(len(own.z)):
+        is_acting = acts(own, r)
+        if some(is_acting):
+            weight = own.z[r] * w.root_times_v[r]
+            for d in range(n):
+                cross = read_lanes(w.sums.hessian, own.run, design.n_random * n, design.eta_direction[r] * n + d)
+                along[d] -= where(is_acting, weight * cross, 0.0)
+
+
+@helper
+def _score_omega(w: Scoring, n_entries: int) -> None:
     """The scores of Omega's parameters. L acts through eta = L u, through H, and through l_u = L' D_eta + 2 u."""
-    slopes = w.omega.slopes
-    score = w.scores[subject]
     first = len(w.design.theta_direction)
-    for k in range(len(slopes)):
-        score[first + k] = 0.0
+    read_vectors(w.own, w.modes.u, w.u)
     for entry in range(n_entries):
         k, r, s = w.slope_entries[entry, 0], w.slope_entries[entry, 1], w.slope_entries[entry, 2]
-        in_root = w.f_in_eta[r] * w.modes.u[subject, s] + w.in_root[r, s] - w.own.gradient[r] * w.v[s]
-        score[first + k] += in_root * slopes[k, r, s]
+        in_root = w.f_in_eta[r] * w.u[s] + w.in_root[r, s] - w.own.gradient[r] * w.v[s]
+        w.score[first + k] += in_root * w.omega.slopes[k, r, s]

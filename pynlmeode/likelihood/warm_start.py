@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from pynlmeode.backend.algebra import solve, transform
 from pynlmeode.backend.design import Design
-from pynlmeode.backend.native.jit import Kernel
-from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Struct
-from pynlmeode.likelihood.subject import OmegaRoot, RunSums, SubjectDerivatives, factor_hessian, gather
+from pynlmeode.backend.native.jit import Kernel, helper
+from pynlmeode.backend.native.lanes import LANES, some, spread, where
+from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Rows, Struct, read_lanes
+from pynlmeode.likelihood.subject import (
+    OmegaRoot,
+    RunSums,
+    SubjectLanes,
+    acts,
+    factor_hessian,
+    gather_hessian,
+    most_runs,
+    read_vectors,
+    take_run,
+    take_subjects,
+    write_vectors,
+)
 
 
 class WarmStart(Struct):
@@ -20,8 +33,10 @@ class WarmStart(Struct):
     subjects: Ints
     u: Floats2  # (subjects, q): the result
     eta: Floats2  # and L times it
-    own: SubjectDerivatives
-    right_side: Floats  # (q)
+    own: SubjectLanes
+    lane_u: Rows  # (q), as are the next two
+    lane_eta: Rows
+    right_side: Rows
 
 
 @Kernel
@@ -31,29 +46,42 @@ def predict_modes(w: WarmStart, count: int) -> int:
     With g and A the earlier gradient and Hessian in eta, and g moved by D_eta,theta times the change in theta, that is
     (L' A L + 2 I) u = L' (A earlier_eta - g).
     """
-    design = w.design
     own = w.own
     q = len(w.omega.root)
-    for i in range(count):
-        subject = w.subjects[i]
-        gather(design, w.earlier_sums, subject, own)
-        for run in range(design.first_run[subject], design.first_run[subject + 1]):
-            for r in range(q):
-                if design.z[run, r] != 0.0:
-                    cross = w.earlier_sums.hessian[run, design.eta_direction[r]]
-                    for c in range(len(design.theta_direction)):
-                        shift = design.x[run, c] * w.theta_change[c]
-                        own.gradient[r] += design.z[run, r] * cross[design.theta_direction[c]] * shift
-
-        u = w.u[subject]
-        if factor_hessian(w.omega, own, 1.0):
-            transform(own.hessian, w.earlier_eta[subject], q, w.right_side)
-            for r in range(q):
-                w.right_side[r] -= own.gradient[r]
-            transform(w.omega.transposed, w.right_side, q, u)
-            solve(own.factor, q, u)
-        else:
-            for r in range(q):
-                u[r] = 0.0
-        transform(w.omega.root, u, q, w.eta[subject])
+    for first in range(0, count, LANES):
+        take_subjects(own, w.subjects, first, count)
+        gather_hessian(w.design, w.earlier_sums, own)
+        _move_gradient(w)
+        worked = factor_hessian(w.design, w.omega, w.earlier_sums, own, spread(1.0))
+        read_vectors(own, w.earlier_eta, w.lane_eta)
+        transform(own.hessian, w.lane_eta, q, w.right_side)
+        for r in range(q):
+            w.right_side[r] -= own.gradient[r]
+        transform(w.omega.transposed, w.right_side, q, w.lane_u)
+        solve(own.factor, q, w.lane_u)
+        for r in range(q):
+            w.lane_u[r] = where(worked, w.lane_u[r], 0.0)
+        transform(w.omega.root, w.lane_u, q, w.lane_eta)
+        write_vectors(own, w.lane_u, w.u)
+        write_vectors(own, w.lane_eta, w.eta)
     return 0
+
+
+@helper
+def _move_gradient(w: WarmStart) -> None:
+    """Add D_eta,theta times the change in theta to ``own.gradient``."""
+    design = w.design
+    own = w.own
+    hessian = w.earlier_sums.hessian
+    p = len(design.theta_direction)
+    for k in range(most_runs(design, own)):
+        take_run(design, own, k)
+        for c in range(p):
+            if w.theta_change[c] == 0.0:
+                continue
+            shift = read_lanes(design.x, own.run, p, c) * w.theta_change[c]
+            for r in range(len(own.gradient)):
+                if some(acts(own, r)):
+                    place = design.eta_direction[r] * design.n_directions + design.theta_direction[c]
+                    cross = read_lanes(hessian, own.run, design.n_random * design.n_directions, place)
+                    own.gradient[r] += where(acts(own, r), own.z[r] * cross * shift, 0.0)

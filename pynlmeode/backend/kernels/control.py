@@ -10,6 +10,8 @@ and takes only square roots.
 
 from __future__ import annotations
 
+import math
+
 from pynlmeode.backend.kernels.engine import (
     AT_WORK,
     CEILING,
@@ -38,7 +40,7 @@ from pynlmeode.backend.kernels.engine import (
 )
 from pynlmeode.backend.kernels.tolerance import estimate_sizes, watch_for_regrowth
 from pynlmeode.backend.native.jit import helper, inline
-from pynlmeode.backend.native.lanes import Lanes, Mask, larger, root, smaller, some, spread, where
+from pynlmeode.backend.native.lanes import Lanes, Mask, larger, smaller, some, spread, where
 from pynlmeode.backend.native.structs import Rows, generated
 
 SAFETY = 0.87  # aims at an error of about half the tolerance, so that few steps are rejected
@@ -136,8 +138,8 @@ def judge(w: Engine, active: Mask, h: Lanes, y: Rows, error: Lanes, implicit: bo
     # Sizes only matter when they would have saved a step, so they are estimated again only after a rejection.
     lane[SIZING] = where(active & ~accepted & (lane[SIZING] == SIZES_OLD), SIZES_DUE, lane[SIZING])
 
-    eighth_root = root(root(root(error)))
-    factor = larger(smaller(SAFETY / (eighth_root * root(eighth_root)), MAX_FACTOR), MIN_FACTOR)
+    eighth_root = math.sqrt(math.sqrt(math.sqrt(error)))
+    factor = larger(smaller(SAFETY / (eighth_root * math.sqrt(eighth_root)), MAX_FACTOR), MIN_FACTOR)
     wanted = larger(h * factor, least)
     cut_short = accepted & (h < 0.5 * lane[STEP])  # by a stop: that is no reason to shorten the next step
     wanted = where(cut_short, larger(lane[STEP], wanted), wanted)

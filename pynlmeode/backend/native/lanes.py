@@ -1,7 +1,7 @@
 """A SIMD vector for kernels: one number for each of eight subjects.
 
-Arithmetic and comparisons act lane by lane, and take plain numbers on either side. The functions here are only names
-for kernels to call. ``numba_lanes`` says what each compiles to.
+Arithmetic, comparisons, ``abs`` and ``math.sqrt`` act lane by lane, and operators take plain numbers on either side.
+The functions here are only names for kernels to call. ``numba_lanes`` says what each compiles to.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 LANES = 8  # doubles in the widest vector register; a CPU with narrower ones uses several
+IDLE = -1  # in place of a subject, run or row, for a lane that has none
 
 # For annotations: these values exist only in compiled code.
 Lanes = Any
@@ -33,10 +34,6 @@ def larger(a: Lanes, b: Lanes) -> Lanes:
 
 def smaller(a: Lanes, b: Lanes) -> Lanes:
     """The lesser of the two, or ``b`` if either is NaN."""
-
-
-def root(a: Lanes) -> Lanes:
-    """The square root."""
 
 
 def floor(a: Lanes) -> Lanes:

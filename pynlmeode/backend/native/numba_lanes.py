@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from pynlmeode.backend.native import lanes
-from pynlmeode.backend.native.lanes import LANES, floor, larger, root, smaller, some, spread, where
+from pynlmeode.backend.native.lanes import LANES, floor, larger, smaller, some, spread, where
 
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 # A lane of a mask has all its bits set, or none, as a CPU's comparison leaves it. Single bits would be packed into one
@@ -133,7 +134,7 @@ _define(operator.or_, (mask_type, mask_type), mask_type, lambda builder, a, b: b
 _define(operator.invert, (mask_type,), mask_type, lambda builder, a: builder.not_(a))
 _define(operator.neg, _ONE_VECTOR, lanes_type, lambda builder, a: builder.fneg(a))
 _define(abs, _ONE_VECTOR, lanes_type, _llvm_function("fabs"))
-_define(root, _ONE_VECTOR, lanes_type, _llvm_function("sqrt"))
+_define(math.sqrt, _ONE_VECTOR, lanes_type, _llvm_function("sqrt"))
 _define(floor, _ONE_VECTOR, lanes_type, _llvm_function("floor"))
 _define(spread, _ONE_VECTOR, lanes_type, lambda builder, a: a)
 _define(where, (mask_type, *_TWO_VECTORS), lanes_type, _blend)

@@ -14,7 +14,7 @@ from numba.extending import lower_builtin, lower_getattr_generic, models, regist
 
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.numba_lanes import VECTOR, LanesType, as_lanes, lanes_type
-from pynlmeode.backend.native.structs import RAISED, Array, generated, invoke, read_lanes, write_lanes
+from pynlmeode.backend.native.structs import RAISED, Array, generated, invoke, read_lanes, write_lanes, zero_for
 
 _WORD = ir.IntType(64)
 _POINTER = _WORD.as_pointer()
@@ -160,6 +160,14 @@ def _set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @lower_builtin(len, ViewType)
 def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.extract_value(args[0], 1)
+
+
+type_callable(zero_for)(lambda context: lambda array: lanes_type if array.lanes else types.float64)
+
+
+@lower_builtin(zero_for, ViewType)
+def _zero_for(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return context.get_constant_null(signature.return_type)
 
 
 def _row_of_lane(builder: Any, rows: Any, lane: int) -> Any:

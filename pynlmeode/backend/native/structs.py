@@ -127,6 +127,10 @@ def rows(*shape: int) -> Any:
     return memory[skip : skip + size].reshape(*shape, LANES)
 
 
+def zero_for(array: Any) -> Any:
+    """In a kernel: the zero from which to sum this array's entries, whether those are numbers or vectors of lanes."""
+
+
 def read_lanes(array: Any, rows: Ints, width: int, column: int) -> Lanes:
     """In a kernel: in each lane, the flat array's number at rows[lane] * width + column. A negative row is 0."""
 
