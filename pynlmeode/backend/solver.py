@@ -162,6 +162,12 @@ class Solver:
             exponential = self._engines[0].exponential
             exponential.max_norm, exponential.terms = ROUGH_SERIES
 
+    def set_tolerance(self, rtol: float) -> None:
+        """From now on, integrate to this relative tolerance."""
+        if rtol != self._engines[0].rtol:
+            for each in self._engines:
+                each.rtol = rtol
+
     def limit_steps(self, limit: float) -> None:
         """From now on, fail any run that takes more work than this many explicit steps."""
         for each in self._engines:

@@ -120,6 +120,7 @@ class Evaluator:
         self.pool = SubjectPool(np.tile(records_by_subject, self.copies), numerics.threads)
         self._variance_pool = copy(self.pool)  # variances alone are lighter work, and may pay for fewer threads
         self._solvers: dict[int, Solver] = {}
+        self._rtol = numerics.rtol  # of the next solution
         self._taylor: TaylorJets | None = None
         self._typical_beta: bytes | None = None  # of ``evaluate_typical``, until anything else is solved
         self._kept_states: KeptStates | None = None
@@ -199,8 +200,14 @@ class Evaluator:
             self._kept_states.fill(worker, runs)
         else:
             solver = self._solver(worker)
+            solver.set_tolerance(self._rtol)
             solver.runs[: len(runs)] = runs
             solver.solve(len(runs))
+
+    @cached_property
+    def is_integrated(self) -> bool:
+        """Whether each solution takes an integrator's steps."""
+        return bool(self.system.tables.states) and not self.system.tables.linear and self._kept_states is None
 
     @cached_property
     def is_exact(self) -> bool:
@@ -234,8 +241,7 @@ class Evaluator:
         self._typical_beta = None
         changes = np.outer(steps, alternate_sides(len(self.directions)))  # by direction and run
         is_small = 0 < len(self.moving) * self.jets.size <= SIDE_BY_SIDE_NUMBERS
-        is_integrated = self.system.tables.states and not self.system.tables.linear and self._kept_states is None
-        solved = self._solve_side_by_side(changes) if is_small and is_integrated and self.cost >= COSTLY else {}
+        solved = self._solve_side_by_side(changes) if is_small and self.is_integrated and self.cost >= COSTLY else {}
 
         def solve_moved(direction: int) -> None:
             if solved:
@@ -275,8 +281,8 @@ class Evaluator:
         self.pool.run(job)
         return dict(zip(moving, results, strict=True))
 
-    def evaluate(self, theta: NDArray, eta: NDArray | float = 0.0) -> NDArray:
-        """Fill ``jets`` for all the subjects, and return it."""
+    def evaluate(self, theta: NDArray, eta: NDArray | float = 0.0, roughly: bool = False) -> NDArray:
+        """Fill ``jets`` for all the subjects, and return it. ``roughly`` lets an integrator work to ROUGH_RTOL."""
         if self.numerics.meter:
             self.numerics.meter.count_evaluation()
         self.theta[:] = theta
@@ -288,7 +294,12 @@ class Evaluator:
             if variances:
                 variances.run(worker, runs)
 
-        self.pool.run(job)
+        if roughly and self.is_integrated:
+            self._rtol = max(self._rtol, ROUGH_RTOL)
+        try:
+            self.pool.run(job)
+        finally:
+            self._rtol = self.numerics.rtol
         return self.jets
 
     def evaluate_typical(self, theta: NDArray) -> NDArray:

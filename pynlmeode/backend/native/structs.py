@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import math
+from array import array
+from struct import pack_into
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -72,8 +74,8 @@ class Struct:
     """Subclasses list their fields as annotations. Kernels may write into the arrays, but not set a field."""
 
     fields: ClassVar[dict[str, Field]]
-    _memory: ClassVar[Any]  # the ctypes array type that holds its words
-    _words: Any
+    _zeros: ClassVar[array]
+    _words: array
     address: int
 
     def __init_subclass__(cls) -> None:
@@ -83,11 +85,11 @@ class Struct:
             kind = _KINDS[annotation]
             cls.fields[name] = Field(size, kind)
             size += 1 + kind.ndim if isinstance(kind, Array) else 1
-        cls._memory = ctypes.c_int64 * size
+        cls._zeros = array("q", [0] * size)
         _KINDS[cls.__name__] = cls  # so that later structs can hold this one
 
     def __init__(self, **values: Any) -> None:
-        self._take(self._memory(), values)
+        self._take(self._zeros, values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._set({name: value})
@@ -96,27 +98,34 @@ class Struct:
         """A struct that shares all the other arrays with this one."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._take(self._memory.from_buffer_copy(self._words), values)
+        twin._take(self._words, values)
         return twin
 
-    def _take(self, words: Any, values: dict[str, Any]) -> None:
-        vars(self).update(_words=words, address=ctypes.addressof(words))
+    def _take(self, words: array, values: dict[str, Any]) -> None:
+        """Begin with a copy of these words."""
+        attributes = vars(self)
+        attributes["_words"] = own = words[:]
+        attributes["address"] = own.buffer_info()[0]
         self._set(values)
 
     def _set(self, values: dict[str, Any]) -> None:
         words = self._words
-        fields = type(self).fields
-        attributes = vars(self)  # for Python to read, and to keep the memory alive
+        fields = self.fields
         for name, value in values.items():
             word, kind = fields[name]
             if type(kind) is Array:
-                value = np.ascontiguousarray(value, kind.dtype)
-                words[word : word + 1 + kind.ndim] = (_address(value), *value.shape)
+                values[name] = value = np.ascontiguousarray(value, kind.dtype)
+                if value.ndim != kind.ndim:
+                    raise ValueError(f"{type(self).__name__}.{name} has {kind.ndim} axes, not {value.ndim}.")
+                words[word] = _address(value)
+                for length in value.shape:
+                    word += 1
+                    words[word] = length
             elif kind is float:
-                ctypes.c_double.from_buffer(words, 8 * word).value = value
+                pack_into("d", words, words.itemsize * word, value)
             else:
                 words[word] = int(value) if kind is int else value.address
-            attributes[name] = value
+        vars(self).update(values)  # for Python to read, and to keep the memory alive
 
 
 def rows(*shape: int) -> Any:

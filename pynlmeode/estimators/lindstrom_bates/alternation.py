@@ -20,7 +20,7 @@ from pynlmeode.results.convergence import Iteration, Status
 # Distances
 CONVERGED = 1e-7
 NEARLY_CONVERGED = 1e-5  # enough if acceleration gets no nearer: the integrator's error can unsettle the last digits
-NEAR = 1.0  # acceleration begins within this
+NEAR = 10.0  # acceleration begins within this
 NEARER = 0.1  # after it fails, within this share of the distance where it last began; or it would fail again and again
 
 # Cycles. A round makes progress if its distance is below PROGRESS times the least so far.
@@ -33,7 +33,7 @@ DAMPING = 0.5  # each failed acceleration multiplies the later moves of the vari
 LEAST_DAMPING = 0.1  # down to this share of the LME step; undamped, some fits take half as many evaluations again
 
 # Neither step is solved much more exactly than the distance warrants. Each tolerance is in -2 log-likelihood.
-FIRST_PNLS_TOLERANCE = 1.0  # the first variances are only guesses
+FIRST_PNLS_TOLERANCE = 10.0  # the first variances are only guesses
 PNLS_TOLERANCE = 0.1  # at most
 PNLS_SHARE = 0.03  # of the distance
 # PNLS minimises a sum over the subjects. Past this many, its two limits grow with their number, which saves a study of
@@ -41,12 +41,13 @@ PNLS_SHARE = 0.03  # of the distance
 USUAL_SUBJECTS = 100
 LME_TOLERANCE = 1e-2  # at most
 LME_SHARE = 1e-3  # of the distance
-ACCELERATED_LME_SHARE = 1e-4  # smaller, since Anderson's method takes differences of the results
 LEAST_LME_TOLERANCE = 0.1 * CONVERGED
 
 # In so many first rounds, weights that follow the fitted values are tempered. A poor start gives huge weights where it
 # predicts nearly zero, and without this some fits take half as many evaluations again.
 TEMPERED_ROUNDS = 2
+
+ROUGH_ROUNDS = 2  # in so many first rounds, PNLS integrates the equations only roughly
 
 # With theta given
 EFFECTS_TOLERANCE = 1e-10
@@ -122,13 +123,14 @@ class Alternation:
         lme = steps.lme
         tempered = lme.weights_follow_fit and self.iterations < TEMPERED_ROUNDS
         size = max(len(steps.point.eta) / USUAL_SUBJECTS, 1)
+        roughly = self.iterations < ROUGH_ROUNDS < self._max_iter
         if self.iterations:
-            steps.pnls(min(size * PNLS_TOLERANCE, PNLS_SHARE * distance), tempered=tempered)
+            steps.pnls(min(size * PNLS_TOLERANCE, PNLS_SHARE * distance), tempered=tempered, roughly=roughly)
             return
-        steps.pnls(size * FIRST_PNLS_TOLERANCE, tempered=tempered)
+        steps.pnls(size * FIRST_PNLS_TOLERANCE, tempered=tempered, roughly=roughly)
         # If a few residuals still outweigh the rest at the new fitted values, they would decide the first variances.
         if tempered and math.isfinite(lme.set_variances(steps.point.variances)) and lme.temper():
-            steps.pnls(size * FIRST_PNLS_TOLERANCE, tempered=True)
+            steps.pnls(size * FIRST_PNLS_TOLERANCE, tempered=True, roughly=roughly)
 
     def _lme_step(self, tolerance: float, damping: float = 1.0) -> LmeFit:
         may_be_last = tolerance <= CONVERGED  # only then must the Hessian show that this is no saddle
@@ -163,7 +165,7 @@ class Alternation:
             modest = np.all(np.abs(beta - steps.point.beta) < steps.beta_scale)
             moved = modest and steps.try_move(beta, eta)
             if moved:
-                fit = self._lme_step(max(ACCELERATED_LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE))
+                fit = self._lme_step(max(LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE))
             if moved and fit.distance < least_distance:
                 best_point = steps.point
                 least_distance = fit.distance

@@ -109,11 +109,12 @@ class Steps:
             self._linearise_at(point)
         return works
 
-    def _evaluate(self, point: Point) -> bool:
-        """Evaluate the nonlinear model, and say whether it can be linearised there."""
+    def _evaluate(self, point: Point, roughly: bool = False) -> bool:
+        """Evaluate the nonlinear model, and say whether it can be linearised there. A rough failure is checked."""
         self.evaluations += 1
-        jets = self._evaluator.evaluate(point.theta, point.eta)
-        return math.isfinite(np.einsum("j->", jets.ravel())) and bool(jets[:, VARIANCE, 0].min() > 0)
+        jets = self._evaluator.evaluate(point.theta, point.eta, roughly)
+        works = math.isfinite(np.einsum("j->", jets.ravel())) and bool(jets[:, VARIANCE, 0].min() > 0)
+        return works or (roughly and self._evaluator.is_integrated and self._evaluate(point))
 
     def _linearise_at(self, point: Point) -> None:
         self.point = point
@@ -121,11 +122,11 @@ class Steps:
 
     # The PNLS step
 
-    def pnls(self, tolerance: float, *, tempered: bool = False, hold_beta: bool = False) -> bool:
+    def pnls(self, tolerance: float, *, tempered: bool = False, hold_beta: bool = False, roughly: bool = False) -> bool:
         """Minimise the weighted sum of squares plus |u|^2, with the weights held at the present fitted values.
 
         It stops when a step promises less than ``tolerance``, and says whether it took any. For ``tempered``, see
-        ``LinearMixed.temper``.
+        ``LinearMixed.temper``, and for ``roughly``, ``Evaluator.evaluate``.
         """
         lme = self.lme
         least_squares = lme.least_squares
@@ -148,7 +149,7 @@ class Steps:
             promised = value - least_squares.substitute(step * scale)
             if not promised > tolerance:
                 break
-            found = self._line_search(u, value, promised, tolerance)
+            found = self._line_search(u, value, promised, tolerance, roughly)
             if found is None:
                 break
             share, u, value = found
@@ -162,7 +163,7 @@ class Steps:
         return self.point.eta @ np.linalg.solve(root.T @ root + ridge, root.T).T
 
     def _line_search(
-        self, u: NDArray, value: float, promised: float, tolerance: float
+        self, u: NDArray, value: float, promised: float, tolerance: float, roughly: bool
     ) -> tuple[float, NDArray, float] | None:
         """Move towards the linear model's solution. Returns the share of the way that was gone, and u and the
         penalised sum of squares there; or None if no share of it gains enough.
@@ -173,7 +174,7 @@ class Steps:
         while share * promised >= NEGLIGIBLE_GAIN * tolerance and share >= SHORTEST_STEP:
             trial = Point(beta + share * solution.step, eta + share * (solution.eta - eta), variances)
             trial_u = u + share * (solution.u - u)
-            trial_value = self.lme.squares() + _sum_of_squares(trial_u) if self._evaluate(trial) else np.inf
+            trial_value = self.lme.squares() + _sum_of_squares(trial_u) if self._evaluate(trial, roughly) else np.inf
             gained = value - trial_value
             if gained > SUFFICIENT_GAIN * share * promised:
                 self._linearise_at(trial)
