@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pynlmeode.likelihood import censoring
 from pynlmeode.likelihood.censoring import Censoring
 from pynlmeode.likelihood.observation_loop import Source
-from pynlmeode.model.distributions import Distribution, Normal
+from pynlmeode.model.distributions import ConditionalNormal, Distribution, Normal
 from pynlmeode.model.language.expression import ONE, OPERATIONS, ZERO, Expr, apply, leaves, substitute, symbol
 from pynlmeode.model.language.functions import ifelse, less
 from pynlmeode.model.transforms import Kind
@@ -66,16 +66,24 @@ class ObservationModel:
 
         self._sd_source = Source.JETS if interaction else Source.POPULATION_JETS
 
-        # All the normal endpoints are one component, since the problem's variance covers them.
+        # The plainly normal endpoints are one component, since the problem's variance covers them.
         endpoint = self._values[ENDPOINT]
-        normal = is_normal(problem.model, endpoint)
-        components = [self._normal(normal)] if any(e.is_normal for e in problem.model.endpoints) else []
+        has_normal = any(type(each.distribution) is Normal for each in problem.model.endpoints)
+        components = [self._normal(is_normal(problem.model, endpoint))] if has_normal else []
         for k, distribution, arguments in problem.responses:
-            if not isinstance(distribution, Normal):
+            if type(distribution) is not Normal:
                 applies = apply("eq", ENDPOINT, k) if len(problem.model.endpoints) > 1 else ONE
-                in_jets = tuple(_taken_from(Source.JETS, *arguments))
+                in_jets = self._in_jets(distribution, arguments)
                 components.append(Component(applies, distribution, in_jets, self._censoring(endpoint == k)))
         self.components = tuple(components)
+
+    def _in_jets(self, distribution: Distribution, arguments: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        """The arguments, each read from the solution that it follows."""
+        in_jets = _taken_from(Source.JETS, *arguments)
+        if not isinstance(distribution, ConditionalNormal):
+            return tuple(in_jets)
+        as_variances = _taken_from(self._sd_source, *arguments)
+        return tuple(in_jets[k] if distribution.is_location(k) else as_variances[k] for k in range(len(arguments)))
 
     def _normal(self, rows: NDArray) -> Component:
         problem = self._problem
@@ -87,7 +95,7 @@ class ObservationModel:
         if problem.markov:
             mean, variance = self._given_previous(mean, variance)
         for k, distribution, arguments in problem.responses:
-            if isinstance(distribution, Normal):  # a stated SD must be positive, though only its square is used
+            if type(distribution) is Normal:  # a stated SD must be positive, though only its square is used
                 (stated,) = _taken_from(self._sd_source, arguments[1])
                 is_negative = ifelse(apply("eq", ENDPOINT, k), less(stated, 0), ZERO)
                 variance += ifelse(is_negative, np.nan, ZERO)

@@ -299,8 +299,10 @@ Quantity = Callable[[Terms], Result]  # a method of Terms
 def _sum_of_squares(squares: Information, inputs: Sequence[Expr]) -> Matrix:
     """The sum of w (grad e) (grad e)' over the pairs (w, e). A w of 0 gives 0, whatever the gradient."""
     matrix = [[ZERO] * len(inputs) for _ in inputs]
-    gradients = jacobian([function for _, function in squares], inputs)
-    for (weight, _), gradient in zip(squares, gradients, strict=True):
+    for weight, function in squares:
+        factors, functions = zip(*(function if isinstance(function, list) else [(ONE, function)]), strict=True)
+        by_input = zip(*jacobian(functions, inputs), strict=True)
+        gradient = [_total(c * slope for c, slope in zip(factors, slopes, strict=True)) for slopes in by_input]
         for v in range(len(inputs)):
             for w in range(v + 1):
                 matrix[v][w] = matrix[w][v] = matrix[v][w] + ifelse(weight, weight * gradient[v] * gradient[w], ZERO)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.model.distributions import PROBABILITY, REAL, Distribution, Hazard, Levelled
+from pynlmeode.model.distributions import PROBABILITY, REAL, ConditionalNormal, Distribution, Hazard, Levelled
 from pynlmeode.model.distributions.categories import level_symbols
 from pynlmeode.model.distributions.logarithms import keep_link
 from pynlmeode.model.language.expression import ZERO, Expr, constant, level, names, symbol
@@ -81,6 +81,8 @@ def _in_outputs(model: Model, endpoint: Endpoint, parts: list[Expr]) -> tuple[Ex
 
     if isinstance(endpoint.distribution, Hazard):
         return tuple(map(stand_in, endpoint.distribution.solved_arguments(*endpoint.arguments)))
+    if isinstance(endpoint.distribution, ConditionalNormal):
+        return tuple(map(stand_in, endpoint.arguments))
     ranges = list(endpoint.distribution.arguments.values()) or [PROBABILITY] * len(endpoint.arguments)  # of levels
     pairs = zip(endpoint.arguments, ranges, strict=True)
     return tuple(stand_in(expr) if allowed is REAL else keep_link(expr, stand_in) for expr, allowed in pairs)

@@ -12,7 +12,7 @@ from pynlmeode.backend.design import Directions
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.observation_model import variance_covariate
 from pynlmeode.likelihood.requirements import first_broken
-from pynlmeode.model.distributions import NONNEGATIVE, REAL, Distribution, Normal
+from pynlmeode.model.distributions import NONNEGATIVE, REAL, ConditionalNormal, Distribution, Normal
 from pynlmeode.model.distributions.base import Requirement
 from pynlmeode.model.language.expression import Expr, evaluate
 from pynlmeode.model.language.functions import absolute, less
@@ -38,7 +38,8 @@ class ResponseDistributions:
         self._problem = problem
         self._rows = rows
         self._endpoint = problem.observations.endpoint[rows]
-        self.responses, self.parts = split_for_solver(problem.model, problem.parameters.distributions)
+        responses, self.parts = split_for_solver(problem.model, problem.parameters.distributions)
+        self.responses = list(map(_with_plain_normal, responses))
         self.is_normal = is_normal(problem.model, self._endpoint)
 
     def stated(self, outputs: NDArray, when: str) -> list[Stated]:
@@ -102,6 +103,13 @@ class ResponseDistributions:
         own_theta[:] = theta
         directions.update(0, np.arange(self._problem.n_subjects))
         return directions.values[0]
+
+
+def _with_plain_normal(response: Response) -> Response:
+    endpoint, distribution, arguments = response
+    if isinstance(distribution, ConditionalNormal):
+        return Response(endpoint, Normal(), distribution.as_normal(*arguments))
+    return response
 
 
 def _in_numbers(outputs: NDArray, expr: Expr) -> NDArray:

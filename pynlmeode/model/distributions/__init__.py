@@ -6,6 +6,7 @@ method gets its derivatives from this one definition.
 
 from pynlmeode.model.distributions.base import COUNT, NONNEGATIVE, POSITIVE, PROBABILITY, REAL, Distribution, Range
 from pynlmeode.model.distributions.categories import Categorical, Levelled, Ordinal
+from pynlmeode.model.distributions.conditional import ConditionalNormal
 from pynlmeode.model.distributions.continuous import Beta, Gamma, Normal, StudentT
 from pynlmeode.model.distributions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
 from pynlmeode.model.distributions.general import LogLikelihood
@@ -21,6 +22,7 @@ __all__ = [
     "Beta",
     "Binomial",
     "Categorical",
+    "ConditionalNormal",
     "Distribution",
     "Gamma",
     "Hazard",

@@ -40,7 +40,8 @@ class Requirement(NamedTuple):
     holds: Expr
 
 
-Information = Sequence[tuple[Expr, Expr]]
+Combination = list[tuple[Expr, Expr]]  # pairs (c, e) that stand for the sum of c (grad e)
+Information = Sequence[tuple[Expr, Expr | Combination]]
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,9 @@ class Distribution:
     def information(self, *arguments: Any) -> Information | None:
         """Fisher's information as a sum of squares: pairs (w, e) that stand for the sum of w (grad e) (grad e)'.
 
-        Each e is any function of the arguments. For the normal it enters the objective of FOCE, and otherwise it only
-        guides the search, so it may be approximate. With None, the square of each observation's score stands in.
+        Each e is any function of the arguments, or a ``Combination`` of several. For the normal it enters the objective
+        of FOCE, and otherwise it only guides the search, so it may be approximate. With None, the square of each
+        observation's score stands in.
         """
         return None
 

@@ -227,9 +227,48 @@ def test_records_of_an_l2_group_share_their_errors(check, method):
     check(SHARED_ERRORS.format("X/4"), regression_data().rename(columns={"OCC": "L2"}), method=method)
 
 
-def test_with_shared_errors_that_follow_eta_laplace_is_exact_and_foce_is_said_to_differ(check):
+# An individual's fourth record has none of the shared errors.
+FOLLOWING_ERRORS = """
+    $PRED
+    S = THETA(1)*EXP(ETA(1)) + (THETA(2) + ETA(2))*X
+    IF (X.EQ.0.5) Y = S*(1 + EPS(1))
+    IF (X.EQ.1) Y = S*(1 + EPS(2)) + EPS(3)
+    IF (X.EQ.2) Y = S + EXP(ETA(2))*EPS(1) + EPS(4)
+    IF (X.EQ.3) Y = S*(1 + EPS(5))
+    IF (X.EQ.5) Y = S*EXP(EPS(2)) + EPS(6)
+    IF (X.EQ.8) Y = S + S*EPS(1) + EPS(7)
+    $THETA (0,4) 0.5
+    $OMEGA 0.1 0.05
+    $SIGMA BLOCK(2) 0.03 0.02 0.04
+    $SIGMA 0.1 0.2 0.02 0.3 0.2"""
+
+
+def in_groups_of(size, last_is_missing=True):
+    data = regression_data()
+    return data.assign(L2=np.arange(len(data)) % 6 // size, MDV=1 * (data.X.eq(8) & last_is_missing))
+
+
+@pytest.mark.parametrize("method", ["INTERACTION", "", "LAPLACE INTERACTION", "LAPLACE"])
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_shared_errors_may_follow_eta(check, method, size):
+    assert not check(FOLLOWING_ERRORS, in_groups_of(size), method=method).notes
+
+
+def test_shared_errors_that_follow_eta_by_the_first_order_method(translate):
+    data = in_groups_of(6)
+    run = translate(f"{FOLLOWING_ERRORS}\n$EST METHOD=0 MAXEVAL=0", data)
+    interpreter = Interpreter(re.sub(r"(?m)^ +", "", FOLLOWING_ERRORS), data, *run.declarations.values)
+    expected = 0.0
+    for dv, y, _, covariance in interpreter.moments(np.zeros((3, 2))):
+        slopes = np.column_stack([np.full(5, 4), data.X[:5]])
+        marginal = multivariate_normal(y, covariance + slopes @ interpreter.omega @ slopes.T)
+        expected -= 2 * marginal.logpdf(dv) + 5 * np.log(2 * np.pi)
+    assert run.fit().ofv == pytest.approx(expected, abs=1e-5)
+
+
+def test_in_a_long_group_whose_errors_follow_eta_laplace_is_exact_and_foce_is_said_to_differ(check):
     with pytest.warns(DataWarning, match="the objectives of FO and FOCE, which approximate it, differ"):
-        check(SHARED_ERRORS.format("S/5"), regression_data().rename(columns={"OCC": "L2"}), method="LAPLACE INTER")
+        check(FOLLOWING_ERRORS, in_groups_of(6, last_is_missing=False), method="LAPLACE INTER")
 
 
 @pytest.mark.parametrize("method", ["LAPLACE INTERACTION", "LAPLACE"])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import combinations_with_replacement
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,27 +15,23 @@ from numpy.typing import NDArray
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.interface.nonmem.code.error_models import error_model
 from pynlmeode.interface.nonmem.code.leaves import element, elements
+from pynlmeode.interface.nonmem.code.level_two import LevelTwoGroups
 from pynlmeode.interface.nonmem.code.program import Program
-from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.code.values import Covariances, ModelValues
 from pynlmeode.interface.nonmem.declarations import Matrix
 from pynlmeode.interface.nonmem.records import StreamError
 from pynlmeode.model.distributions import LogLikelihood, Normal
+from pynlmeode.model.distributions.conditional import MOST_EARLIER, ConditionalNormal
 from pynlmeode.model.language.equations import Formula
 from pynlmeode.model.language.expression import ZERO, Expr, apply, constant, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, log
-from pynlmeode.model.language.history import carried
-from pynlmeode.problem.schedule import starts_of
 
 PREDICTION, LIKELIHOOD, DEVIANCE = range(3)  # the values of F_FLAG
 FLAGS = {"LIKELIHOOD": LIKELIHOOD, "-2LL": DEVIANCE}  # by the option of $ESTIMATION
-MOST_LINKED = 10  # EPSs that join the records of an L2 group
 
 # The variables that the formulas use.
 MEAN, SD, LOG_LIKELIHOOD = "Y", "Y.sd", "Y.loglik"
-
-_DV = symbol("DV")
 
 
 def expansion(y: Expr, epsilons: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
@@ -86,6 +81,7 @@ class Residual:
         self.thetas: dict[int, str] = {}
         self.results: dict[str, NDArray] = {}  # each with the records that need it
         self._slopes: dict[int, Expr] = {}  # of Y, in each EPS
+        self._conditional: list[str] = []  # the arguments of ConditionalNormal after the mean, if that is used
 
         y = program.variables["Y"]
         line = program.lines["Y"]
@@ -127,15 +123,25 @@ class Residual:
     # The variance
 
     def _add_variance(self, mean: Expr, records: NDArray, line: int) -> None:
-        linked = self._linked(records)
-        if len(linked) > MOST_LINKED:
-            raise StreamError(f"More than the limit of {MOST_LINKED} EPSs join the records of an L2 group.", line)
+        groups = LevelTwoGroups(self._program, self._usage, self._sigma, self._slopes, records, self.covariance)
+        linked = groups.linked
         if not linked and self._use_error_model(mean):
             return
         own = {k: h for k, h in self._slopes.items() if k not in linked}
         variance = self._variance(own)
+        if linked and self.depends_on_eta(groups.epsilons):
+            if groups.most_earlier <= MOST_EARLIER:
+                for name, argument in groups.with_earlier_records(mean, variance).items():
+                    self._add(name, argument, records)
+                    self._conditional.append(name)
+                return
+            self._program.notes.append(
+                f"Line {line}: the residual variance depends on an ETA, and more than {MOST_EARLIER + 1} records of an "
+                "L2 group share their EPSs. They are taken one by one, each given those before it. The model is the "
+                "same, but the objectives of FO and FOCE, which approximate it, differ from NONMEM's."
+            )
         if linked:
-            mean, variance = self._given_earlier_records(mean, variance, linked)
+            mean, variance = groups.given_earlier_records(mean, variance)
             self._add(MEAN, mean, records)
         sd = apply("sqrt", variance)
         if len(self._slopes) == 1 and not linked:
@@ -232,70 +238,15 @@ class Residual:
         self.sigmas[pair] = self.sigmas[original]
         return symbol(self.sigmas[pair]) * self._sd(i) * self._sd(j)
 
-    # Records that share their EPSs
-
-    def _linked(self, records: NDArray) -> list[int]:
-        """The EPSs that make the observations of some L2 group depend on each other."""
-        frame = self._program.dataset.frame
-        if "L2" not in frame:
-            return []
-        group = np.cumsum(self._program.begins | starts_of(frame["L2"].to_numpy()))
-        linked = []
-        for block in self._sigma.blocks:
-            own = [k for k in self._slopes if block.first <= k < block.first + block.size]
-            has_any = np.any([self._usage.values(self._slopes[k]) != 0 for k in own], axis=0) & records
-            if np.bincount(group[has_any]).max(initial=0) > 1:
-                linked += own
-        return linked
-
-    def _given_earlier_records(self, mean: Expr, own_variance: Expr, linked: list[int]) -> tuple[Expr, Expr]:
-        """The mean and the variance of an observation, given those before it in its L2 group.
-
-        Given those, the linked EPSs have the mean m and the covariance P, which start at 0 and at SIGMA. So the
-        observation has the mean f + h'm and the variance v = h'Ph, plus that of its other EPSs. With g = Ph and the
-        residual r, it then changes m to m + g r / v and P to P - g g' / v, as in a Kalman filter.
-        """
-        program = self._program
-
-        def named(name: str, value: Expr) -> Expr:
-            return program.variables.setdefault(name, value)
-
-        h = {i: named(f"Y.slope{i + 1}", self._slopes[i]) for i in linked}
-        goes_on = named("L2.goes_on", HAS_BEGUN * apply("eq", symbol("L2"), carried("l2")))
-        m = {i: named(f"EPS{i + 1}.mean", ifelse(goes_on, carried(f"eps{i + 1}.mean"), ZERO)) for i in linked}
-        p = {}
-        for i, j in combinations_with_replacement(linked, 2):
-            covariance = ifelse(goes_on, carried(f"eps{i + 1}.cov{j + 1}"), self.covariance(i, j))
-            p[i, j] = p[j, i] = named(f"EPS{i + 1}.cov{j + 1}", covariance)
-        g = {i: sum((p[i, j] * h[j] for j in linked), ZERO) for i in linked}
-        mean += sum((h[i] * m[i] for i in linked), ZERO)
-        variance = named("Y.variance", own_variance + sum((h[i] * g[i] for i in linked), ZERO))
-
-        is_measured = apply("eq", program.variables["F_FLAG"], PREDICTION)
-        if "MDV" in program.dataset.frame:
-            is_measured *= apply("eq", symbol("MDV"), 0)
-        named("Y.is_measured", is_measured)
-        for i in linked:
-            program.variables[f"eps{i + 1}.mean"] = ifelse(is_measured, m[i] + g[i] * (_DV - mean) / variance, m[i])
-        for i, j in combinations_with_replacement(linked, 2):
-            program.variables[f"eps{i + 1}.cov{j + 1}"] = ifelse(is_measured, p[i, j] - g[i] * g[j] / variance, p[i, j])
-        in_group = np.any([self._usage.values(slope) != 0 for slope in h.values()], axis=0)
-        if self.depends_on_eta(
-            [k for k, slope in self._slopes.items() if np.any(self._usage.values(slope)[in_group] != 0)]
-        ):
-            program.notes.append(
-                f"Line {program.lines['Y']}: the residual variance depends on an ETA, and the records of an L2 group "
-                "share their EPSs. They are taken one by one, each given those before it. The model is the same, but "
-                "the objectives of FO and FOCE, which approximate it, differ a little from NONMEM's."
-            )
-        return mean, variance
-
     # The formulas
 
     def formulas(self, response: Expr, named: dict[str, Expr]) -> dict[int, Formula]:
         """By whether Y is a likelihood, as 1 or 0. ``named`` has each of the ``results`` in the model's names."""
         formulas = {}
-        if MEAN in named:
+        if self._conditional:
+            arguments = [named[name] for name in (MEAN, *self._conditional)]
+            formulas[0] = Formula.stating(response, ConditionalNormal(), *arguments)
+        elif MEAN in named:
             formulas[0] = (
                 Formula.stating(response, Normal(), named[MEAN], named[SD])
                 if SD in named
