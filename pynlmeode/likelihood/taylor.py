@@ -17,6 +17,8 @@ from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.native.jit import Kernel
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 
+DIFFERENCED = -1
+
 
 class Extrapolation(Struct):
     """One thread's memory for ``extrapolate``."""
@@ -53,18 +55,40 @@ def extrapolate(w: Extrapolation, count: int) -> int:
     return 0
 
 
+class Differences(Struct):
+    """Memory for ``take_slopes``."""
+
+    extrapolation: Extrapolation
+    changes: Floats  # (runs): of the direction that has been moved
+    sources: Ints  # (columns): the place in ``values`` of each one's exact slope, or DIFFERENCED
+
+
+@Kernel
+def take_slopes(w: Differences, k: int) -> int:
+    """Fill the slopes along the k-th moving direction, from the solution that is now in the jets."""
+    taylor = w.extrapolation
+    for run in range(len(w.changes)):
+        reciprocal = 1.0 / w.changes[run]
+        for output in range(taylor.first_output[run], taylor.first_output[run + 1]):
+            values = taylor.values[output]
+            for c in range(len(values)):
+                difference = (taylor.jets[output, taylor.columns[c]] - values[c]) * reciprocal
+                taylor.slopes[k, output, c] = difference if w.sources[c] == DIFFERENCED else values[w.sources[c]]
+    return 0
+
+
 @lru_cache(maxsize=256)
 def _exact_slopes(basis: Basis, columns: tuple[int, ...], direction: int) -> NDArray:
-    """Pairs of positions in ``columns``, of which the second holds the first's derivative along the direction."""
+    """For each of ``columns``, the position of the one that holds its derivative along the direction, if any does."""
     width = len(basis.keys)
     position = {column: c for c, column in enumerate(columns)}
-    pairs = []
+    sources = np.full(len(columns), DIFFERENCED)
     for c, column in enumerate(columns):
         quantity, component = divmod(column, width)
         key = tuple(sorted((*basis.keys[component], direction)))
-        if key in basis.index and quantity * width + basis.index[key] in position:
-            pairs.append((c, position[quantity * width + basis.index[key]]))
-    return np.array(pairs, np.int64).reshape(-1, 2)
+        if key in basis.index:
+            sources[c] = position.get(quantity * width + basis.index[key], DIFFERENCED)
+    return sources
 
 
 def alternate_sides(n_runs: int) -> NDArray:
@@ -90,29 +114,21 @@ class TaylorJets:
         steps: NDArray,
         solve_moved: Callable[[int], None],
     ) -> None:
-        origin = directions.copy()
-        values = jets.take(columns, axis=1)
-        slopes = np.empty((len(moving), *values.shape))
-        sides = alternate_sides(len(directions))
-        side_of_output = np.repeat(sides, np.diff(first_output))[:, None]
-        for d, along in zip(moving, slopes, strict=True):
-            solve_moved(d)
-            jets.take(columns, axis=1, out=along, mode="clip")  # any other mode goes through a copy
-            along -= values
-            along *= side_of_output / steps[d]
-            known, source = _exact_slopes(basis, tuple(columns.tolist()), d).T
-            along[:, known] = values[:, source]
-
         self._shared = Extrapolation(
             first_output=first_output,
             directions=directions,
-            origin=origin,
+            origin=directions.copy(),
             moving=moving,
             columns=columns,
-            values=values,
-            slopes=slopes,
+            values=jets.take(columns, axis=1),
+            slopes=np.empty((len(moving), len(jets), len(columns))),
             jets=jets,
         )
+        sides = alternate_sides(len(directions))
+        for k, d in enumerate(moving):
+            solve_moved(d)
+            sources = _exact_slopes(basis, tuple(columns.tolist()), d)
+            take_slopes(Differences(extrapolation=self._shared, changes=sides * steps[d], sources=sources), k)
 
     def fill(self, runs: NDArray) -> None:
         """Bring these runs' jets up to date with their directions."""

@@ -187,10 +187,8 @@ def _at_estimates(run: Run, reported: Reported | None, is_exact: bool, options: 
             if run.path.with_suffix(".phi").is_file():
                 better, gain = _better_modes(run, estimation, items)
             else:
-                better, gain = _better_than_first_modes(run, estimation, reported)
-            if better.any():
-                ids = ", ".join(f"{label:g}" for label in run.dataset.ids[better][:10])
-                finding += f"; {gain:+.3f} is from better modes of {better.sum()} individuals (ID {ids})"
+                better, gain = _better_than_first_modes(run, estimation, reported.ofv)
+            finding += _owed_to_modes(run, better, gain)
             checks.append(Check(subject, abs(difference - gain) <= tolerance, finding, difference))
     if is_precise:
         checks += _table_checks(run, items, ~better)
@@ -204,14 +202,24 @@ def _at_initial_values(run: Run, options: dict[str, Any]) -> list[Check]:
     printed = _FIRST_OBJECTIVE.search(first_step)
     if printed is None:
         return []
-    (estimation,) = replace(run, steps=run.steps[:1]).estimations(options | {"max_iter": 0})
+    run = replace(run, steps=run.steps[:1])
+    (estimation,) = run.estimations(options | {"max_iter": 0})
     theirs = Decimal(printed[1])
     difference = estimation.objective - float(theirs)
-    finding = _beside(estimation.objective, float(theirs))
-    agrees: bool | None = abs(difference) <= SAME_OBJECTIVE + 10.0 ** int(theirs.as_tuple().exponent)
+    better, gain = _better_than_first_modes(run, estimation, float(theirs))
+    finding = _beside(estimation.objective, float(theirs)) + _owed_to_modes(run, better, gain)
+    agrees: bool | None = abs(difference - gain) <= SAME_OBJECTIVE + 10.0 ** int(theirs.as_tuple().exponent)
     if not agrees and run.steps[0].kind is not Kind.FIRST_ORDER:
         agrees, finding = None, f"{finding}; without a .phi file, it cannot be told whether the modes are the same"
     return [Check("objective at the initial values", agrees, finding, difference)]
+
+
+def _owed_to_modes(run: Run, better: NDArray, gain: float) -> str:
+    """What a finding adds if the individuals that ``better`` marks have better modes here."""
+    if not better.any():
+        return ""
+    ids = ", ".join(f"{label:g}" for label in run.dataset.ids[better][:10])
+    return f"; {gain:+.3f} is from better modes of {better.sum()} individuals (ID {ids})"
 
 
 def _has_own_modes(run: Run) -> bool:
@@ -220,13 +228,13 @@ def _has_own_modes(run: Run) -> bool:
     return is_conditional and not run.model.mixture and not run.stream.all("LEVEL")
 
 
-def _better_than_first_modes(run: Run, estimation: Estimation, reported: Reported) -> tuple[NDArray, float]:
+def _better_than_first_modes(run: Run, estimation: Estimation, theirs: float) -> tuple[NDArray, float]:
     """As ``_better_modes``, without a .phi file: those whose modes are better than a search from ETA = 0 finds.
 
     They count only if the modes of that search give NONMEM's objective.
     """
     none = np.zeros(len(run.dataset.ids), bool), 0.0
-    if abs(estimation.objective - reported.ofv) <= SAME_OBJECTIVE or not _has_own_modes(run):
+    if abs(estimation.objective - theirs) <= SAME_OBJECTIVE or not _has_own_modes(run):
         return none
     fit = estimation.fit
     settings = fit.settings
@@ -235,7 +243,7 @@ def _better_than_first_modes(run: Run, estimation: Estimation, reported: Reporte
     with np.errstate(all="ignore"):
         value, _ = objective.evaluate(fit.predictor.theta)
     gain = float(fit.estimate.subject_ofv.sum() - value)
-    if not abs(estimation.objective - gain - reported.ofv) <= SAME_OBJECTIVE:
+    if not abs(estimation.objective - gain - theirs) <= SAME_OBJECTIVE:
         return none
     at_first = Fit(fit.problem, settings, replace(fit.estimate, subject_ofv=objective.values))
     differences = estimation.objectives - replace(estimation, fit=at_first).objectives

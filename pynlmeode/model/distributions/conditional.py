@@ -96,9 +96,7 @@ class ConditionalNormal(Normal):
 
     def requirements(self, *arguments: Expr) -> list[Requirement]:
         variance = self.variance(*arguments)
-        return [
-            Requirement("the conditional variance", POSITIVE.text, variance, POSITIVE.contains(variance))
-        ]
+        return [Requirement("the conditional variance", POSITIVE.text, variance, POSITIVE.contains(variance))]
 
     def information(self, *arguments: Expr) -> Information:
         """The mean's gradient is (grad f + b' grad r) + r' grad b, where r has the mean 0 and the covariance V."""
