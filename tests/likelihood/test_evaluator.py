@@ -30,3 +30,16 @@ def test_typical_curves_are_solved_again_only_after_something_else(between, solu
     jets = evaluator.evaluate_typical(theta)
     assert solver.runs_solved - before == 5 * solutions
     np.testing.assert_array_equal(jets, evaluator_for(model, data).evaluate(theta))
+
+
+def test_a_rough_solution_takes_fewer_steps_and_leaves_the_next_one_exact():
+    model, data = study(SATURABLE, "ka + V + Vmax", 5)
+    evaluator = evaluator_for(model, data)
+    theta = start_of(evaluator)
+    exact = evaluator.evaluate(theta).copy()
+    solver = evaluator._solver(0)
+    steps = solver.steps
+    rough = evaluator.evaluate(theta, roughly=True).copy()
+    assert solver.steps - steps < steps / 2
+    np.testing.assert_allclose(rough[:, 0, 0], exact[:, 0, 0], rtol=1e-3)
+    np.testing.assert_array_equal(evaluator.evaluate(theta), exact)
