@@ -20,7 +20,7 @@ from pynlmeode.results.convergence import Iteration, Status
 # Distances
 CONVERGED = 1e-7
 NEARLY_CONVERGED = 1e-5  # enough if acceleration gets no nearer: the integrator's error can unsettle the last digits
-NEAR = 10.0  # acceleration begins within this
+NEAR = 3.0  # acceleration begins within this
 NEARER = 0.1  # after it fails, within this share of the distance where it last began; or it would fail again and again
 
 # Cycles. A round makes progress if its distance is below PROGRESS times the least so far.
@@ -41,6 +41,7 @@ PNLS_SHARE = 0.03  # of the distance
 USUAL_SUBJECTS = 100
 LME_TOLERANCE = 1e-2  # at most
 LME_SHARE = 1e-3  # of the distance
+ACCELERATED_LME_SHARE = 1e-4  # smaller, since Anderson's method takes differences of the results
 LEAST_LME_TOLERANCE = 0.1 * CONVERGED
 
 # In so many first rounds, weights that follow the fitted values are tempered. A poor start gives huge weights where it
@@ -165,7 +166,7 @@ class Alternation:
             modest = np.all(np.abs(beta - steps.point.beta) < steps.beta_scale)
             moved = modest and steps.try_move(beta, eta)
             if moved:
-                fit = self._lme_step(max(LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE))
+                fit = self._lme_step(max(ACCELERATED_LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE))
             if moved and fit.distance < least_distance:
                 best_point = steps.point
                 least_distance = fit.distance
