@@ -12,13 +12,12 @@ from tests.reference import cases, population
 pytestmark = pytest.mark.usefixtures("reference")
 ON_BOUNDARY = {"nlme_theoph_symm", "nlme_indometh_blocked", "ode_pool", "ode_glucose_forcing"}
 LOG_LIKELIHOOD = 0.0003  # the README's claim
-EXCEPTIONS = {"nlme_quinidine": 0.0004}  # each is named in validation.md
 
 
-def assert_agrees(fit, expected, tolerance=LOG_LIKELIHOOD):
+def assert_agrees(fit, expected):
     se = np.array(list(expected["se"].values()))
     assert fit.converged
-    assert fit.llf == pytest.approx(expected["loglik"], abs=tolerance)
+    assert fit.llf == pytest.approx(expected["loglik"], abs=LOG_LIKELIHOOD)
     assert np.all(np.abs(fit.params.to_numpy() - list(expected["fixed"].values())) < 0.02 * se)
     np.testing.assert_allclose(fit.bse, se, rtol=0.01)
 
@@ -29,7 +28,7 @@ def test_case(case):
         fit = cases.fit(case)
     expected, estimates = cases.expected(case), fit.estimates["estimate"]
     assert bool(caught) == (case in ON_BOUNDARY)
-    assert_agrees(fit, expected, EXCEPTIONS.get(case, LOG_LIKELIHOOD))
+    assert_agrees(fit, expected)
     assert (fit.nobs, fit.n_parameters) == (expected["n_obs"], expected["df"])
     assert (fit.aic, fit.bic) == pytest.approx((expected["aic"], expected["bic"]), abs=0.001)
     assert list(fit.df_resid) == list(expected["den_df"].values())

@@ -33,7 +33,7 @@ DAMPING = 0.5  # each failed acceleration multiplies the later moves of the vari
 LEAST_DAMPING = 0.1  # down to this share of the LME step; undamped, some fits take half as many evaluations again
 
 # Neither step is solved much more exactly than the distance warrants. Each tolerance is in -2 log-likelihood.
-FIRST_PNLS_TOLERANCE = 10.0  # the first variances are only guesses
+FIRST_PNLS_TOLERANCE = 1.0  # the first variances are only guesses
 PNLS_TOLERANCE = 0.1  # at most
 PNLS_SHARE = 0.03  # of the distance
 # PNLS minimises a sum over the subjects. Past this many, its two limits grow with their number, which saves a study of
