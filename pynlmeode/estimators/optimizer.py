@@ -23,6 +23,7 @@ from pynlmeode.results.convergence import History, Iteration, Status
 # step promises anything, wherever the search is.
 WIDE_RADIUS = 0.3
 STALLED_GAIN = 100.0  # times the tolerance; a search that ends while a wide step promises so much has stalled
+LEAST_RADIUS = 1e-30  # so has one whose radius is smaller, whatever its step promises
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,8 @@ def _decide(
 
     if not may_step:
         return Status.MAX_ITER
+    if not region.radius > LEAST_RADIUS:
+        return Status.STALLED
     if worth_a_step:
         return _Next.STEP
     if has_hessian or hessians >= settings.max_hessians:

@@ -184,6 +184,8 @@ class PooledLikelihood:
         return of_theta[: self._n_fixed], of_eta
 
     def evaluate(self, free: NDArray) -> tuple[float, NDArray]:
+        if meter := self._density.evaluator.numerics.meter:
+            meter.count_evaluation()
         self._size = len(free)
         self.theta[: self._size] = free
         self._density.theta[:] = self.theta  # Omega is left at zero

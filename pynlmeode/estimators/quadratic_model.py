@@ -95,7 +95,7 @@ def shifted_newton_step(model: QuadraticModel, with_floor: int) -> int:
         for i in range(n):
             model.product[i] = step[i]
         solve(model.factor, n, model.product)
-        shift += (length / radius - 1) * length * length / dot(step, model.product, n)
+        shift += (length / radius - 1) * (length * length / dot(step, model.product, n))
     return True
 
 

@@ -161,3 +161,25 @@ def test_a_generalised_linear_model_reaches_its_optimum_from_far_off(formula, in
     data = pn.simulate(model, design, seed=1)
     far = pn.fit(model.update(start={"a": intercept}), data)
     assert far.ofv == pytest.approx(pn.fit(model, data).ofv, abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [1e20, 1e100, 1e144])
+def test_a_step_keeps_within_the_radius_however_steep_the_slope(size):
+    gradient = size * np.array([3.0, -4.0])
+    step = trust_step(quadratic_model(np.diag([1.0, 50.0]), gradient), 2.0)
+    np.testing.assert_allclose(step, [-1.2, 1.6], rtol=0.05)
+
+
+@pytest.mark.parametrize("size", [1e10, 1e144, 1e200, 1e300])
+@pytest.mark.parametrize("high", [np.inf, 1.0])
+def test_a_search_whose_steps_all_fail_comes_to_an_end(size, high):
+    evaluations = []
+
+    def value(x):
+        evaluations.append(x)
+        assert len(evaluations) < 500
+        return np.inf if x.any() else size
+
+    cliff = Function(value, lambda x: np.full(2, size), lambda x: np.eye(2))
+    with np.errstate(all="ignore"):
+        assert not minimize(cliff, np.zeros(2), plain(high), CHECKED).converged
