@@ -156,6 +156,11 @@ class Solver:
         self.runs_solved += count
         self.steps += float(self._engines[0].total_steps[0])  # of the last pass only
 
+    @property
+    def longest_run(self) -> float:
+        """The most steps that any run took when it was last solved."""
+        return float(self._engines[0].last_steps.max(initial=0.0))
+
     def allow_rough_exponentials(self) -> None:
         """From now on, solve a linear system less than exactly."""
         if self.system.tables.linear:

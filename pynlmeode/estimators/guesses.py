@@ -5,7 +5,6 @@ Each source of guesses is a function from the problem to natural values by param
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -47,7 +46,7 @@ def guesses(problem: Problem, given: NDArray) -> NDArray:
     return np.where(missing & np.isfinite(revised), revised, beta)
 
 
-def guesses_for_distributions(problem: Problem) -> Iterator[NDArray]:
+def guesses_for_distributions(problem: Problem) -> list[NDArray]:
     """Several such guesses, since ``guesses`` gives 1 to every unknown name, which a distribution may not allow."""
     position: dict[str, float] = {}  # of the first argument that a parameter enters, from 0 to below 1
     for endpoint in problem.model.endpoints:
@@ -55,9 +54,12 @@ def guesses_for_distributions(problem: Problem) -> Iterator[NDArray]:
             for name in names([argument]):
                 position.setdefault(name, k / len(endpoint.arguments))
     known = _from_all_sources(problem)
+    distinct = {}
     for fallback, ramp in product(FALLBACKS, RAMPS):
         unknown = {name: fallback + ramp * position.get(name, 0.0) for name in problem.model.parameters}
-        yield _as_fixed_effects(problem.parameters, unknown | known)
+        guess = _as_fixed_effects(problem.parameters, unknown | known)
+        distinct[guess.tobytes()] = guess
+    return list(distinct.values())
 
 
 def _from_all_sources(problem: Problem) -> dict[str, float]:

@@ -6,6 +6,7 @@ any other way of proposing fixed effects needs only to pass them to it.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -137,7 +138,8 @@ class Start:
             lowest = np.inf
             for guess in guesses_for_distributions(self._problem):
                 candidate = np.where(missing, guess, beta)
-                value, gradient = self._pooled.evaluate(candidate)
+                with self._guessing():
+                    value, gradient = self._pooled.evaluate(candidate)
                 if value < lowest and np.isfinite(gradient).all():
                     best = candidate
                     lowest = value
@@ -152,7 +154,13 @@ class Start:
         guessed = self.guessed(np.full(len(beta), np.nan))
         # A self-starting curve's guesses are preferred, since they keep its phases in their conventional order.
         starts = [guessed, beta] if self._self_starting else [beta, guessed]
-        return self._pooled_fit(starts, scatter=scatter)
+        with self._guessing():
+            return self._pooled_fit(starts, scatter=scatter)
+
+    def _guessing(self) -> AbstractContextManager[None]:
+        """A guess may be absurd, as a rate of 1 for a process that takes weeks, and then takes very long to solve."""
+        meter = self._evaluator.numerics.meter
+        return meter.guessing() if meter else nullcontext()
 
     def scattered(
         self, beta: NDArray, scale: NDArray, rng: np.random.Generator, among: NDArray | bool = True

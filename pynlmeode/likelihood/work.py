@@ -7,6 +7,8 @@ server. The prices only decide when a search for other optima stops, so they nee
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pynlmeode.backend.solver import Solver
 from pynlmeode.problem.problem import Problem
@@ -25,6 +27,9 @@ MANY_USUAL_RUNS = 100  # times the mean of the runs so far
 MANY_USUAL_STUDIES = 5  # times that mean for all the runs together, since one of them may be far the longest
 # Under a limit on the work, it also fails if solving every run with so many steps would take this share of it.
 LONGEST_SOLVE = 0.25
+# In the search for a better start, it fails where a run needs more steps than both of these:
+STEPS_OF_GUESS = 2000
+RUNS_OF_GUESS = 3  # times the longest run in the first solution
 
 
 class OutOfWork(Exception):
@@ -45,6 +50,8 @@ class WorkMeter:
         self._limit = math.inf
         self._allowance = math.inf
         self._most_steps = math.inf  # of one run
+        self._longest_first_run = math.inf  # in steps, once there has been a solution
+        self._is_guessing = False
 
     def watch(self, solver: Solver) -> None:
         """Count this solver's work."""
@@ -58,10 +65,11 @@ class WorkMeter:
         if steps := sum(solver.steps for solver in self._solvers):
             usual = steps / sum(solver.runs_solved for solver in self._solvers)
             most_steps = max(MANY_STEPS, usual * max(MANY_USUAL_RUNS, MANY_USUAL_STUDIES * self._n_runs))
+            if self._longest_first_run == math.inf:
+                self._longest_first_run = max(solver.longest_run for solver in self._solvers)
             if most_steps != self._most_steps:
                 self._most_steps = most_steps
-                for solver in self._solvers:
-                    self._limit_steps(solver)
+                self._limit_all_steps()
 
     def count_linear_model(self) -> None:
         """The same, for an evaluation of the linearised model, which solves nothing."""
@@ -85,8 +93,19 @@ class WorkMeter:
         """Stop after this much more work. Infinity lifts the limit."""
         self._allowance = work
         self._limit = self.spent + work
-        for solver in self._solvers:
-            self._limit_steps(solver)
+        self._limit_all_steps()
+
+    @contextmanager
+    def guessing(self) -> Iterator[None]:
+        """Meanwhile, fail any run that is far harder to solve than those at the first start were."""
+        was_guessing = self._is_guessing
+        self._is_guessing = True
+        self._limit_all_steps()
+        try:
+            yield
+        finally:
+            self._is_guessing = was_guessing
+            self._limit_all_steps()
 
     def _refuse_past_limit(self) -> None:
         if self._limit < math.inf and self.spent > self._limit:
@@ -95,9 +114,14 @@ class WorkMeter:
     def _run_price(self, solver: Solver) -> float:
         return self._records_per_run * (RECORD + RECORD_ROW * solver.system.size)
 
+    def _limit_all_steps(self) -> None:
+        for solver in self._solvers:
+            self._limit_steps(solver)
+
     def _limit_steps(self, solver: Solver) -> None:
         affordable = LONGEST_SOLVE * self._allowance / (self._n_runs * _step_price(solver))
-        solver.limit_steps(min(self._most_steps, affordable))
+        of_guess = max(STEPS_OF_GUESS, RUNS_OF_GUESS * self._longest_first_run) if self._is_guessing else math.inf
+        solver.limit_steps(min(self._most_steps, affordable, of_guess))
 
 
 def _step_price(solver: Solver) -> float:

@@ -11,10 +11,13 @@ from scipy.linalg import expm
 import pynlmeode as pn
 from pynlmeode import library
 from pynlmeode.estimators import progress
+from pynlmeode.estimators.fitting import fit_as_given
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
 from pynlmeode.estimators.rivals.twins import phases_of
+from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.linearity import is_generalised_linear
+from pynlmeode.likelihood.work import WorkMeter
 from pynlmeode.problem.problem import Problem
 from tests.benchmarks import optimum
 from tests.benchmarks.optimum_models import ORAL, ORAL_TWO, cases
@@ -152,6 +155,32 @@ def test_a_start_in_a_smaller_model_or_at_a_kink_reaches_the_optimum(name, start
     model, data = study(name, seed=102)
     best = quietly(model, data, multistart=0)
     assert quietly(model.update(start=start), data).ofv < best.ofv + 0.1
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+def test_a_lag_that_starts_after_a_sample_gets_back_before_it():
+    equations = library.oral(lag=True) + library.compartments(1) + library.linear_elimination()
+    start = {"tlag": 0.2, "ka": 4, "V": 30, "CL": 6, "sd(ka)": 0.8, "sd(CL)": 0.2, "sigma": 0.2}
+    formula = "DV ~ ifelse(cp > 0, log(cp), -4)"
+    model = pn.Model(formula, equations, random=pn.PdDiag("ka + CL ~ 1"), transform="log", start=start)
+    data = pn.simulate(model, pn.regimen(100, [0.25, 0.42, 1, 2, 4, 8], subjects=30), seed=1)
+    best = quietly(model, data, multistart=0)
+    late = model.update(start={"tlag": 0.4})
+    assert fit_as_given(late, data, "focei", multistart=0).ofv > best.ofv + 100
+    assert fit_as_given(late, data, "focei").ofv == pytest.approx(best.ofv, abs=0.01)
+
+
+def test_a_guess_that_is_far_harder_to_solve_than_the_start_fails_early():
+    model = pn.Model("DV ~ x", "d/dt(x) = w * y\nd/dt(y) = -w * x^3\nx(0) = 1", start={"w": 0.01, "sigma": 1})
+    problem = Problem(model, pd.DataFrame({"ID": 1, "TIME": [100.0, 200, 1000], "DV": 0.5}))
+    meter = WorkMeter(problem)
+    evaluator = Evaluator(problem, 1, Numerics(1e-6, meter=meter))
+    slow, fast = np.array([[0.01, 0.0], [1.0, 0.0]])
+    assert np.isfinite(evaluator.evaluate(slow)).all()
+    with meter.guessing():
+        assert np.isfinite(evaluator.evaluate(2 * slow)).all()
+        assert np.isnan(evaluator.evaluate(fast)).any()
+    assert np.isfinite(evaluator.evaluate(fast)).all()
 
 
 def test_a_model_with_random_effects_is_no_worse_than_the_one_without():

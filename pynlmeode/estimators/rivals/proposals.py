@@ -37,6 +37,7 @@ OTHER_EXCHANGE = (4.0, 0.25)  # times the rates of the smallest compartment, whe
 
 AT_SAMPLE = 0.1  # an event is at a sample if their times differ by less than this share
 OTHER_EVENT_TIMES = (1.4, 0.7)  # times the estimate
+SHORTEST_LAG = 0.7  # times that of the first sample
 
 MAX_PERIPHERALS = 3  # to be tried in each other's places. More are organs, with volumes and flows of their own
 WEAKEST = 3  # so many weak parameters are each started again, above and below their guesses
@@ -233,6 +234,7 @@ class Proposals:
         """Starts with a later and an earlier lag or duration, if one has come to rest at the time of a sample.
 
         The objective has a kink wherever such an event passes a sample, and there may be a minimum on either side.
+        A sample that comes before a lag has no slope in it at all. So a lag that is before every sample is tried too.
         """
         subject = self._subject
         problem = subject.problem
@@ -244,12 +246,14 @@ class Proposals:
                 if not len(free):
                     continue
                 now = self._phases.kinetics.table([time], subject.directions(beta))[0, 0]
-                if not np.any(np.abs(times_after_dose(problem) - now) < AT_SAMPLE * now):
-                    continue
-                for factor in OTHER_EVENT_TIMES:
-                    yield self._with_residuals(
-                        outcome, self._phases.kinetics.with_value(beta, time, factor * now, free)
-                    )
+                samples = times_after_dose(problem)
+                is_at_sample = np.any(np.abs(samples - now) < AT_SAMPLE * now)
+                others = [factor * now for factor in OTHER_EVENT_TIMES if is_at_sample]
+                first_sample = samples[samples > 0].min(initial=np.inf)
+                if time is dosing.lag and first_sample < min([now, *others]):
+                    others.append(SHORTEST_LAG * first_sample)
+                for other in others:
+                    yield self._with_residuals(outcome, self._phases.kinetics.with_value(beta, time, other, free))
 
     # Parts of the model that have collapsed
 
