@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pynlmeode.backend.dynamics import Dynamics
 from pynlmeode.model.language.equations import TIME
 from pynlmeode.model.language.expression import ONE, OPERATIONS, ZERO, Expr, level, substitute, symbol, walk
+from pynlmeode.model.language.history import DOSE, TAD, function_of
 from pynlmeode.problem.problem import Problem
 
 DIFFERENCE = 1e-6  # for the derivatives of the residuals
@@ -85,10 +86,18 @@ class TypicalSubject:
 
     def _covariate(self, leaf: Expr) -> float:
         if leaf not in self._known:
-            schedule = self.problem.schedule
-            column = schedule.time if leaf is TIME else schedule.leaf(leaf)
-            self._known[leaf] = float(column[self._record])
+            self._known[leaf] = float(self._read(leaf))
         return self._known[leaf]
+
+    def _read(self, leaf: Expr) -> float:
+        """The leaf at the observation. For tad() and dose(), the first dose of the data stands for the last."""
+        schedule = self.problem.schedule
+        if function_of(leaf) in (TAD, DOSE):
+            doses = np.flatnonzero(schedule.dose)[:1]
+            if function_of(leaf) == TAD:
+                return abs(schedule.time[self._record] - schedule.time[doses].sum())
+            return self.problem.observations.events.amt[schedule.event[doses]].sum()
+        return (schedule.time if leaf is TIME else schedule.leaf(leaf))[self._record]
 
     def logarithms(self) -> frozenset[int]:
         """The directions that are on a logarithmic scale, by their transform or in the equations."""

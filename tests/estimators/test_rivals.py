@@ -11,7 +11,6 @@ from scipy.linalg import expm
 import pynlmeode as pn
 from pynlmeode import library
 from pynlmeode.estimators import progress
-from pynlmeode.estimators.fitting import fit_as_given
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
 from pynlmeode.estimators.rivals.twins import phases_of
@@ -157,19 +156,6 @@ def test_a_start_in_a_smaller_model_or_at_a_kink_reaches_the_optimum(name, start
     assert quietly(model.update(start=start), data).ofv < best.ofv + 0.1
 
 
-@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
-def test_a_lag_that_starts_after_a_sample_gets_back_before_it():
-    equations = library.oral(lag=True) + library.compartments(1) + library.linear_elimination()
-    start = {"tlag": 0.2, "ka": 4, "V": 30, "CL": 6, "sd(ka)": 0.8, "sd(CL)": 0.2, "sigma": 0.2}
-    formula = "DV ~ ifelse(cp > 0, log(cp), -4)"
-    model = pn.Model(formula, equations, random=pn.PdDiag("ka + CL ~ 1"), transform="log", start=start)
-    data = pn.simulate(model, pn.regimen(100, [0.25, 0.42, 1, 2, 4, 8], subjects=30), seed=1)
-    best = quietly(model, data, multistart=0)
-    late = model.update(start={"tlag": 0.4})
-    assert fit_as_given(late, data, "focei", multistart=0).ofv > best.ofv + 100
-    assert fit_as_given(late, data, "focei").ofv == pytest.approx(best.ofv, abs=0.01)
-
-
 def test_a_guess_that_is_far_harder_to_solve_than_the_start_fails_early():
     model = pn.Model("DV ~ x", "d/dt(x) = w * y\nd/dt(y) = -w * x^3\nx(0) = 1", start={"w": 0.01, "sigma": 1})
     problem = Problem(model, pd.DataFrame({"ID": 1, "TIME": [100.0, 200, 1000], "DV": 0.5}))
@@ -310,3 +296,21 @@ def test_anova_says_when_the_larger_fit_is_worse():
     large = pn.fit(wrong, data.assign(X=data.ID % 2), multistart=0)
     with pytest.warns(pn.ConvergenceWarning, match="larger model .* fits worse"):
         pn.anova(small, large)
+
+
+@pytest.mark.parametrize("factor", ["1 - exp(-b * tad())", "(dose(depot) / 100)^b"])
+@pytest.mark.parametrize("has_start", [True, False])
+def test_twins_and_guesses_are_found_for_rates_that_follow_the_last_dose(factor, has_start):
+    equations = f"""
+        parameters(b)
+        absorbed = ka * ({factor}) * depot
+        d/dt(depot) = -absorbed
+        d/dt(central) = absorbed - CL / V * central
+    """
+    start = {"ka": 1.2, "CL": 3, "V": 30, "b": 0.7, "sd(CL)": 0.3, "sigma": 0.1}
+    model = pn.Model("DV ~ central / V", equations, random="CL ~ 1", transform="log", start=start)
+    doses = [pn.regimen(amount, [0.5, 1, 2, 4, 8, 24], subjects=6).eval(f"ID = ID + {amount}") for amount in (50, 200)]
+    data = pn.simulate(model, pd.concat(doses, ignore_index=True), seed=1)
+    best = quietly(model, data, multistart=0)
+    tried = model if has_start else model.update(start=dict.fromkeys(start))
+    assert quietly(tried, data).ofv < best.ofv + 0.01

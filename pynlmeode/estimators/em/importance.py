@@ -194,8 +194,8 @@ def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings:
         return []
     worst = problem.subject == np.argmin(integral.effective_draws)
     place = problem.observations.columns.place(problem.rows[worst])
+    of_estimates = f", and the estimates may be {noise**0.5:.2g} standard errors from the maximum" if noise else ""
     return [
-        f"Importance sampling is imprecise: the objective's Monte Carlo error is {integral.error:.2g}, and the "
-        f"estimates may be {noise**0.5:.2g} standard errors from the maximum. The hardest subject is at {place}. "
-        "Compare a fit with another seed, or use fewer random effects."
+        f"Importance sampling is imprecise: the objective's Monte Carlo error is {integral.error:.2g}{of_estimates}. "
+        f"The hardest subject is at {place}. Compare a fit with another seed, or use fewer random effects."
     ]

@@ -251,7 +251,7 @@ class Proposals:
                 others = [factor * now for factor in OTHER_EVENT_TIMES if is_at_sample]
                 first_sample = samples[samples > 0].min(initial=np.inf)
                 if time is dosing.lag and first_sample < min([now, *others]):
-                    others.append(SHORTEST_LAG * first_sample)
+                    others.insert(0, SHORTEST_LAG * first_sample)
                 for other in others:
                     yield self._with_residuals(outcome, self._phases.kinetics.with_value(beta, time, other, free))
 

@@ -301,12 +301,10 @@ class Search:
             yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
         if not self._on_branch and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
-        yield "another lag or duration", proposals.other_event_times(self.best)
-        revived = None
-        while self.best is not revived:  # one collapsed part may hide another
-            revived = self.best
-            rivals = proposals.revived(revived, self._weak(revived))
-            yield "a collapsed part revived", self._while_best(revived, rivals)
+        yield from self._until_no_better("another lag or duration", proposals.other_event_times)
+        yield from self._until_no_better(
+            "a collapsed part revived", lambda best: proposals.revived(best, self._weak(best))
+        )
         yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
         yield "other phases", proposals.redistributed(self.best)
         yield "other variances", proposals.other_variances(self._first, self._in_trouble())
@@ -314,6 +312,15 @@ class Search:
             yield "another start", proposals.restarts(self._given, thorough=True)
         if not self._on_branch and (self.best is not first or handicap(first)):
             yield "a twin", proposals.twins(self.best, in_trouble=True)
+
+    def _until_no_better(
+        self, kind: str, rivals_of: Callable[[Outcome], Iterator[Rival]]
+    ) -> Iterator[tuple[str, Iterator[Rival]]]:
+        """These rivals of the best outcome, and again of each that beats it: one such trap may hide another."""
+        best = None
+        while self.best is not best:
+            best = self.best
+            yield kind, self._while_best(best, rivals_of(best))
 
     def _while_best(self, outcome: Outcome, rivals: Iterator[Rival]) -> Iterator[Rival]:
         for rival in rivals:

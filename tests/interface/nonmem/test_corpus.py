@@ -16,6 +16,7 @@ RUNS = {
     "bauer_402": "ADVAN3, and tables with a FORMAT",
     "bauer_mix_foce": "$MIX",
     "darwin_ex3_urine": "FO, and the output compartment",
+    "ddm_256_phenobarb": "a further start whose gradient is 1e144",
     "ferx_tte_gompertz": "a likelihood",
     "ferx_warf_m3": "F_FLAG",
     "nlmixr_bolus1_ss": "steady states",
@@ -35,6 +36,15 @@ def test_a_run_agrees_at_nonmems_estimates_and_from_its_initial_values(name):
     assert found.agrees, "\n".join(map(str, found.checks))
     agreeing = {check.subject for check in found.checks if check.agrees}
     assert {"objective from the initial values", "estimates"} <= agreeing
+
+
+@pytest.mark.parametrize("lag", [0.5, 1.1])
+def test_a_lag_that_starts_after_some_samples_gets_back_before_them(lag):
+    """The prediction is constant before the lag, so those samples give it no slope."""
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    run = pn.nonmem.read(CORPUS / "psn_mox_iov" / "run.mod")
+    late = run.model.update(start={"LAG": lag})
+    assert pn.fit(late, run.data, "foce").ofv == pytest.approx(-753.901, abs=0.002)  # NONMEM's
 
 
 def test_a_better_mode_is_named_without_a_phi_file():
