@@ -16,7 +16,6 @@ RUNS = {
     "bauer_402": "ADVAN3, and tables with a FORMAT",
     "bauer_mix_foce": "$MIX",
     "darwin_ex3_urine": "FO, and the output compartment",
-    "ddm_256_phenobarb": "a further start whose gradient is 1e144",
     "ferx_tte_gompertz": "a likelihood",
     "ferx_warf_m3": "F_FLAG",
     "nlmixr_bolus1_ss": "steady states",
@@ -45,6 +44,11 @@ def test_a_lag_that_starts_after_some_samples_gets_back_before_them(lag):
     run = pn.nonmem.read(CORPUS / "psn_mox_iov" / "run.mod")
     late = run.model.update(start={"LAG": lag})
     assert pn.fit(late, run.data, "foce").ofv == pytest.approx(-753.901, abs=0.002)  # NONMEM's
+
+
+def test_a_search_ends_though_a_further_start_has_a_gradient_of_1e144():
+    require(CORPUS.is_dir(), "../shared/nonmem")
+    assert verify(CORPUS / "ddm_256_phenobarb" / "run.mod", progress=False).agrees
 
 
 def test_a_better_mode_is_named_without_a_phi_file():
