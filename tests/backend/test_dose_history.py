@@ -82,6 +82,16 @@ def test_a_narrow_pulse_after_each_dose_is_not_stepped_over(steady):
     )
 
 
+@pytest.mark.parametrize("roundings", [1, 7, 4000])
+def test_a_record_within_rounding_of_the_start_of_a_pulse_is_reached(roundings):
+    equations = """ktr = (NN + 1) / MTT; f(x) = 0
+        d/dt(x) = exp(log(dose()) + log(ktr) + NN * log(ktr * tad()) - ktr * tad() - lgamma(NN + 1))"""
+    model = pn.Model("DV ~ x", equations, start={"NN": 20, "MTT": 1})
+    data = records([{"TIME": 168, "AMT": 100, "CMT": 1}], [168 + roundings * np.spacing(168.0), 169])
+    expected = [0, 100 * gamma.cdf(1, 21, scale=1 / 21)]
+    assert pn.predict(model, data).dropna().tolist() == pytest.approx(expected, rel=1e-6)
+
+
 @pytest.mark.parametrize("steady", [0, 1])
 @pytest.mark.parametrize(
     "rhs", ["dose() * exp(-k * tad()) - 0.3 * x", "k * tad() + dose() - 0.3 * x", "k - x * (tad() < 3)"]

@@ -71,6 +71,12 @@ LEAST_ADVANCE = 0.01  # the share of such a step to try next, at least
 
 
 @inline
+def least_step(w: Engine) -> Lanes:
+    """The shortest step that moves the time by well more than its rounding error."""
+    return LEAST_STEP * (abs(w.lane[TIME]) + abs(w.lane[STOP]))
+
+
+@inline
 def step_size(w: Engine, active: Mask) -> Lanes:
     """The next step; 0 in idle lanes. The last two before a stop are equal, so that neither is tiny."""
     lane = w.lane
@@ -112,7 +118,7 @@ def _paced_step(w: Engine) -> Lanes:
     least = LEAST_PULSE_STEP * smaller(PULSE_HORIZON * h, interval)
     for k in range(w.model.waves, len(pace)):
         h = smaller(larger(least, 1.0 / pace[k]), h)
-    return h
+    return larger(h, least_step(w))
 
 
 @inline
@@ -132,7 +138,7 @@ def judge(w: Engine, active: Mask, h: Lanes, y: Rows, error: Lanes, implicit: bo
     time = lane[TIME]
     stop = lane[STOP]
     # At a point where the solution is not smooth, no step meets a relative tolerance: the least one is let through.
-    least = LEAST_STEP * (abs(time) + abs(stop))
+    least = least_step(w)
     is_least = h <= 2.0 * least
     accepted = active & ((error <= 1.0) | (is_least & (error < HUGE)))
     # Sizes only matter when they would have saved a step, so they are estimated again only after a rejection.
@@ -157,7 +163,7 @@ def judge(w: Engine, active: Mask, h: Lanes, y: Rows, error: Lanes, implicit: bo
         w.peak[i] = where(accepted, larger(w.peak[i], abs(y[i])), w.peak[i])
 
     tried = where(active, 1.0, 0.0)
-    earned = where(accepted, MAX_STEPS * h / lane[INTERVAL], 0.0)
+    earned = where(accepted, MAX_STEPS * (lane[TIME] - time) / lane[INTERVAL], 0.0)
     lane[STEPS] += tried
     lane[EXCESS_STEPS] = larger(lane[EXCESS_STEPS] + tried - earned, 0.0)
     w.run_steps[0] += tried * (IMPLICIT_STEP_COST if implicit else 1.0)
