@@ -218,7 +218,7 @@ class ExpandedDensity(JointDensity):
         self.expansion = expansion
         super().__init__(evaluator)
         problem = self.problem
-        self._solved_at = np.zeros(0)  # the theta of the solution at eta = 0
+        self._solved_at = np.full(1, np.nan)  # the theta of the solution at eta = 0; at first it equals none
         self._is_linear = expansion is Expansion.EVERYTHING
         if self._is_linear:
             self._population = evaluator

@@ -125,7 +125,7 @@ class SignCheck:
         self._numerics = numerics
         self._rates: dict[Expr, list[str]] = {}  # as expressions in the directions, with their untransformed parameters
         self._evaluators: dict[int, Evaluator] = {}  # by the number of replicates that they solve at once
-        self._reference = np.zeros(0)
+        self._reference: NDArray | None = None
         self._signs: dict[Expr, NDArray] = {}  # of each rate, at that reference
         model = problem.model
         untransformed = {name for name in problem.used if model.parameters[name].transform is IDENTITY}
@@ -193,7 +193,7 @@ class SignCheck:
 
     def _typical_signs(self, reference: NDArray) -> dict[Expr, NDArray]:
         """The sign of each rate without random effects. It is kept for as long as the reference stays the same."""
-        if not np.array_equal(reference, self._reference):
+        if self._reference is None or not np.array_equal(reference, self._reference):
             problem = self._problem
             typical = self._directions(reference[None], np.zeros((1, problem.n_subjects, problem.n_effects)))
             self._signs = {rate: np.sign(self._rate_values(rate, typical)) for rate in self._rates}

@@ -259,6 +259,13 @@ def test_a_rate_or_volume_that_makes_an_amount_negative_is_refused(name, sd):
             pn.simulate(model, pn.regimen(300, [1, 2], subjects=subjects), n, seed=1, error=False)
 
 
+def test_a_model_with_every_parameter_held_is_simulated():
+    held = {"ka": 1.5, "CL": 3, "V": 30, "sigma": 0.5}
+    model = pn.Model("DV ~ central / V", ORAL, hold=held)
+    drawn = pn.simulate(model, pn.regimen(300, [2.0]), seed=1, error=False)
+    assert drawn.DV.iloc[-1] == pytest.approx(oral(300, 2.0, 1.5, 3, 30))
+
+
 def test_a_volume_in_any_argument_of_a_distribution_is_checked():
     model = pn.Model(
         "DV ~ Normal(E0, exp(central / V))",
