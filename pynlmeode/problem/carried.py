@@ -70,7 +70,7 @@ class RecordHistory:
     """Values that are handed from each record to the next, and start at 0 with each subject.
 
     begins: by record, whether it is a subject's first.
-    counts: by record, whether it hands anything on. Those that are only inserted for the solver do not.
+    counts: by record, whether it hands anything on. Those that are inserted for the solver or a grid do not.
     values: by leaf, the values on each record of the carried(x) that are made of the data alone.
     """
 
@@ -137,12 +137,10 @@ class RecordHistory:
 def with_covariates(dynamics: Dynamics, schedule: Schedule, directions: Collection[Expr]) -> Dynamics:
     """The dynamics with values for each recorded(x), and with covariates in place of all hidden states that can go."""
     for call in calls(dynamics.expressions(), RECORDED):
-        column = symbol(name_in(call))
-        is_time = column is TIME and schedule.model.follows_time
-        schedule.covariate(call.value, schedule.time if is_time else schedule.leaf(column))
+        schedule.covariate(call.value, schedule.recorded(symbol(name_in(call))))
 
     modelled = {*dynamics.states, *directions, *calls(dynamics.expressions(), TAD, DOSE)}
-    history = RecordHistory(schedule.fresh, ~schedule.inserted, partial(_data, schedule, modelled))
+    history = RecordHistory(schedule.fresh, schedule.hands_on, partial(_data, schedule, modelled))
     history.work_out(_hidden(dynamics))
     for call, values in history.values.items():
         dynamics = _without_state(dynamics, call, schedule.covariate(call.value, values))

@@ -384,7 +384,7 @@ class Problem:
         if self.noise == "draw":
             updated = np.ones(len(covariates), bool)
         elif self._carries and self.dynamics.updates:
-            updated = ~schedule.inserted
+            updated = schedule.hands_on
         elif self.noise or self.dynamics.updates:
             updated = schedule.output
         else:

@@ -103,6 +103,7 @@ def refuse_impossible_steady_state(schedule: Schedule, dynamics: Dynamics, syste
 def _is_timeless_on(steady_rows: NDArray, schedule: Schedule, dynamics: Dynamics) -> bool:
     """Whether tests of recorded(SS) keep the time out of the equations on these rows."""
     events = schedule.observations.events
-    column = recorded(events.roles["SS"])
+    columns = [recorded(events.roles["SS"]), recorded("SS")]  # a Grid gives the role to a copy of the column
     kinds = np.unique(events.ss[schedule.event[np.isin(schedule.row, steady_rows) & schedule.dose]])
-    return all(compiled(dynamics.substituted({column: constant(kind)}), Basis()).autonomous for kind in kinds)
+    on_steady_rows = [dynamics.substituted(dict.fromkeys(columns, constant(kind))) for kind in kinds]
+    return all(compiled(each, Basis()).autonomous for each in on_steady_rows)

@@ -35,6 +35,10 @@ from pynlmeode.problem.observations import Observations
 MODELLED = {"rate": MODELLED_RATE, "dur": MODELLED_DURATION}
 ADDED_STEADY_STATE = 2  # NONMEM's SS = 2
 
+# A column of a Grid's frame. On the rows that were added for a curve or a forecast it has their recorded(TIME); on the
+# user's own, NaN.
+GRID_TIME = "recorded time on the grid"
+
 # A sample path begins so many cycles before a steady-state dose, from the normal distribution that the filter has
 # there. That gives a nonlinear model's states time to take on their true distribution, which may be skewed.
 RUN_IN_CYCLES = 10
@@ -190,6 +194,26 @@ class Schedule:
         self.time[new] = start
         self.gathering[new] = np.where(np.isfinite(second_sample), second_sample - first_sample, first_sample - start)
         self.gathering[new[is_steady]] = 0.0
+
+    @cached_property
+    def _grid_time(self) -> NDArray:
+        """By record, the value in the column ``GRID_TIME``."""
+        if GRID_TIME not in self.columns.data.columns:
+            return np.full(len(self.row), np.nan)
+        return self.columns.data[GRID_TIME].to_numpy(float)[self.row]
+
+    @property
+    def hands_on(self) -> NDArray:
+        """By record, whether carried() and empty() act after it. They act after the user's own records only."""
+        return ~self.inserted & np.isnan(self._grid_time)
+
+    def recorded(self, column: Expr) -> NDArray:
+        """By record, the value of recorded(column)."""
+        is_clock = column is TIME and self.model.follows_time
+        values = self.time if is_clock else self.leaf(column)
+        if is_clock or (self.model.follows_time and column.value == self.observations.events.roles.get("TIME")):
+            return np.where(np.isnan(self._grid_time), values, self._grid_time)
+        return values
 
     @cached_property
     def _previous(self) -> NDArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,19 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import DataError
 from pynlmeode.model.language.expression import label
+from pynlmeode.model.language.history import RECORDED, calls
 from pynlmeode.model.model import Model
 from pynlmeode.problem.levels import has_words
 from pynlmeode.problem.observations import Observations
 from pynlmeode.problem.risk import risk_starts
-from pynlmeode.problem.schedule import starts_of
+from pynlmeode.problem.schedule import GRID_TIME, starts_of
 
 _EVID_OBSERVATION = 0
 _EVID_DOSE = 1
 _EVID_OTHER = 2
 _EVID_RESET = 3
 _EVID_RESET_AND_DOSE = 4
+_NO_DOSE = {"EVID": _EVID_OTHER, "AMT": 0, "RATE": 0, "TINF": 0, "II": 0, "ADDL": 0, "SS": 0}  # by role
 
 
 class Grid:
@@ -103,14 +106,25 @@ class Grid:
             raise DataError(
                 f"The time {values[is_early][0]:g} is before the subject's first record, where the model starts."
             )
+        # An interval is solved with the values of the record that ends it. So that this stays so, each new row follows
+        # one at the same time that is that record in all but its event.
+        n_stand_ins = len(values) if model.follows_time and self._reads_records else 0
+        asked = n_stand_ins + np.arange(len(values))
+        stretch = np.r_[stretch[:n_stand_ins], stretch]
+        values = np.r_[values[:n_stand_ins], values]
+
         # A new row may come before the Hazard row that starts the risk at 0, so that start gets a row of its own.
-        n_asked = len(values)
         starts_early = np.flatnonzero(self.spans[:, 0] < self._along[self.first])
         stretch = np.r_[stretch, starts_early]
         values = np.r_[values, self.spans[starts_early, 0]]
         merge = self._merge(stretch, values)
         frame = self._covariates(merge, values)
         frame[self.column] = merge.of(self._along, values)
+        if self._reads_records:
+            is_stand_in = (np.arange(len(values)) < n_stand_ins) & (values < self._along[merge.after])
+            recorded_time = np.where(is_stand_in, self._along[merge.after], values)
+            frame[GRID_TIME] = merge.of(np.full(len(self._rows), np.nan), recorded_time)
+            self._clear_copied_doses(frame, merge.position[~is_stand_in], self._rows[merge.after[~is_stand_in]])
         if endpoint is not None and model.endpoint is not None:
             old_keys = frame.get(model.endpoint, "")
             keys = np.where(merge.is_new, model.endpoints[endpoint].key, old_keys)  # type: ignore[arg-type]
@@ -124,7 +138,7 @@ class Grid:
         column_of_role = {role: f"{role} of the record" for role in event_columns}
         frame = frame.assign(**{column_of_role[role]: codes for role, codes in event_columns.items()})
         roles = {**model.columns, **self.observations.events.roles, **column_of_role}
-        return model.update(columns=roles), frame, merge.position[:n_asked]
+        return model.update(columns=roles), frame, merge.position[asked]
 
     def _merge(self, stretch: NDArray, values: NDArray) -> _Merge:
         """Sort the new values in among the records."""
@@ -158,6 +172,26 @@ class Grid:
             else:
                 frame[name] = data[name].iloc[merge.of(self._rows, row_before)].array
         return frame
+
+    @cached_property
+    def _reads_records(self) -> bool:
+        """Whether the model can tell one record from another by more than its covariates."""
+        model = self.model
+        if model.carries:
+            return True
+        roles = self.observations.events.roles
+        reads_doses = any(roles.get(role) in model.data_names() for role in _NO_DOSE)
+        return bool(model.states) and (reads_doses or bool(calls(model.modelled_expressions(), RECORDED)))
+
+    def _clear_copied_doses(self, frame: pd.DataFrame, rows: NDArray, copied: NDArray) -> None:
+        """Those of the frame's ``rows`` that have ``copied`` a dose's row must not pass a test such as ``AMT > 0``."""
+        events = self.observations.events
+        dose_rows = np.setdiff1d(events.row[events.dose | events.reset], events.row[events.observed])
+        is_cleared = np.zeros(len(frame), bool)
+        is_cleared[rows] = np.isin(copied, dose_rows)
+        for role, value in _NO_DOSE.items():
+            if name := events.roles.get(role):
+                frame[name] = np.where(is_cleared, value, frame[name].to_numpy())
 
     def _event_columns(self, merge: _Merge) -> dict[str, NDArray]:
         """NONMEM's event columns for the merged rows, by role."""

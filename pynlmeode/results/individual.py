@@ -374,7 +374,8 @@ def patient_records(model: Model, data: pd.DataFrame, grouping: tuple[str, ...],
     data = with_routes(model, _as_records(model, data).assign(**dict.fromkeys(absent, 1)), routes)
     observations = Observations(model, data, fitting=False)
     if observations.groups[0].max() > 0:
-        raise DataError(f"individualize takes one patient, but the data has several values of {grouping[0]}.")
+        column = observations.grouping[0]
+        raise DataError(f"individualize takes one patient, but the data has several values of {column}.")
     wanted_rows = observations.events.row[observations.wanted]
     for k in np.unique(observations.endpoint[wanted_rows]):
         column = model.endpoints[k].column

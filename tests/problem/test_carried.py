@@ -109,3 +109,44 @@ def test_a_carried_response_is_not_simulated():
     model = pn.Model("DV ~ b * carried(last)", "last = DV", start={"b": 0.5, "sigma": 1})
     with pytest.raises(pn.ModelError, match="holds an earlier response"):
         pn.simulate(model, records(), seed=1)
+
+
+# Points that are added for a curve or a forecast
+
+BETWEEN_RECORDS = {
+    "a count of doses": "n = carried(n) + (AMT > 0); d/dt(x) = -k * n * x; y = x",
+    "the time in steps": "d/dt(x) = -k * recorded(TIME) * x; y = x",
+    "an emptied state": "d/dt(x) = -k * x; d/dt(y) = k * x; empty(y) = EVID == 0",
+    "a carried state": "d/dt(x) = -k * x; y = x - carried(x)",
+}
+
+
+@pytest.mark.parametrize("equations", BETWEEN_RECORDS.values(), ids=BETWEEN_RECORDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_curve_passes_through_the_predictions_on_the_records(equations, seed):
+    model = pn.Model("DV ~ y", equations, start={"k": 0.1, "sigma": 1})
+    data = records(seed, subjects=1)
+    samples = data.TIME[data.EVID == 0].to_numpy()
+    others = np.linspace(data.TIME.iloc[0], data.TIME.iloc[-1], 40)
+    curve = model.individualize(data).predict(np.r_[samples - 1e-9, others]).iloc[:, 0]
+    expected = pn.predict(model, data)[data.EVID == 0]
+    assert curve.loc[samples - 1e-9].tolist() == pytest.approx(expected.tolist(), rel=1e-6, abs=1e-6)
+
+
+def test_the_points_of_a_forecast_are_no_doses():
+    equations = """d/dt(x) = -k * x; n = carried(n) + (AMT > 0)
+        last = ifelse(EVID == 1, recorded(TIME), carried(last)); since = recorded(TIME) - last"""
+    model = pn.Model("DV ~ x", equations, start={"k": 0.1, "sigma": 1})
+    data = pd.DataFrame({"TIME": [0, 2, 12], "AMT": [100, 0, 100], "EVID": [1, 0, 1], "DV": [0, 80, 0]})
+    found = model.individualize(data).predict([0, 1, 6, 11, 12, 15, 20], output=["n", "since"])
+    assert found["n"].tolist() == [1, 1, 1, 1, 2, 2, 2]
+    assert found["since"].tolist() == [0, 1, 6, 11, 0, 3, 8]
+
+
+def test_a_forecast_keeps_a_steady_state_that_a_test_frees_of_the_time():
+    equations = "d/dt(x) = -k * ifelse(recorded(SS) == 1, 1, 1 + t) * x"
+    model = pn.Model("DV ~ x", equations, start={"k": 0.1, "sigma": 1})
+    data = pd.DataFrame({"TIME": [0, 5], "AMT": [100, 0], "SS": [1, 0], "II": [12, 0], "DV": [np.nan, 30]})
+    times = np.array([0.0, 2, 8])
+    expected = 100 / (1 - np.exp(-1.2)) * np.exp(-0.1 * (times + times**2 / 2))
+    assert model.individualize(data).predict(times).iloc[:, 0].tolist() == pytest.approx(expected, rel=1e-6)

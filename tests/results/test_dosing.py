@@ -259,6 +259,12 @@ def test_refusals(patient, arguments, message):
         patient.dose_for(every=12, **arguments)
 
 
+def test_several_patients_are_refused_without_random_effects_too():
+    model = pn.Model("DV ~ cp", BOLUS, start={"CL": CL, "V": V, "sigma": 1})
+    with pytest.raises(pn.DataError, match=r"one patient.*several values of ID"):
+        model.individualize(pd.concat([RECORDS.assign(ID=1), RECORDS.assign(ID=2)]))
+
+
 def test_a_patient_needs_a_column_of_occasions_only_once_measured():
     model = PUBLISHED.update(random={"ID": "CL ~ 1", "OCC": "CL ~ 1"}, start={"sd(CL | OCC)": 0.4})
     for records in (pd.DataFrame({"WT": [70]}), UNMEASURED):
