@@ -56,7 +56,11 @@ def with_further_doses(predictor: Predictor, data: pd.DataFrame, doses: pd.DataF
     start = events.row[grid.first[-1]]
     last_stretch = pd.concat([data.iloc[start:], doses], ignore_index=True).sort_values(time, kind="stable")
     merged = pd.concat([data.iloc[:start], last_stretch], ignore_index=True)
-    return with_routes(model, merged, fitted_routes)
+    merged = with_routes(model, merged, fitted_routes)
+    if not grid.reads_doses:
+        return merged
+    planned = start + np.flatnonzero(last_stretch.index >= len(data) - start)
+    return Grid(model, merged, time).with_record_before_doses(planned)
 
 
 def _needed_roles(patient: Observations, fitted_routes: Routes, gives_rate: bool) -> list[str]:

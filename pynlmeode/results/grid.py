@@ -174,14 +174,34 @@ class Grid:
         return frame
 
     @cached_property
+    def reads_doses(self) -> bool:
+        """Whether the model has states, and reads a column such as AMT or EVID itself."""
+        roles = self.observations.events.roles
+        return bool(self.model.states) and not {*self.model.data_names()}.isdisjoint(map(roles.get, _NO_DOSE))
+
+    @cached_property
     def _reads_records(self) -> bool:
         """Whether the model can tell one record from another by more than its covariates."""
         model = self.model
-        if model.carries:
-            return True
-        roles = self.observations.events.roles
-        reads_doses = any(roles.get(role) in model.data_names() for role in _NO_DOSE)
-        return bool(model.states) and (reads_doses or bool(calls(model.modelled_expressions(), RECORDED)))
+        reads_recorded = bool(model.states and calls(model.modelled_expressions(), RECORDED))
+        return model.carries or self.reads_doses or reads_recorded
+
+    def with_record_before_doses(self, rows: NDArray) -> pd.DataFrame:
+        """The data, with a record that is no dose just before each planned dose among these ``rows``.
+
+        An interval is solved with the values of the record that ends it. So a model that keeps the time of the last
+        dose by a test of AMT would otherwise take the next dose's, and absorb nothing from the one before.
+        """
+        events = self.observations.events
+        data = self.observations.data
+        ends_interval = ~starts_of(events.subject) & (np.diff(events.time, prepend=0) > 0)
+        is_plain_dose = events.dose & ~events.reset & (events.ss == 0)
+        doses = np.intersect1d(events.row[ends_interval & is_plain_dose], rows)
+        doses = np.setdiff1d(doses, events.row[events.observed])
+        copied = np.sort(np.r_[np.arange(len(data)), doses])
+        frame = data.iloc[copied].reset_index(drop=True)
+        self._clear_copied_doses(frame, np.searchsorted(copied, doses), doses)
+        return frame
 
     def _clear_copied_doses(self, frame: pd.DataFrame, rows: NDArray, copied: NDArray) -> None:
         """Those of the frame's ``rows`` that have ``copied`` a dose's row must not pass a test such as ``AMT > 0``."""

@@ -210,7 +210,10 @@ class _Population:
 
         predictor = Predictor(self._parameters, np.zeros(0), {}, self._numerics)
         followed = endpoint_to_follow(model, grid.observations, output, endpoint)
-        window = Window(predictor, _without_samples(grid), self._spans, self._measures, output, followed)
+        doses = _without_samples(grid)
+        if doses.reads_doses:
+            doses = Grid(model, doses.with_record_before_doses(doses.observations.events.row))
+        window = Window(predictor, doses, self._spans, self._measures, output, followed)
         self._is_latent = is_latent(model, simulator.problem.data)
         self._windows = [window.in_class(k) for k in range(len(model.mixture))] if self._is_latent else [window]
         self._signs = [SignCheck(one.problem, self._numerics) for one in self._windows]

@@ -259,6 +259,39 @@ def test_refusals(patient, arguments, message):
         patient.dose_for(every=12, **arguments)
 
 
+# NONMEM's idiom for an input that is a function of the last dose and the time since; and the same input from a depot.
+BY_RECORDS = PUBLISHED.update(
+    equations="""given = ifelse(AMT > 0, recorded(AMT), carried(given)); f(central) = 0; cp = central / V
+    last = ifelse(AMT > 0, recorded(TIME), carried(last))
+    d/dt(central) = ifelse(t > last, 4 * given * exp(-4 * (t - last)), 0) - CL * cp"""
+)
+BY_DEPOT = PUBLISHED.update(equations="d/dt(depot) = -4 * depot; cp = central / V; d/dt(central) = 4 * depot - CL * cp")
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("columns", [{}, {"EVID": [1, 0], "MDV": [1, 0]}])
+@pytest.mark.parametrize("target", [{"trough": 10}, {"auc": 300}])
+def test_a_model_that_reads_the_dose_records_absorbs_every_new_dose(count, columns, target):
+    data = pd.DataFrame({"TIME": [0, 11.0], "AMT": [1000, 0], "DV": [None, 9.0], **columns})
+    found = BY_RECORDS.individualize(data).dose_for(**target, every=12, count=count)
+    expected = BY_DEPOT.individualize(data).dose_for(**target, every=12, count=count)
+    assert found.amount == pytest.approx(expected.amount, rel=1e-4)
+
+
+def test_such_a_model_absorbs_every_dose_of_a_regimen_too():
+    regimen = pn.regimen(1000, [48], every=12, count=4)
+    found, expected = (pn.attainment(model, regimen, ["trough > 13", "auc > 250"]) for model in (BY_RECORDS, BY_DEPOT))
+    assert 0.1 < expected.select_dtypes(float).iloc[0].max()
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("line", ["n = carried(n) + (AMT > 0)", "n = 1 + recorded(TIME) / 100"])
+def test_a_clearance_that_changes_from_record_to_record_has_no_steady_state(line):
+    model = PUBLISHED.update(equations=f"{line}; cp = central / V; d/dt(central) = -n * CL * cp")
+    with pytest.raises(pn.ModelError, match=r"no steady state.*count="):
+        model.individualize(RECORDS).dose_for(trough=10, every=12)
+
+
 def test_several_patients_are_refused_without_random_effects_too():
     model = pn.Model("DV ~ cp", BOLUS, start={"CL": CL, "V": V, "sigma": 1})
     with pytest.raises(pn.DataError, match=r"one patient.*several values of ID"):

@@ -11,9 +11,12 @@ import pandas as pd
 
 from pynlmeode.data.doses import compartment_numbers
 from pynlmeode.errors import DataError, ModelError
-from pynlmeode.model.language.expression import label, names
+from pynlmeode.model.language.equations import DOSE_PROPERTIES
+from pynlmeode.model.language.expression import label, leaves, names
+from pynlmeode.model.language.history import RECORDED, calls, name_in
 from pynlmeode.model.language.parser import suggest
 from pynlmeode.model.model import Model
+from pynlmeode.problem.carried import carried_quantities, choices
 from pynlmeode.problem.observations import Observations
 from pynlmeode.results.dosing.window import dose_times
 from pynlmeode.results.grid import Grid
@@ -34,6 +37,7 @@ class Plan:
     by_duration: whether an infusion is recorded by its duration, and not by its rate.
     usual: the amount of the patient's last dose, or 1.
     cells: the further columns of the dose's record.
+    record_each: whether each dose needs a record of its own, as the model reads the records and would miss ADDL's.
     """
 
     every: float
@@ -44,6 +48,7 @@ class Plan:
     by_duration: bool
     usual: float
     cells: dict[str, Any] = field(default_factory=dict)
+    record_each: bool = False
 
     @property
     def end(self) -> float:
@@ -60,10 +65,13 @@ class Plan:
         return amount / self.rate if self.rate and self.rate > 0 else self.duration
 
     def records(self, amount: float) -> pd.DataFrame:
-        """The doses, as one record."""
+        """The doses, as one record if possible."""
         row: dict[str, Any] = {"TIME": self.at, "AMT": amount}
+        times = [self.at]
         if self.count is None:
             row |= {"II": self.every, "SS": 1}
+        elif self.record_each:
+            times = [self.at + k * self.every for k in range(self.count)]
         elif self.count > 1:
             row |= {"II": self.every, "ADDL": self.count - 1}
         duration = self.duration_of(amount)
@@ -71,7 +79,7 @@ class Plan:
             row |= {"TINF": duration} if self.by_duration else {"RATE": amount / duration}
         elif self.rate is not None:
             row |= {"TINF": 0.0} if self.by_duration and not self.rate else {"RATE": self.rate}
-        return pd.DataFrame([row | self.cells])
+        return pd.DataFrame([row | self.cells | {"TIME": time} for time in times])
 
 
 def plan_for(
@@ -84,6 +92,11 @@ def plan_for(
     if not (count is None or (isinstance(count, int | np.integer) and not isinstance(count, bool) and count > 0)):
         raise ModelError(f"count must be a whole number of doses from 1, or None for steady state; not {count!r}.")
     count = None if count is None else int(count)
+    if count is None and _changes_from_dose_to_dose(observations):
+        raise ModelError(
+            "The equations depend on the records' times, or on a value that builds up from record to record, so there "
+            "is no steady state. Give count=, in doses."
+        )
     given = np.flatnonzero(events.dose & (events.amt > 0))
     last = given[-1] if len(given) else None
 
@@ -121,7 +134,21 @@ def plan_for(
 
     by_duration = "TINF" in events.roles or "RATE" not in events.roles
     usual = 1.0 if last is None else float(events.amt[last])
-    return Plan(every, _start(grid, every, at), count, duration, rate, by_duration, usual, cells)
+    start = _start(grid, every, at)
+    return Plan(every, start, count, duration, rate, by_duration, usual, cells, grid.reads_doses)
+
+
+def _changes_from_dose_to_dose(observations: Observations) -> bool:
+    """Whether the states' equations use recorded(TIME), or a carried(x) that counts or sums."""
+    model = observations.model
+    equations = [expr for kind in ("d/dt", *DOSE_PROPERTIES) for expr in model.system.lines[kind].values()]
+    quantities = carried_quantities(model, equations)
+    for call, quantity in quantities.items():
+        _, assigned = choices(quantity, call)
+        if call in leaves([assigned]):
+            return True
+    read = {name_in(call) for call in calls([*equations, *quantities.values()], RECORDED)}
+    return not read.isdisjoint({"t", observations.events.roles["TIME"]})
 
 
 def _state(observations: Observations, into: Any) -> int:
