@@ -19,15 +19,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.dynamics import Dynamics
-from pynlmeode.errors import ModelError
+from pynlmeode.errors import DataWarning, ModelError, warn
 from pynlmeode.model.language.equations import TIME
-from pynlmeode.model.language.expression import ONE, PREVIOUS, ZERO, Expr, evaluate, leaves, substitute, symbol, walk
+from pynlmeode.model.language.expression import (
+    ONE,
+    PREVIOUS,
+    ZERO,
+    Expr,
+    evaluate,
+    leaves,
+    names,
+    substitute,
+    symbol,
+    walk,
+)
 from pynlmeode.model.language.functions import ifelse
 from pynlmeode.model.language.history import CARRIED, DOSE, RECORDED, TAD, calls, name_in
 from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.model import Model
 from pynlmeode.problem.previous import NO_RECORD
-from pynlmeode.problem.schedule import Schedule
+from pynlmeode.problem.schedule import Schedule, starts_of
 
 
 def carried_quantities(model: Model, roots: Iterable[Expr]) -> dict[Expr, Expr]:
@@ -155,6 +166,45 @@ def with_covariates(dynamics: Dynamics, schedule: Schedule, directions: Collecti
         else:
             _refuse_misplaced(dynamics, schedule)
             return replace(dynamics, carried=(*dynamics.carried, *_hidden(dynamics)))
+
+
+def warn_of_hidden_doses(schedule: Schedule) -> None:
+    """A model that keeps the last dose's time from its record misses a dose that another follows at once, and ADDL's.
+
+    An interval is solved with the values of the record that ends it, as in NONMEM.
+    """
+    model = schedule.model
+    if not model.carries or not _keeps_dose_time(model, schedule.observations.events.roles):
+        return
+    events = schedule.observations.events
+    is_dose = events.amt > 0
+    goes_on = ~starts_of(events.subject) & ~events.reset & (events.ss == 0) & (np.diff(events.time, prepend=0) > 0)
+    is_hidden = is_dose & (np.append((is_dose & goes_on)[1:], False) | (events.addl > 0))
+    if is_hidden.any():
+        warn(
+            f"The model takes the time of the last dose from the records, so it misses the doses at "
+            f"{schedule.columns.place(events.row[is_hidden])}, or their repeats. Give each dose a record of its own, "
+            "with one of EVID 2 just before it; or write the input with tad() and dose().",
+            DataWarning,
+        )
+
+
+def _keeps_dose_time(model: Model, roles: Mapping[str, str]) -> bool:
+    """Whether the d/dt lines use the time, and a carried(x) that is set to a record's time by a test of AMT or EVID."""
+    rhs = list(model.system.lines["d/dt"].values())
+    if TIME not in leaves(rhs):
+        return False
+    for call, x in carried_quantities(model, rhs).items():
+        is_kept, assigned = choices(x, call)
+        tests_dose = not _columns_in(is_kept).isdisjoint([roles.get("AMT"), roles.get("EVID")])
+        if tests_dose and not _columns_in(assigned).isdisjoint([TIME.value, roles.get("TIME")]):
+            return True
+    return False
+
+
+def _columns_in(expr: Expr) -> set[str | None]:
+    """The names in an expression, whether they are read as they stand or by recorded()."""
+    return {*names([expr]), *map(name_in, calls([expr], RECORDED))}
 
 
 def _data(schedule: Schedule, modelled: Collection[Expr], leaf: Expr) -> NDArray | None:

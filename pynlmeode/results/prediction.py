@@ -16,6 +16,7 @@ from pynlmeode.model.language.expression import Expr, label, names
 from pynlmeode.model.language.parser import parse
 from pynlmeode.model.model import Model
 from pynlmeode.model.old_rules import OldRule
+from pynlmeode.problem.carried import warn_of_hidden_doses
 from pynlmeode.problem.classes import each_class, is_latent
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
@@ -187,6 +188,7 @@ def predict(
         )
     refuse_unfixed_centres(model)
     problem = Problem(model, data, fitting=False, outputs=output_expressions(model, output))
+    warn_of_hidden_doses(problem.schedule)
     theta = given_theta(problem.parameters, problem.used)
     return on_rows(problem, outputs_at(problem, theta, 0.0, Numerics(rtol, solver, threads)), output)
 

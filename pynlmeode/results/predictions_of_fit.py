@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from pynlmeode.errors import ModelError
 from pynlmeode.model.model import Model
+from pynlmeode.problem.carried import warn_of_hidden_doses
 from pynlmeode.results import migrations
 from pynlmeode.results.classes import MixtureIndividual
 from pynlmeode.results.grid import Grid
@@ -70,6 +71,7 @@ class Predictions(GroupEffects):
         [nan, 8.5, 1.3]
         """
         problem = self.predictor.bind(self.data if data is None else data, output, self.model_for(data))
+        warn_of_hidden_doses(problem.schedule)
         uses_default_level = level is None or (isinstance(level, list | tuple) and None in level)
         if data is not None and uses_default_level:
             self._own_records.refuse_chance_match(problem.observations)

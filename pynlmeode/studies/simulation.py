@@ -11,6 +11,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.model.mixture import MIX
 from pynlmeode.model.model import Model
+from pynlmeode.problem.carried import warn_of_hidden_doses
 from pynlmeode.results.fit import Fit
 from pynlmeode.results.posterior import Posterior
 from pynlmeode.results.prediction import Output, output_expressions, output_names
@@ -100,6 +101,7 @@ def simulate(
     quantities = [name for name in output_names(output) if name not in ("PRED", "IPRED")]
     simulator = simulator_for(source, data, output_expressions(model, quantities), numerics)
     simulator.refuse_too_many(n)
+    warn_of_hidden_doses(simulator.problem.schedule)
     theta = simulator.theta(random, error)
 
     # Each source of variation has its own stream, so that switching one off leaves the others' draws as they were.

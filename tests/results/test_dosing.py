@@ -278,10 +278,20 @@ def test_a_model_that_reads_the_dose_records_absorbs_every_new_dose(count, colum
     assert found.amount == pytest.approx(expected.amount, rel=1e-4)
 
 
+def test_doses_that_such_a_model_would_miss_are_named():
+    regimen = pn.regimen(1000, [48], every=12, count=4)
+    for call in (pn.predict, pn.simulate):
+        with pytest.warns(pn.DataWarning, match="misses the doses at rows 0, 1, 2"):
+            call(BY_RECORDS, regimen)
+    before_each = regimen.query("AMT > 0").assign(AMT=0, EVID=2)
+    mended = pd.concat([before_each, regimen], ignore_index=True).sort_values("TIME", kind="stable")
+    assert pn.predict(BY_RECORDS, mended).iloc[-1] == pytest.approx(pn.predict(BY_DEPOT, regimen).iloc[-1], rel=1e-6)
+
+
 def test_such_a_model_absorbs_every_dose_of_a_regimen_too():
     regimen = pn.regimen(1000, [48], every=12, count=4)
     found, expected = (pn.attainment(model, regimen, ["trough > 13", "auc > 250"]) for model in (BY_RECORDS, BY_DEPOT))
-    assert 0.1 < expected.select_dtypes(float).iloc[0].max()
+    assert expected["probability"].between(0.2, 0.8).all()
     pd.testing.assert_frame_equal(found, expected, rtol=1e-3)
 
 
