@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import cached_property
 from typing import NamedTuple
 
@@ -124,7 +125,8 @@ class Grid:
             is_stand_in = (np.arange(len(values)) < n_stand_ins) & (values < self._along[merge.after])
             recorded_time = np.where(is_stand_in, self._along[merge.after], values)
             frame[GRID_TIME] = merge.of(np.full(len(self._rows), np.nan), recorded_time)
-            self._clear_copied_doses(frame, merge.position[~is_stand_in], self._rows[merge.after[~is_stand_in]])
+            copied = self._rows[merge.after[~is_stand_in]]
+            self._clear_copied_doses(frame, merge.position[~is_stand_in], copied, but=model.interpolation)
         if endpoint is not None and model.endpoint is not None:
             old_keys = frame.get(model.endpoint, "")
             keys = np.where(merge.is_new, model.endpoints[endpoint].key, old_keys)  # type: ignore[arg-type]
@@ -175,9 +177,10 @@ class Grid:
 
     @cached_property
     def reads_doses(self) -> bool:
-        """Whether the model has states, and reads a column such as AMT or EVID itself."""
+        """Whether the model has states, and reads a column such as AMT or EVID as it stands on each record."""
         roles = self.observations.events.roles
-        return bool(self.model.states) and not {*self.model.data_names()}.isdisjoint(map(roles.get, _NO_DOSE))
+        read = set(self.model.data_names()).difference(self.model.interpolation)
+        return bool(self.model.states) and not read.isdisjoint(map(roles.get, _NO_DOSE))
 
     @cached_property
     def _reads_records(self) -> bool:
@@ -203,14 +206,16 @@ class Grid:
         self._clear_copied_doses(frame, np.searchsorted(copied, doses), doses)
         return frame
 
-    def _clear_copied_doses(self, frame: pd.DataFrame, rows: NDArray, copied: NDArray) -> None:
+    def _clear_copied_doses(
+        self, frame: pd.DataFrame, rows: NDArray, copied: NDArray, but: Container[str] = ()
+    ) -> None:
         """Those of the frame's ``rows`` that have ``copied`` a dose's row must not pass a test such as ``AMT > 0``."""
         events = self.observations.events
         dose_rows = np.setdiff1d(events.row[events.dose | events.reset], events.row[events.observed])
         is_cleared = np.zeros(len(frame), bool)
         is_cleared[rows] = np.isin(copied, dose_rows)
         for role, value in _NO_DOSE.items():
-            if name := events.roles.get(role):
+            if (name := events.roles.get(role)) and name not in but:
                 frame[name] = np.where(is_cleared, value, frame[name].to_numpy())
 
     def _event_columns(self, merge: _Merge) -> dict[str, NDArray]:

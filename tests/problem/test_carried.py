@@ -150,3 +150,12 @@ def test_a_forecast_keeps_a_steady_state_that_a_test_frees_of_the_time():
     times = np.array([0.0, 2, 8])
     expected = 100 / (1 - np.exp(-1.2)) * np.exp(-0.1 * (times + times**2 / 2))
     assert model.individualize(data).predict(times).iloc[:, 0].tolist() == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("counted", ["x", "x * (carried(x) > -1)"])
+def test_an_amount_that_is_carried_forward_holds_up_to_the_next_dose(counted):
+    equations = f"d/dt(x) = -k * AMT * x; y = {counted}"
+    model = pn.Model("DV ~ y", equations, start={"k": 0.001, "sigma": 1}, interpolation={"AMT": "previous"})
+    data = pd.DataFrame({"TIME": [0, 2, 12], "AMT": [100, np.nan, 200], "DV": [np.nan, 80, np.nan]})
+    expected = [100 * np.exp(-0.6), 100 * np.exp(-1), (100 * np.exp(-1.2) + 200) * np.exp(-0.4)]
+    assert model.individualize(data).predict([6, 10, 14]).iloc[:, 0].tolist() == pytest.approx(expected, rel=1e-6)
