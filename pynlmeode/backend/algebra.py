@@ -49,7 +49,9 @@ def _times_square(product: float, logarithm: float, diagonal: float) -> tuple[fl
     product *= diagonal * diagonal
     if 1 / LARGEST_PRODUCT < product < LARGEST_PRODUCT:
         return product, logarithm
-    return 1.0, logarithm + math.log(product) if 0.0 < diagonal < math.inf else math.nan
+    if not 0.0 < diagonal < math.inf:
+        return 1.0, math.nan
+    return 1.0, logarithm + math.log(product)
 
 
 @helper

@@ -93,10 +93,12 @@ class TypicalSubject:
         """The leaf at the observation. For tad() and dose(), the first dose of the data stands for the last."""
         schedule = self.problem.schedule
         if function_of(leaf) in (TAD, DOSE):
-            doses = np.flatnonzero(schedule.dose)[:1]
-            if function_of(leaf) == TAD:
-                return abs(schedule.time[self._record] - schedule.time[doses].sum())
-            return self.problem.observations.events.amt[schedule.event[doses]].sum()
+            dose_time = amount = 0.0  # if there is no dose
+            if schedule.dose.any():
+                first_dose = np.argmax(schedule.dose)
+                dose_time = schedule.time[first_dose]
+                amount = self.problem.observations.events.amt[schedule.event[first_dose]]
+            return abs(schedule.time[self._record] - dose_time) if function_of(leaf) == TAD else amount
         return (schedule.time if leaf is TIME else schedule.leaf(leaf))[self._record]
 
     def logarithms(self) -> frozenset[int]:

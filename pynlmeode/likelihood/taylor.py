@@ -17,7 +17,7 @@ from pynlmeode.backend.jets import Basis
 from pynlmeode.backend.native.jit import Kernel
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Ints, Struct
 
-DIFFERENCED = -1
+DIFFERENCED = -1  # marks a column whose slope no other column holds, so that it is taken by a difference
 
 
 class Extrapolation(Struct):

@@ -21,20 +21,9 @@ from numpy.typing import NDArray
 from pynlmeode.backend.dynamics import Dynamics
 from pynlmeode.errors import DataWarning, ModelError, warn
 from pynlmeode.model.language.equations import TIME
-from pynlmeode.model.language.expression import (
-    ONE,
-    PREVIOUS,
-    ZERO,
-    Expr,
-    evaluate,
-    leaves,
-    names,
-    substitute,
-    symbol,
-    walk,
-)
+from pynlmeode.model.language.expression import ONE, PREVIOUS, ZERO, Expr, evaluate, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse
-from pynlmeode.model.language.history import CARRIED, DOSE, RECORDED, TAD, calls, name_in
+from pynlmeode.model.language.history import CARRIED, DOSE, RECORDED, TAD, calls, name_in, names_read
 from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.model import Model
 from pynlmeode.problem.previous import NO_RECORD
@@ -179,7 +168,8 @@ def warn_of_hidden_doses(schedule: Schedule) -> None:
     events = schedule.observations.events
     is_dose = events.amt > 0
     goes_on = ~starts_of(events.subject) & ~events.reset & (events.ss == 0) & (np.diff(events.time, prepend=0) > 0)
-    is_hidden = is_dose & (np.append((is_dose & goes_on)[1:], False) | (events.addl > 0))
+    next_is_dose = np.append((is_dose & goes_on)[1:], False)
+    is_hidden = is_dose & (next_is_dose | (events.addl > 0))
     if is_hidden.any():
         warn(
             f"The model takes the time of the last dose from the records, so it misses the doses at "
@@ -196,15 +186,10 @@ def _keeps_dose_time(model: Model, roles: Mapping[str, str]) -> bool:
         return False
     for call, x in carried_quantities(model, rhs).items():
         is_kept, assigned = choices(x, call)
-        tests_dose = not _columns_in(is_kept).isdisjoint([roles.get("AMT"), roles.get("EVID")])
-        if tests_dose and not _columns_in(assigned).isdisjoint([TIME.value, roles.get("TIME")]):
+        tests_dose = not names_read(is_kept).isdisjoint([roles.get("AMT"), roles.get("EVID")])
+        if tests_dose and not names_read(assigned).isdisjoint([TIME.value, roles.get("TIME")]):
             return True
     return False
-
-
-def _columns_in(expr: Expr) -> set[str | None]:
-    """The names in an expression, whether they are read as they stand or by recorded()."""
-    return {*names([expr]), *map(name_in, calls([expr], RECORDED))}
 
 
 def _data(schedule: Schedule, modelled: Collection[Expr], leaf: Expr) -> NDArray | None:

@@ -107,8 +107,8 @@ class Grid:
             raise DataError(
                 f"The time {values[is_early][0]:g} is before the subject's first record, where the model starts."
             )
-        # An interval is solved with the values of the record that ends it. So that this stays so, each new row follows
-        # one at the same time that is that record in all but its event.
+        # An interval is solved with the values of the record that ends it. A row that is asked for has other values:
+        # its own time, and no dose. So a stand-in for the next record goes just before it, and ends the interval.
         n_stand_ins = len(values) if model.follows_time and self._reads_records else 0
         asked = n_stand_ins + np.arange(len(values))
         stretch = np.r_[stretch[:n_stand_ins], stretch]
@@ -126,7 +126,7 @@ class Grid:
             recorded_time = np.where(is_stand_in, self._along[merge.after], values)
             frame[GRID_TIME] = merge.of(np.full(len(self._rows), np.nan), recorded_time)
             copied = self._rows[merge.after[~is_stand_in]]
-            self._clear_copied_doses(frame, merge.position[~is_stand_in], copied, but=model.interpolation)
+            self._clear_copied_doses(frame, merge.position[~is_stand_in], copied, kept=model.interpolation)
         if endpoint is not None and model.endpoint is not None:
             old_keys = frame.get(model.endpoint, "")
             keys = np.where(merge.is_new, model.endpoints[endpoint].key, old_keys)  # type: ignore[arg-type]
@@ -207,15 +207,18 @@ class Grid:
         return frame
 
     def _clear_copied_doses(
-        self, frame: pd.DataFrame, rows: NDArray, copied: NDArray, but: Container[str] = ()
+        self, frame: pd.DataFrame, rows: NDArray, copied: NDArray, kept: Container[str] = ()
     ) -> None:
-        """Those of the frame's ``rows`` that have ``copied`` a dose's row must not pass a test such as ``AMT > 0``."""
+        """Those of the frame's ``rows`` that have ``copied`` a dose's row must not pass a test such as ``AMT > 0``.
+
+        The columns in ``kept`` stay as they are.
+        """
         events = self.observations.events
         dose_rows = np.setdiff1d(events.row[events.dose | events.reset], events.row[events.observed])
         is_cleared = np.zeros(len(frame), bool)
         is_cleared[rows] = np.isin(copied, dose_rows)
         for role, value in _NO_DOSE.items():
-            if (name := events.roles.get(role)) and name not in but:
+            if (name := events.roles.get(role)) and name not in kept:
                 frame[name] = np.where(is_cleared, value, frame[name].to_numpy())
 
     def _event_columns(self, merge: _Merge) -> dict[str, NDArray]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
-from pynlmeode.model.language.expression import PREVIOUS, Expr, names
-from pynlmeode.model.language.history import RECORDED, calls, name_in
+from pynlmeode.model.language.expression import PREVIOUS, Expr
+from pynlmeode.model.language.history import calls, names_read
 from pynlmeode.model.language.printing import as_text
 from pynlmeode.model.model import Model
 from pynlmeode.problem.carried import carried_quantities
@@ -27,7 +27,7 @@ def refuse_unchainable(model: Model, outputs: Sequence[Expr]) -> None:
     if handed_on and model.hazards:
         raise ModelError("A model with a Hazard and carried() cannot be simulated, since events add and remove rows.")
     for call, quantity in handed_on.items():
-        read = {*names([quantity]), *map(name_in, calls([quantity], RECORDED))}
+        read = names_read(quantity)
         if any(endpoint.column in read for endpoint in model.endpoints):
             raise ModelError(
                 f"{as_text(call)} holds an earlier response, so the model cannot be simulated. With previous(), it can."

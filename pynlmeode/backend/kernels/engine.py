@@ -288,7 +288,7 @@ class Engine(Struct):
     record: Ints  # the one being approached, or -1 when the run has ended
     end_record: Ints  # one past the run's last
     first_result: Ints  # the row of results where the run's copy begins
-    result_row: Ints  # that for the present record, or -1
+    result_row: Ints  # the row of results for the present record, or IDLE
     pending: Ints  # the number of events in the queue
     queue: Floats3  # (lanes, capacity, fields of an event)
     next_event: Ints  # what waits at the stop

@@ -35,7 +35,7 @@ from pynlmeode.backend.kernels.queue import due, queue_dose
 from pynlmeode.backend.kernels.timeline import refresh
 from pynlmeode.backend.kernels.tolerance import forget_history
 from pynlmeode.backend.native.jit import Kernel, helper, inline
-from pynlmeode.backend.native.lanes import LANES, Mask, some, where
+from pynlmeode.backend.native.lanes import IDLE, LANES, Mask, some, where
 from pynlmeode.backend.native.structs import generated, invoke, write_lanes
 
 # With the bits of Records.action, these say what some lane needs in this round of records.
@@ -207,7 +207,7 @@ def _observe(w: Engine) -> None:
             w.observed[k] = where(w.lane[FAILURE] > 0.0, math.nan, w.observed[k])
     for lane in range(LANES):
         output = w.records.output[w.record[lane]] if w.lane[AT_WORK, lane] else -1
-        w.result_row[lane] = w.first_result[lane] + output if output >= 0 else -1
+        w.result_row[lane] = w.first_result[lane] + output if output >= 0 else IDLE
     for k in range(len(targets) if len(w.results) else 0):
         write_lanes(w.results, w.result_row, len(w.results[0]), targets[k], w.observed[k])
     if len(w.observed) > len(targets):

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from pynlmeode.errors import ModelError
-from pynlmeode.model.language.expression import PREVIOUS, Expr, apply, nodes_of_kinds, symbol
+from pynlmeode.model.language.expression import PREVIOUS, Expr, apply, names, nodes_of_kinds, symbol
 
 ETA = "eta"
 TAD = "tad"
@@ -54,6 +54,11 @@ def calls(roots: Iterable[Expr], *functions: str) -> list[Expr]:
     """The calls of these functions in the expressions, inner ones first. By default, those of all."""
     wanted = functions or (*NAMING_FUNCTIONS, PREVIOUS)
     return [node for node in nodes_of_kinds(tuple(roots), "symbol", PREVIOUS) if function_of(node) in wanted]
+
+
+def names_read(expr: Expr) -> set[str | None]:
+    """The names in an expression, whether they are read as they stand or by ``recorded()``."""
+    return {*names([expr]), *map(name_in, calls([expr], RECORDED))}
 
 
 def effect_names(roots: Iterable[Expr]) -> list[str]:

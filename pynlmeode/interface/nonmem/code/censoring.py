@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.leaves import elements
 from pynlmeode.interface.nonmem.code.program import Program
-from pynlmeode.interface.nonmem.code.residual import LIKELIHOOD, PREDICTION, expansion, on_records
+from pynlmeode.interface.nonmem.code.reserved import LIKELIHOOD, PREDICTION
+from pynlmeode.interface.nonmem.code.residual import expansion, on_records
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.declarations import Matrix
 from pynlmeode.model.language.expression import ZERO, walk

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.interface.nonmem.code.program import Program
-from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN
+from pynlmeode.interface.nonmem.code.reserved import HAS_BEGUN, PREDICTION
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.declarations import Matrix
 from pynlmeode.interface.nonmem.records import StreamError
@@ -75,7 +75,7 @@ class LevelTwoGroups:
         return ifelse(goes_on, carried(name), first)
 
     def _is_measured(self) -> Expr:
-        is_measured = apply("eq", self._program.variables["F_FLAG"], 0)
+        is_measured = apply("eq", self._program.variables["F_FLAG"], PREDICTION)
         if "MDV" in self._program.dataset.frame:
             is_measured *= apply("eq", symbol("MDV"), 0)
         return self._named("Y.is_measured", is_measured)

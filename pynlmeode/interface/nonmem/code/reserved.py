@@ -19,6 +19,7 @@ FITTING, AT_ZERO, AT_MODES = range(3)  # the values of COMACT; the last two are 
 
 HAS_BEGUN = carried("begun")  # 0 on an individual's first record, and 1 on the others
 NEWIND = 1 + HAS_BEGUN
+PREDICTION, LIKELIHOOD, DEVIANCE = range(3)  # the values of F_FLAG
 
 COUNTERS = ("NIREC", "NINDR", "LIREC", "FIRSTREC", "LASTREC", "FIRSTOBS", "LASTOBS", "FIRSTDOS", "LASTDOS")
 _NO_SUCH_RECORD = -1

@@ -17,6 +17,7 @@ from pynlmeode.interface.nonmem.code.error_models import error_model
 from pynlmeode.interface.nonmem.code.leaves import element, elements
 from pynlmeode.interface.nonmem.code.level_two import LevelTwoGroups
 from pynlmeode.interface.nonmem.code.program import Program
+from pynlmeode.interface.nonmem.code.reserved import DEVIANCE, LIKELIHOOD, PREDICTION
 from pynlmeode.interface.nonmem.code.usage import Usage
 from pynlmeode.interface.nonmem.code.values import Covariances, ModelValues
 from pynlmeode.interface.nonmem.declarations import Matrix
@@ -27,7 +28,6 @@ from pynlmeode.model.language.equations import Formula
 from pynlmeode.model.language.expression import ZERO, Expr, apply, constant, leaves, substitute, symbol, walk
 from pynlmeode.model.language.functions import ifelse, log
 
-PREDICTION, LIKELIHOOD, DEVIANCE = range(3)  # the values of F_FLAG
 FLAGS = {"LIKELIHOOD": LIKELIHOOD, "-2LL": DEVIANCE}  # by the option of $ESTIMATION
 
 # The variables that the formulas use.

@@ -20,8 +20,16 @@ from pynlmeode.interface.nonmem.code.leaves import Refusal, element, elements, r
 from pynlmeode.interface.nonmem.code.naming import Names, named_equations
 from pynlmeode.interface.nonmem.code.pairing import Pair, find_pair
 from pynlmeode.interface.nonmem.code.program import Program
-from pynlmeode.interface.nonmem.code.reserved import AT_MODES, AT_ZERO, ESTIMATING, FITTING, SIMULATING
-from pynlmeode.interface.nonmem.code.residual import FLAGS, LIKELIHOOD, PREDICTION, Residual, observation_flags
+from pynlmeode.interface.nonmem.code.reserved import (
+    AT_MODES,
+    AT_ZERO,
+    ESTIMATING,
+    FITTING,
+    LIKELIHOOD,
+    PREDICTION,
+    SIMULATING,
+)
+from pynlmeode.interface.nonmem.code.residual import FLAGS, Residual, observation_flags
 from pynlmeode.interface.nonmem.code.shares import Shares
 from pynlmeode.interface.nonmem.code.tables import Table
 from pynlmeode.interface.nonmem.code.usage import Usage, influential_equations
