@@ -90,12 +90,16 @@ class Directions:
         self._shared = Placement(design=design, theta=np.atleast_2d(theta), eta=eta, directions=self.values)
         self._by_worker: dict[int, Placement] = {}
 
-    def update(self, worker: int, subjects: NDArray) -> NDArray:
-        """Bring these subjects up to date, on the thread with this number. Give their runs."""
+    def memory(self, worker: int) -> Placement:
+        """What the kernel ``place`` takes, on the thread with this number."""
         if worker not in self._by_worker:
             self._by_worker[worker] = self._shared.replace(
                 subjects=np.empty(len(self._shared.eta), np.int64), runs=np.empty(len(self.values), np.int64)
             )
-        placement = self._by_worker[worker]
+        return self._by_worker[worker]
+
+    def update(self, worker: int, subjects: NDArray) -> NDArray:
+        """Bring these subjects up to date, on the thread with this number. Give their runs."""
+        placement = self.memory(worker)
         placement.subjects[: len(subjects)] = subjects
         return placement.runs[: place(placement, len(subjects))]

@@ -144,6 +144,11 @@ class PropagatorCode:
         self._runs = 0.0
         self._modules: list[Module] = []
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether some tables may yet get code."""
+        return bool(self._for_each_run)
+
     def count(self, runs: float, records: float) -> None:
         """Be told of the work of one lane."""
         self._runs += runs

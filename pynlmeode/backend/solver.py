@@ -34,9 +34,8 @@ from pynlmeode.backend.system import System
 
 ERROR_BY_ORDER = (1, 1, 20)  # the error allowed in each order of derivative, in units of that in the state
 QUEUE_GROWTH = 8  # a lane's queue starts with room for this many events, and grows by this factor
-MAX_PENDING = 4096
 FAILURES = {
-    engine.QUEUE_FULL: f"more than {MAX_PENDING} doses and infusions are pending at once",
+    engine.QUEUE_FULL: f"more than {engine.MAX_PENDING} doses and infusions are pending at once",
     engine.NOT_FINITE: "the equations give a value that is not finite",
     engine.TOO_MANY_STEPS: "the solver needs too many steps (the solution may explode, or switch back and forth)",
     engine.BAD_DOSE: (
@@ -73,7 +72,7 @@ class Solver:
     ``sizes`` holds a usual size for each direction, which sets how accurate its sensitivities need to be.
     Only the kernels that the system and the records need are compiled, and only their memory is set aside.
 
-    ``steps`` counts the integrators' work so far, in explicit steps. It does not depend on how the runs are shared out.
+    ``memory`` is what the kernel ``solve_runs`` takes.
     """
 
     def __init__(
@@ -88,8 +87,8 @@ class Solver:
         implicit: bool = False,
     ) -> None:
         self.system = system
-        self.steps = 0.0
-        self.runs_solved = 0
+        self._tally = np.zeros(2)
+        self._runs_reported = 0
         self._records_per_run = len(records.time) / max(len(records.first) - 1, 1)
         self.runs = np.empty(len(directions), np.int64)
         model = system.tables
@@ -106,7 +105,7 @@ class Solver:
             failures=failures,
             rtol=rtol,
             step_limit=engine.HUGE,
-            total_steps=np.zeros(1),
+            tally=self._tally,
             last_steps=np.zeros(len(directions)),
             run_steps=rows(1),
             constants=rows(system.constant_rows),
@@ -116,7 +115,7 @@ class Solver:
             **self._timeline(),
         )
         self._engines = [main]
-        self._steady = SteadyState(main=main)
+        self.memory = SteadyState(main=main)
         if not model.states:
             return
         self._prepare_integrator(main, sizes, implicit)
@@ -135,26 +134,33 @@ class Solver:
 
     def solve(self, count: int) -> None:
         """Solve the first ``count`` entries of ``runs``. If some lack a kernel or room, provide it and start again."""
-        if self.steps and count > LANES:  # lanes wait for the slowest, so runs that take as many steps go together
-            runs = self.runs[:count]
-            runs[:] = runs[np.argsort(-self._engines[0].last_steps[runs], kind="stable")]
-        while failures := solve_runs(self._steady, count):
-            _, capacity, width = self._engines[0].queue.shape
-            if failures & (1 << engine.NEEDS_IMPLICIT):
+        while lacking := solve_runs(self.memory, count):
+            if lacking & (1 << engine.NEEDS_IMPLICIT):
                 self._allow_implicit()
-            elif failures & (1 << engine.NEEDS_JACOBIAN):
+            elif lacking & (1 << engine.NEEDS_JACOBIAN):
                 self._allow_jacobian()
-            elif failures & (1 << engine.QUEUE_FULL) and capacity < MAX_PENDING:
+            else:
+                _, capacity, width = self._engines[0].queue.shape
                 for each in self._engines:
                     each.queue = np.zeros((LANES, QUEUE_GROWTH * capacity, width))
-            else:
-                break
+        self.report_use()
+
+    def report_use(self) -> None:
+        """Tell a linear system of the runs solved since the last report. After enough, it compiles its tables."""
         code = self.system.propagator_code
-        if code and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
-            vectors = math.ceil(count / LANES)
+        if code and code.is_pending and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
+            vectors = math.ceil((self.runs_solved - self._runs_reported) / LANES)
             code.count(vectors, vectors * self._records_per_run)
-        self.runs_solved += count
-        self.steps += float(self._engines[0].total_steps[0])  # of the last pass only
+            self._runs_reported = self.runs_solved
+
+    @property
+    def runs_solved(self) -> int:
+        return int(self._tally.item(engine.RUNS_SOLVED))
+
+    @property
+    def steps(self) -> float:
+        """The integrators' work so far, in explicit steps. It does not depend on how the runs are shared out."""
+        return self._tally.item(engine.STEPS_TAKEN)
 
     @property
     def longest_run(self) -> float:
@@ -263,7 +269,7 @@ class Solver:
         self._engines.append(cycles)
         kind, period, factored = rows(3, 1)
         guess, image, tolerance = rows(3, self.system.size)
-        self._steady = SteadyState(
+        self.memory = SteadyState(
             main=main,
             cycles=cycles,
             kind=kind,

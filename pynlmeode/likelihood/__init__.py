@@ -23,7 +23,7 @@ A reading order:
    derivatives for one observation, and ``observation_loop`` sums them over each run; or ``wide_loop`` does, if there
    are many random effects.
 3. ``joint_density`` puts those together as l, and ``subject`` carries the sums over to eta.
-4. ``modes`` minimises l for each subject, with the kernels in ``newton`` and ``warm_start``.
+4. ``modes`` minimises l for each subject, with the kernels in ``newton``, ``pipeline`` and ``warm_start``.
 5. ``marginal`` is the objective's interface. ``foce``, ``laplace`` and ``quadrature`` implement it, with the gradient
    from ``scores``, and the expected Hessian from ``linearised`` and ``information``. ``axes`` and ``node_sums`` serve
    the last two. ``hessian`` differences the gradient, on jets that ``taylor`` extrapolates if that is cheaper.

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.design import Directions, with_copies
+from pynlmeode.backend.design import Directions, Placement, with_copies
 from pynlmeode.backend.jets import Basis
+from pynlmeode.backend.kernels.engine import SteadyState
 from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.solver import FAILURES, Solver
@@ -191,6 +192,16 @@ class Evaluator:
         if direction in self.moving:
             self._solve_runs(worker, runs)
         return runs
+
+    def kernel_memory(self, worker: int) -> tuple[Placement, SteadyState] | None:
+        """What a kernel needs in order to do ``solve_some`` next; or None if that takes more than the solver."""
+        if self._taylor is not None or self._kept_states is not None:
+            return None
+        self._typical_beta = None
+        solver = self._solver(worker)
+        solver.set_tolerance(self._rtol)
+        solver.report_use()
+        return self._directions.memory(worker), solver.memory
 
     def _solve_runs(self, worker: int, runs: NDArray) -> None:
         self._typical_beta = None

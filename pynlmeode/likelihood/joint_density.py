@@ -18,6 +18,7 @@ from pynlmeode.backend.design import Directions
 from pynlmeode.likelihood.evaluator import Evaluator, copies_at_once
 from pynlmeode.likelihood.observation_loop import ObservationLoop, Program
 from pynlmeode.likelihood.observation_model import ObservationModel, omitted_constants
+from pynlmeode.likelihood.pipeline import NO_PIPELINE, Pipeline, pipeline
 from pynlmeode.likelihood.subject import OmegaRoot, RunSums, SubjectLanes, subject_lanes
 from pynlmeode.likelihood.terms import Expansion, Quantity, Terms, program
 from pynlmeode.likelihood.wide_loop import DERIVATIVES, FEWEST_DIRECTIONS, PARTIALS, WideLoop
@@ -65,6 +66,7 @@ class JointDensity:
         )
         self._sources = {"jets": evaluator.flat_jets, "directions": evaluator.directions}
         self._lanes_by_worker: dict[int, SubjectLanes] = {}
+        self._pipelines: dict[int, Pipeline] = {}  # by worker
 
     def for_points(self, count: int, order: int) -> JointDensity:
         """The same density with derivatives up to ``order``, and copies enough for ``count`` points in ``batches``."""
@@ -125,8 +127,20 @@ class JointDensity:
         """Bring these subjects' ``sums`` up to date with their ``eta``."""
         self._derivatives.run(worker, self.solve_some(worker, subjects))
 
+    def pipeline(self, worker: int) -> Pipeline:
+        """The means for a kernel to do ``evaluate_some`` next, on the thread with this number."""
+        loop = self._derivatives
+        if self.expansion is not Expansion.NOTHING or isinstance(loop, WideLoop):
+            return NO_PIPELINE
+        solving = self.evaluator.kernel_memory(worker)
+        if solving is None:
+            return NO_PIPELINE
+        if worker not in self._pipelines:
+            self._pipelines[worker] = pipeline(*solving, loop.memory(worker))
+        return self._pipelines[worker]
+
     def evaluate_copies(self, count: int) -> None:
-        """The same, for all the subjects of the first so many copies."""
+        """``evaluate_some``, for all the subjects of the first so many copies."""
         used = count * self.n_subjects
         if used == len(self.eta):
             self.pool.run(self.evaluate_some)

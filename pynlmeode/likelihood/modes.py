@@ -15,6 +15,7 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
 from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.newton import FAILED, KNOWN, STARTING, ModeSearch, SearchState, newton
+from pynlmeode.likelihood.pipeline import NO_PIPELINE
 from pynlmeode.likelihood.subject import RunSums
 from pynlmeode.likelihood.terms import Expansion
 from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
@@ -33,9 +34,8 @@ FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected c
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
-GUIDE_TOLERANCE = 1e-2  # in search of a better mode
+GUIDE_TOLERANCE = 1e-2  # in search of a better mode; and in any search that crawls, as Gauss-Newton's method may
 FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
-GUIDE_PATIENCE = 15  # evaluations; Gauss-Newton's method may crawl, so after these GUIDE_TOLERANCE is enough
 GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
 FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
 NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
@@ -118,7 +118,10 @@ class Modes:
                 sums=density.sums,
                 state=self.state,
                 scales_steps=density.gauss_newton,
-                **_Limits(self._tolerance)._asdict(),
+                pipeline=NO_PIPELINE,
+                is_evaluated=np.zeros(1, np.int64),
+                tolerance=np.zeros(2),
+                ceiling=np.zeros(1),
                 known_modes=np.zeros((0, q)),
                 subjects=np.zeros(n, np.int64),
                 own=own,
@@ -234,20 +237,20 @@ class Modes:
     def _search(self, worker: int, subjects: NDArray, limits: _Limits, known: NDArray | None) -> None:
         """Search from these subjects' trial points. One that is heading for its ``known`` mode is dropped."""
         search, _ = self._memory(worker)
-        if limits != (search.tolerance, search.ceiling):
-            search.tolerance, search.ceiling = limits
+        density = self.density
+        search.tolerance[0] = limits.tolerance
+        search.tolerance[1] = GUIDE_TOLERANCE if density.gauss_newton else limits.tolerance
+        search.ceiling[0] = limits.ceiling
+        if (pipeline := density.pipeline(worker)) is not search.pipeline:
+            search.pipeline = pipeline
         if known is not None:
             search = search.replace(known_modes=known)
         count = len(subjects)
         search.subjects[:count] = subjects
         self._has_moved[subjects] = True
-        evaluations = 0
-        while count:
-            evaluations += 1
-            if evaluations == GUIDE_PATIENCE and self.density.gauss_newton:
-                search.tolerance = GUIDE_TOLERANCE
-            self.density.evaluate_some(worker, search.subjects[:count])
-            count = newton(search, count)
+        while count := newton(search, count):
+            density.evaluate_some(worker, search.subjects[:count])
+            search.is_evaluated[0] = True
 
     def _follow(
         self,

@@ -1,7 +1,7 @@
 """Newton's method for each subject's conditional mode: the u that minimises l(u) = D + u'u.
 
-The model is solved for many subjects at once, between calls of ``newton``. So each subject's search is a small state
-machine: a call judges the point just evaluated, and chooses the next one.
+The model is solved for many subjects at once, in rounds. So each subject's search is a small state machine: after a
+round it judges the point just evaluated, and chooses the next one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from pynlmeode.backend.design import Design
 from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.lanes import IDLE, LANES, where
 from pynlmeode.backend.native.structs import Floats, Floats2, Ints, Rows, Struct
+from pynlmeode.likelihood.pipeline import Pipeline, run_pipeline
 from pynlmeode.likelihood.subject import (
     RIDGE,
     OmegaRoot,
@@ -36,6 +37,7 @@ FAILED = 5  # the density is not finite at the start, nor at u = 0
 KNOWN = 6  # it was heading for the mode that is already known
 
 MAX_EVALUATIONS = 200  # for one subject
+PATIENCE = 15  # evaluations, after which a search that is taken to crawl may get a looser tolerance
 MAX_STEP = 3.0  # in SDs of a random effect; further out, the model may be too stiff to solve
 
 # The line search (Nocedal and Wright 2006, section 3.1). Gains are in units of l.
@@ -89,8 +91,10 @@ class ModeSearch(Struct):
     omega: OmegaRoot
     sums: RunSums
     state: SearchState
-    tolerance: float  # the search ends when a step's slope is smaller
-    ceiling: float  # a point with a higher l counts as one where the model fails
+    pipeline: Pipeline
+    is_evaluated: Ints  # (1): whether the caller has evaluated the listed subjects' trial points
+    tolerance: Floats  # (2): the search ends when a step's slope is smaller; the second serves after PATIENCE
+    ceiling: Floats  # (1): a point with a higher l counts as one where the model fails
     scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that every step is scaled
     known_modes: Floats2  # (subjects, q), or empty
     subjects: Ints  # those still searching
@@ -110,6 +114,15 @@ class ModeSearch(Struct):
 
 @Kernel
 def newton(w: ModeSearch, count: int) -> int:
+    """Search for the listed subjects' modes, and give 0; or the number still listed, for the caller to evaluate."""
+    while count and (w.is_evaluated[0] or run_pipeline(w.pipeline, w.subjects, count)):
+        w.is_evaluated[0] = False
+        count = _judge_trials(w, count)
+    return count
+
+
+@helper
+def _judge_trials(w: ModeSearch, count: int) -> int:
     """Judge each listed subject's trial point, and choose its next. Those not done stay listed; give their number."""
     own = w.own
     n_left = 0
@@ -170,7 +183,7 @@ def _judge_trial(w: ModeSearch, lane: int) -> None:
     if not w.scales_steps and scale < CLEARLY_SHORT:
         scale = 1.0
     reach = _reach(state, subject)
-    if value < w.ceiling and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
+    if value < w.ceiling[0] and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
         _move_to_trial(w, lane, value)
         _stop_or_go_on(w, lane, scale, reach)
     elif state.phase[subject] == SEARCHING:
@@ -307,7 +320,8 @@ def _stop_or_go_on(w: ModeSearch, lane: int, scale: float, reach: float) -> None
     on_kink = state.phase[subject] == RETURNING
     longest = _longest(step)
 
-    if promise < w.tolerance and longest <= MAX_STEP and not on_kink:
+    tolerance = w.tolerance[0] if state.evaluations[subject] < PATIENCE else w.tolerance[1]
+    if promise < tolerance and longest <= MAX_STEP and not on_kink:
         state.phase[subject] = FOUND
         return
     progress = state.value_at_kink[subject] - state.value[subject]

@@ -21,6 +21,7 @@ from pynlmeode.backend.native.structs import (
     Floats,
     Floats2,
     Ints,
+    Ints2,
     Rows,
     Struct,
     generated,
@@ -32,6 +33,16 @@ from pynlmeode.model.language.expression import ZERO, Expr, dependents, leaves, 
 
 ENDLESS = 2**62  # more observations than any run has
 CHEAP = ("add", "sub", "mul", "neg")  # operations that cost no more than reading their result would
+
+# The columns of Listing.entries: an entry's row in the code's output; the size of the results before its own, and of
+# its own, for one run or observation; and its flat place there.
+OUTPUT_ROW, SIZE_BEFORE, SIZE, PLACE = range(4)
+
+# The rows of LoopMemory.lanes.
+RUN = 0
+OUTPUT = 1  # the row of ``jets`` that the lane is at
+OBSERVATION = 2  # the same, counted within one copy of the subjects
+PREVIOUS = 3  # the row of ``jets`` for the observation before
 
 
 class Source(Enum):
@@ -58,6 +69,21 @@ class Result(NamedTuple):
     expressions: Mapping[int, Expr]
 
 
+class Listing(Struct):
+    """A program as the kernel reads it. The inputs are laid out in the order of ``Source``, and then the covariates."""
+
+    function: int
+    once_function: int  # for when a run begins; or 0
+    summed: int
+    jet_columns: Ints
+    previous_columns: Ints
+    population_columns: Ints
+    direction_columns: Ints
+    run_input_columns: Ints
+    covariate_columns: Ints
+    entries: Ints2  # (numbers in the results that are not zero, 4)
+
+
 class Program:
     """Compiled code for some ``results``. If ``summed``, it adds them up over a run's observations."""
 
@@ -66,25 +92,28 @@ class Program:
         self.shapes = {name: result.shape for name, result in results.items()}
         # An expression that occurs twice, as in a symmetric matrix, is computed once.
         row_of: dict[Expr, int] = {}
-        self.entries: dict[str, NDArray] = {}  # for each result: the flat places, and their rows in the code's output
-        for name, result in results.items():
-            nonzero = {place: expr for place, expr in result.expressions.items() if expr is not ZERO}
-            output_rows = [row_of.setdefault(expr, len(row_of)) for expr in nonzero.values()]
-            self.entries[name] = np.array([list(nonzero), output_rows], np.int64)
+        entries = []  # see ``Listing.entries``
+        self.size = 0  # of all the results of one run or observation
+        for result in results.values():
+            size = math.prod(result.shape)
+            for place, expr in result.expressions.items():
+                if expr is not ZERO:
+                    entries.append((row_of.setdefault(expr, len(row_of)), self.size, size, place))
+            self.size += size
         self.n_outputs = len(row_of)
 
-        self.columns: dict[Source, list[int]] = {source: [] for source in Source}
+        columns: dict[Source, list[int]] = {source: [] for source in Source}
         self.covariates: list[Expr] = []
         for leaf in leaves(row_of):
             if type(leaf.value) is tuple and isinstance(leaf.value[0], Source):
-                self.columns[leaf.value[0]].append(leaf.value[1])
+                columns[leaf.value[0]].append(leaf.value[1])
             else:
                 self.covariates.append(leaf)
-        inputs = [source.column(index) for source in Source for index in self.columns[source]] + self.covariates
+        inputs = [source.column(index) for source in Source for index in columns[source]] + self.covariates
         places = {leaf: (X, row) for row, leaf in enumerate(inputs)}
 
         # What is the same throughout a run, such as exp(log CL), is computed as it begins, and kept after the inputs.
-        of_run = {source.column(index) for source in BY_RUN for index in self.columns[source]}
+        of_run = {source.column(index) for source in BY_RUN for index in columns[source]}
         varying = dependents(row_of, set(inputs) - of_run)
 
         def is_kept(node: Expr) -> bool:
@@ -102,41 +131,40 @@ class Program:
             places[total_so_far] = (OUT, row)
             outputs[row] = total_so_far + expr if summed else expr
         self.module = Module(functions | {"terms": (outputs, places)})
+        self.listing = Listing(
+            function=self.module.addresses["terms"],
+            once_function=self.module.addresses.get("once", 0),
+            summed=summed,
+            jet_columns=columns[Source.JETS],
+            previous_columns=columns[Source.PREVIOUS_JETS],
+            population_columns=columns[Source.POPULATION_JETS],
+            direction_columns=columns[Source.DIRECTIONS],
+            run_input_columns=columns[Source.RUN_INPUTS],
+            covariate_columns=range(len(self.covariates)),
+            entries=np.reshape(entries, (-1, 4)),
+        )
 
 
 class LoopMemory(Struct):
-    """One thread's view of a loop. The inputs are laid out in the order of ``Source``, and then the covariates."""
+    """One thread's view of a loop."""
 
-    function: int
-    once_function: int  # for when a run begins; or 0
-    summed: int
+    code: Listing
     runs: Ints  # those to evaluate
     first_output: Ints  # (runs + 1)
 
     jets: Floats2  # (outputs, columns)
-    jet_columns: Ints
     previous: Ints  # (observations): the one before
-    previous_columns: Ints
     population_jets: Floats2
-    population_columns: Ints
     directions: Floats2  # (runs, directions)
-    direction_columns: Ints
     run_inputs: Floats2  # (runs, columns)
-    run_input_columns: Ints
     covariates: Floats2  # (observations, covariates); all copies of the subjects share them
-    covariate_columns: Ints
 
-    results: Floats  # entry k of run or output i is at offsets[k] + i * strides[k]
-    offsets: Ints
-    strides: Ints
-    output_rows: Ints  # the row of ``outputs`` that holds entry k
+    results: Floats  # one result after another, each for all the runs or outputs
+    length: int  # the number of those
 
     inputs: Rows
     outputs: Rows
-    lane_run: Ints  # (lanes), as are the rest
-    lane_output: Ints  # the row of ``jets`` that the lane is at
-    lane_observation: Ints  # the same, counted within one copy of the subjects
-    lane_previous: Ints  # the row of ``jets`` for the observation before
+    lanes: Ints2  # (4, lanes)
 
 
 @Kernel
@@ -149,27 +177,34 @@ def run_loop(w: LoopMemory, count: int) -> int:
         together = ENDLESS  # the observations until a lane finishes its run
         taken_before = taken
         for lane in range(LANES):
-            while w.lane_run[lane] == IDLE and taken < count:
+            while w.lanes[RUN, lane] == IDLE and taken < count:
                 _begin_run(w, lane, w.runs[taken])
                 _end_run_if_done(w, lane)
                 taken += 1
-            if w.lane_run[lane] != IDLE:
-                together = min(together, w.first_output[w.lane_run[lane] + 1] - w.lane_output[lane])
+            if w.lanes[RUN, lane] != IDLE:
+                together = min(together, w.first_output[w.lanes[RUN, lane] + 1] - w.lanes[OUTPUT, lane])
         if together == ENDLESS:
             return 0
         if taken > taken_before:
             _load_runs(w)
         for ahead in range(together):
             _load_observations(w, ahead)
-            generated(w.function, w.inputs, w.inputs, w.inputs, w.outputs)
-            for k in range(0 if w.summed else len(w.offsets)):
-                place = w.offsets[k] + ahead * w.strides[k]
-                write_lanes(w.results, w.lane_output, w.strides[k], place, w.outputs[w.output_rows[k]])
+            generated(w.code.function, w.inputs, w.inputs, w.inputs, w.outputs)
+            for k in range(0 if w.code.summed else len(w.code.entries)):
+                entry = w.code.entries[k]
+                values = w.outputs[entry[OUTPUT_ROW]]
+                write_lanes(w.results, w.lanes[OUTPUT], entry[SIZE], _place(w, entry, ahead), values)
         for lane in range(LANES):
-            if w.lane_run[lane] != IDLE:
-                w.lane_output[lane] += together
-                w.lane_observation[lane] += together
+            if w.lanes[RUN, lane] != IDLE:
+                w.lanes[OUTPUT, lane] += together
+                w.lanes[OBSERVATION, lane] += together
                 _end_run_if_done(w, lane)
+
+
+@inline
+def _place(w: LoopMemory, entry: Ints, i: int) -> int:
+    """Where in the results this entry of run or output i is."""
+    return w.length * entry[SIZE_BEFORE] + i * entry[SIZE] + entry[PLACE]
 
 
 @inline
@@ -187,48 +222,49 @@ def _load(w: LoopMemory, first: int, source: Floats2, places: Ints, ahead: int, 
 @inline
 def _load_runs(w: LoopMemory) -> None:
     """Load what is the same throughout a run, and compute what follows from that alone."""
-    row = len(w.jet_columns) + len(w.previous_columns) + len(w.population_columns)
-    row = _load(w, row, w.directions, w.lane_run, 0, w.direction_columns)
-    _load(w, row, w.run_inputs, w.lane_run, 0, w.run_input_columns)
-    if w.once_function:
-        generated(w.once_function, w.inputs, w.inputs, w.inputs, w.inputs)
+    row = len(w.code.jet_columns) + len(w.code.previous_columns) + len(w.code.population_columns)
+    row = _load(w, row, w.directions, w.lanes[RUN], 0, w.code.direction_columns)
+    _load(w, row, w.run_inputs, w.lanes[RUN], 0, w.code.run_input_columns)
+    if w.code.once_function:
+        generated(w.code.once_function, w.inputs, w.inputs, w.inputs, w.inputs)
 
 
 @inline
 def _load_observations(w: LoopMemory, ahead: int) -> None:
-    row = _load(w, 0, w.jets, w.lane_output, ahead, w.jet_columns)
-    if len(w.previous_columns):
+    row = _load(w, 0, w.jets, w.lanes[OUTPUT], ahead, w.code.jet_columns)
+    if len(w.code.previous_columns):
         for lane in range(LANES):
-            observation = w.lane_observation[lane]
+            observation = w.lanes[OBSERVATION, lane]
             if observation != IDLE:
-                w.lane_previous[lane] = w.lane_output[lane] - observation + w.previous[observation + ahead]
-        row = _load(w, row, w.jets, w.lane_previous, 0, w.previous_columns)
-    row = _load(w, row, w.population_jets, w.lane_output, ahead, w.population_columns)
-    row += len(w.direction_columns) + len(w.run_input_columns)
-    _load(w, row, w.covariates, w.lane_observation, ahead, w.covariate_columns)
+                w.lanes[PREVIOUS, lane] = w.lanes[OUTPUT, lane] - observation + w.previous[observation + ahead]
+        row = _load(w, row, w.jets, w.lanes[PREVIOUS], 0, w.code.previous_columns)
+    row = _load(w, row, w.population_jets, w.lanes[OUTPUT], ahead, w.code.population_columns)
+    row += len(w.code.direction_columns) + len(w.code.run_input_columns)
+    _load(w, row, w.covariates, w.lanes[OBSERVATION], ahead, w.code.covariate_columns)
 
 
 @inline
 def _begin_run(w: LoopMemory, lane: int, run: int) -> None:
-    w.lane_run[lane] = run
-    w.lane_output[lane] = w.first_output[run]
-    w.lane_observation[lane] = w.first_output[run] % max(len(w.covariates), 1)
-    for k in range(len(w.outputs) if w.summed else 0):
+    w.lanes[RUN, lane] = run
+    w.lanes[OUTPUT, lane] = w.first_output[run]
+    w.lanes[OBSERVATION, lane] = w.first_output[run] % max(len(w.covariates), 1)
+    for k in range(len(w.outputs) if w.code.summed else 0):
         w.outputs[k, lane] = 0.0
 
 
 @helper
 def _end_run_if_done(w: LoopMemory, lane: int) -> None:
-    run = w.lane_run[lane]
-    if w.lane_output[lane] == w.first_output[run + 1]:
-        for k in range(len(w.offsets) if w.summed else 0):
-            w.results[w.offsets[k] + run * w.strides[k]] = w.outputs[w.output_rows[k], lane]
+    run = w.lanes[RUN, lane]
+    if w.lanes[OUTPUT, lane] == w.first_output[run + 1]:
+        for k in range(len(w.code.entries) if w.code.summed else 0):
+            entry = w.code.entries[k]
+            w.results[_place(w, entry, run)] = w.outputs[entry[OUTPUT_ROW], lane]
         _rest(w, lane)
 
 
 @inline
 def _rest(w: LoopMemory, lane: int) -> None:
-    w.lane_run[lane] = w.lane_output[lane] = w.lane_observation[lane] = IDLE
+    w.lanes[RUN, lane] = w.lanes[OUTPUT, lane] = w.lanes[OBSERVATION, lane] = IDLE
 
 
 class ObservationLoop:
@@ -249,56 +285,35 @@ class ObservationLoop:
         self._program = program
         first_output = arrays["first_output"]
         length = len(first_output) - 1 if program.summed else int(first_output[-1])
-        sizes = [math.prod(shape) for shape in program.shapes.values()]
-        memory = np.zeros(length * sum(sizes)) if into is None else into
+        memory = np.zeros(length * program.size) if into is None else into
 
         self.results: dict[str, NDArray] = {}
-        offsets, strides, output_rows = [], [], []
         begin = 0
-        for (name, shape), size in zip(program.shapes.items(), sizes, strict=True):
-            self.results[name] = memory[begin : begin + length * size].reshape(length, *shape)
-            places, own_rows = program.entries[name]
-            offsets.append(begin + places)
-            strides.append(np.full(len(places), size))
-            output_rows.append(own_rows)
-            begin += length * size
+        for name, shape in program.shapes.items():
+            end = begin + length * math.prod(shape)
+            self.results[name] = memory[begin:end].reshape(length, *shape)
+            begin = end
 
         covariates = np.empty((n_observations, len(program.covariates)))
         for k, leaf in enumerate(program.covariates):
             covariates[:, k] = covariate(leaf)
-
-        self._shared = LoopMemory(
-            function=program.module.addresses["terms"],
-            once_function=program.module.addresses.get("once", 0),
-            summed=program.summed,
-            jet_columns=program.columns[Source.JETS],
-            previous_columns=program.columns[Source.PREVIOUS_JETS],
-            population_columns=program.columns[Source.POPULATION_JETS],
-            direction_columns=program.columns[Source.DIRECTIONS],
-            run_input_columns=program.columns[Source.RUN_INPUTS],
-            covariates=covariates,
-            covariate_columns=np.arange(len(program.covariates)),
-            results=memory,
-            offsets=np.concatenate(offsets),
-            strides=np.concatenate(strides),
-            output_rows=np.concatenate(output_rows),
-            **arrays,
-        )
+        self._shared = arrays | {"code": program.listing, "covariates": covariates, "results": memory, "length": length}
         self._by_worker: dict[int, LoopMemory] = {}
+
+    def memory(self, worker: int) -> LoopMemory:
+        """What the kernel ``run_loop`` takes, on the thread with this number."""
+        if worker not in self._by_worker:
+            self._by_worker[worker] = LoopMemory(
+                **self._shared,
+                runs=np.empty(len(self._shared["first_output"]) - 1, np.int64),
+                inputs=rows(self._program.n_inputs),
+                outputs=rows(self._program.n_outputs),
+                lanes=np.zeros((4, LANES), np.int64),
+            )
+        return self._by_worker[worker]
 
     def run(self, worker: int, runs: NDArray) -> None:
         """Fill in the results of these runs, on the thread with this number."""
-        if worker not in self._by_worker:
-            run, output, observation, previous = np.zeros((4, LANES), np.int64)
-            self._by_worker[worker] = self._shared.replace(
-                runs=np.empty(len(self._shared.first_output) - 1, np.int64),
-                inputs=rows(self._program.n_inputs),
-                outputs=rows(self._program.n_outputs),
-                lane_run=run,
-                lane_output=output,
-                lane_observation=observation,
-                lane_previous=previous,
-            )
-        memory = self._by_worker[worker]
+        memory = self.memory(worker)
         memory.runs[: len(runs)] = runs
         run_loop(memory, len(runs))

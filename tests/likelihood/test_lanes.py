@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pynlmeode.likelihood.pipeline import NO_PIPELINE
 from tests.benchmarks.calls import occasions
 from tests.likelihood.test_short_cuts import objective_of
 
@@ -43,5 +44,6 @@ def test_a_subject_that_fails_leaves_its_neighbours_as_they_were(uneven):
             sums[0] = np.nan  # the run that a lane reads when it has none
 
     density.evaluate_some = failing_in_the_first_run
+    density.pipeline = lambda worker: NO_PIPELINE
     assert not objective._modes.find()
     np.testing.assert_array_equal(objective._modes.u[1:], expected[1:])

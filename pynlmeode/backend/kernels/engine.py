@@ -69,6 +69,10 @@ GUARD_HOLDS, GUARD_SPEED, GUARD_GAP = range(3)
 NEEDS_IMPLICIT, NEEDS_JACOBIAN, QUEUE_FULL, REGROWS = range(1, 5)
 # Failures that are final.
 NOT_FINITE, TOO_MANY_STEPS, BAD_DOSE, BAD_RATE, NO_STEADY_STATE = range(5, 10)
+MAX_PENDING = 4096  # events in one lane's queue. With so much room, QUEUE_FULL is final too
+
+# Entries of Engine.tally.
+RUNS_SOLVED, STEPS_TAKEN = range(2)
 
 # Entries of Engine.valid: what has been computed since a linear system's rates last changed.
 BASE_VALID = 0  # 1 if Exponential.base is
@@ -271,7 +275,7 @@ class Engine(Struct):
     rtol: float
     may_pause: int  # whether lanes that are far from their stop may be left there, while the others take their records
     step_limit: float  # for one run, in explicit steps
-    total_steps: Floats  # (1,): the sum of run_steps over the runs solved
+    tally: Floats  # the number of runs solved so far, and the sum of their run_steps
     last_steps: Floats  # (runs,): run_steps when each was last solved
 
     # The addresses of kernels, and of one generated function; 0 if not needed so far.

@@ -13,16 +13,22 @@ from pynlmeode.backend.kernels.engine import (
     FIRST_DIRECTION,
     GATHER,
     JUMP,
+    MAX_PENDING,
+    NEEDS_IMPLICIT,
+    NEEDS_JACOBIAN,
     NOW_ROW,
     PAUSED,
+    QUEUE_FULL,
     RECORD_TIME_ROW,
     REFRESH,
     REGROWS,
     RESET,
+    RUNS_SOLVED,
     SECOND_ORDER,
     SIZES_NEW,
     SIZES_OLD,
     SIZING,
+    STEPS_TAKEN,
     STIFFNESS,
     TARGET,
     TIME,
@@ -46,10 +52,15 @@ BUSY = 1024  # some run has not ended
 
 @Kernel
 def solve_runs(steady: SteadyState, count: int) -> int:
-    """Solve the first ``count`` of the main engine's ``runs``. Bit k of the result says that some run had failure k."""
+    """Solve the first ``count`` of the main engine's ``runs``, and give 0; or else say what some of them lack.
+
+    Bit k then stands for the failure k. Nothing is added to the tally, since all these runs must be solved again.
+    """
     w = steady.main
-    failures = 0
-    w.total_steps[0] = 0.0
+    if w.tally[STEPS_TAKEN]:
+        _sort_by_steps(w, count)
+    lacking = 0
+    steps = 0.0
     for first in range(0, count, LANES):
         if w.model.supply:
             for i in range(w.model.states):
@@ -61,13 +72,38 @@ def solve_runs(steady: SteadyState, count: int) -> int:
                 break
         for lane in range(min(LANES, count - first)):
             run = w.runs[first + lane]
-            w.total_steps[0] += w.run_steps[0, lane]
+            steps += w.run_steps[0, lane]
             w.last_steps[run] = w.run_steps[0, lane]
             w.failures[run, 0] = w.lane[FAILURE, lane]
             w.failures[run, 1] = w.lane[TIME, lane]
-            if w.lane[FAILURE, lane]:
-                failures |= 1 << int(w.lane[FAILURE, lane])
-    return failures
+            if _has_remedy(w, w.lane[FAILURE, lane]):
+                lacking |= 1 << int(w.lane[FAILURE, lane])
+    if not lacking:
+        w.tally[RUNS_SOLVED] += count
+        w.tally[STEPS_TAKEN] += steps
+    return lacking
+
+
+@inline
+def _has_remedy(w: Engine, failure: float) -> bool:
+    if failure == QUEUE_FULL:
+        return len(w.queue[0]) < MAX_PENDING
+    return NEEDS_IMPLICIT <= failure <= NEEDS_JACOBIAN
+
+
+@helper
+def _sort_by_steps(w: Engine, count: int) -> None:
+    """Lanes wait for the slowest, so runs that last took as many steps go together. This is Shell's sort (1959)."""
+    gap = count
+    while gap > 1:
+        gap = gap // 3 + 1
+        for i in range(gap, count):
+            run = w.runs[i]
+            k = i
+            while k >= gap and w.last_steps[w.runs[k - gap]] < w.last_steps[run]:
+                w.runs[k] = w.runs[k - gap]
+                k -= gap
+            w.runs[k] = run
 
 
 @inline
