@@ -18,6 +18,7 @@ class Carried(NamedTuple):
 
     modes: NDArray | None = None  # (subjects, effects), of u
     curvature: NDArray | None = None  # (theta, theta)
+    one_mode_at: NDArray | None = None  # (subjects); see ``ModeReview``
 
 
 NOTHING = Carried()
@@ -35,7 +36,7 @@ def excess_curvature(
 def modes_at(problem: Problem, theta: NDArray, eta: NDArray) -> NDArray:
     """The u for which L u is nearest to ``eta``, with the L of this theta."""
     root, _ = problem.layout.root(theta[: problem.parameters.share_part.start])
-    return eta @ np.linalg.pinv(root).T
+    return np.linalg.lstsq(root, eta.T)[0].T
 
 
 def carried_from(earlier: Fit | None, problem: Problem, theta: NDArray) -> Carried:
@@ -62,7 +63,9 @@ def carried_from(earlier: Fit | None, problem: Problem, theta: NDArray) -> Carri
         return Carried(modes)
     curvature = np.zeros((new.size, new.size))
     curvature[np.ix_(places, places)] = np.reshape(estimate.excess_curvature, (len(places), len(places)))
-    return Carried(modes, curvature)
+    has_same_equations = problem.dynamics == earlier.problem.dynamics and problem.variance is earlier.problem.variance
+    one_mode_at = np.array(estimate.one_mode_at) if estimate.one_mode_at and has_same_equations else None
+    return Carried(modes, curvature, one_mode_at)
 
 
 def _variances(parameters: Parameters) -> list[tuple[list[str], list[bool], bool]]:

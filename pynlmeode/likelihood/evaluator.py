@@ -345,7 +345,7 @@ class Evaluator:
         else:
             self.pool.run(self.solve_some)
 
-    @property
+    @cached_property
     def kinked(self) -> list[int]:
         """The random effects in which some prediction has a kink, as it has in a lag time."""
         return [r for r, direction in enumerate(self.design.eta_direction) if direction in self.system.kinked]

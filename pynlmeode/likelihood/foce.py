@@ -16,6 +16,7 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.linearised import Determinants, log_determinants
 from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.terms import Expansion, Terms
 
 MAX_SLOPES = 50_000_000  # numbers that may be kept for extrapolating the jets
@@ -44,9 +45,9 @@ class FirstOrder(MarginalLikelihood):
         self.values[:] = self._modes.state.value + self._log_determinant + self._scoring.last_step_gain
         return found
 
-    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
         """A new mode must also lower the objective; except across a kink, where log|H| jumps and is no guide."""
-        return self._modes.recheck(thorough, None if self.nonsmooth else self.values)
+        return self._modes.recheck(thorough, None if self.nonsmooth else self.values, among)
 
     def _differentiate(self, worker: int, subjects: NDArray) -> None:
         """For subjects at their modes: log|H|, its derivatives along the directions, and then the scores."""

@@ -21,7 +21,7 @@ from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
-from pynlmeode.likelihood.modes import Job, Modes
+from pynlmeode.likelihood.modes import Job, Modes, Recheck
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
@@ -104,6 +104,12 @@ class MarginalLikelihood:
                 return value, gradient
         return np.inf, np.full(len(theta), np.nan)
 
+    def restart(self) -> None:
+        """Forget every point evaluated so far, for a search from another start."""
+        self.evaluations = 0
+        self._accepted = None
+        self._modes.forget()
+
     def forgo_gradient(self) -> None:
         """From now on only values are read. So the gradient and the scores may mean nothing, where that saves work."""
         self.has_gradient = False
@@ -117,12 +123,12 @@ class MarginalLikelihood:
         self._modes.remember()
         self._accepted = self.theta.copy(), self.scores.sum(axis=0)
 
-    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
-        """Search for the modes from other starts. Give the best u, and the subjects for which that is new.
+    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
+        """Search for the modes from other starts: of the subjects for which ``among`` is true, or else of all.
 
-        ``evaluate`` from that u comes next.
+        ``evaluate`` from the best u comes next.
         """
-        return self._modes.recheck(thorough)
+        return self._modes.recheck(thorough, among=among)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         """A positive approximation to the objective's Hessian, from the model linearised at the modes.
@@ -232,7 +238,7 @@ class MarginalLikelihood:
         gain = 0.0
         if self._accepted:
             theta, gradient = self._accepted
-            gain = 0.5 * gradient @ (theta - self.theta)  # as it is for Newton's step
+            gain = 0.5 * gradient.dot(theta - self.theta)  # as it is for Newton's step
         return self._modes.find(start, then, gain=gain)
 
     def _steps_along_directions(self, steps: NDArray) -> NDArray:

@@ -14,7 +14,7 @@ from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
 from pynlmeode.likelihood.linearity import is_generalised_linear
-from pynlmeode.likelihood.newton import FAILED, KNOWN, STARTING, ModeSearch, SearchState, newton
+from pynlmeode.likelihood.newton import FAILED, KNOWN, ModeSearch, Request, SearchState, newton
 from pynlmeode.likelihood.pipeline import NO_PIPELINE
 from pynlmeode.likelihood.subject import RunSums
 from pynlmeode.likelihood.terms import Expansion
@@ -36,7 +36,6 @@ BETTER = 1e-3  # a mode is new if its l is this much lower
 # Where solving is costly, a search on the rough density goes first.
 GUIDE_TOLERANCE = 1e-2  # in search of a better mode; and in any search that crawls, as Gauss-Newton's method may
 FINEST_GUIDE = 1e-6  # the least tolerance that the rough density is good for
-GUIDE_ERROR = 1.0  # an end of that search is not looked into if its l is this much higher than the best
 FAR = 1e-2  # after a change in theta that gains more than this for each subject, the predicted modes need a guide
 NEAR = 1e-5  # after one that gains less than this in all, they need none. In between, that depends on the last search
 
@@ -45,11 +44,12 @@ SHARE_OF_GAIN = 1e-2
 LOOSEST = 1e-2
 
 
-class _Limits(NamedTuple):
-    """When a search ends. These are fields of ``ModeSearch``."""
+class Recheck(NamedTuple):
+    """What searches from other starts have found."""
 
-    tolerance: float
-    ceiling: float = math.inf
+    modes: NDArray  # (subjects, effects): the best u
+    changed: NDArray  # the subjects for which that is new
+    ambiguous: NDArray | None = None  # those for which some start did not lead back to the known mode, if that is noted
 
 
 def scan(evaluator: Evaluator, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
@@ -84,47 +84,54 @@ class Modes:
             eta=density.eta,
             gradient_beyond=np.zeros((n, q)),
             value_at_kink=np.zeros(n),
+            has_moved=np.zeros(n, np.int64),
+        )
+        self._request = Request(
+            start=np.zeros((n, q)), limits=np.zeros(4), known_modes=np.zeros((n, q)), to_beat=np.zeros(n)
         )
         sums = density.sums
         self._earlier_sums = RunSums(
-            deviance=np.zeros_like(sums.deviance),
-            gradient=np.zeros_like(sums.gradient),
-            hessian=np.zeros_like(sums.hessian),
-            eta_information=np.zeros_like(sums.eta_information),
+            gradient=np.zeros(sums.gradient.shape),
+            hessian=np.zeros(sums.hessian.shape),
+            eta_information=np.zeros(sums.eta_information.shape),
         )
-        self.guess: NDArray | float = 0.0  # of u, for a search that has nothing better to begin from
         self._earlier_eta = np.zeros((n, q))
-        self._earlier_theta: NDArray | None = None
-        self._has_moved = np.zeros(n, bool)  # whether a subject has been solved since ``remember``
-        self._ceiling = math.inf
-        self._do_predictions_miss = False  # whether second solutions last cost more than a guide would have
-        self._theta_change = np.zeros(len(density.theta))
+        self._earlier_theta = np.zeros(len(density.theta))
         self._can_diverge = bool(q) and can_diverge(density.problem.dynamics)
-        self._by_worker: dict[int, tuple[ModeSearch, WarmStart]] = {}
+        self._searches: dict[int, ModeSearch] = {}  # by worker, as is the next
+        self._warm_starts: dict[int, WarmStart] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
         is_worth_guiding = density.evaluator.cost >= COSTLY and density.evaluator.copies == 1
         self.guide = Modes(RoughDensity(density), GUIDE_TOLERANCE) if can_be_guided and is_worth_guiding else None
+        if self.guide:
+            self.guide._request.start = self._request.start
+        self.forget()
 
-    def _memory(self, worker: int) -> tuple[ModeSearch, WarmStart]:
-        if worker not in self._by_worker:
+    def forget(self) -> None:
+        """Let no earlier search bear on the next."""
+        self.guess: NDArray | float = 0.0  # of u, for a search that has nothing better to begin from
+        self._remembers = False
+        self._ceiling = math.inf
+        self._do_predictions_miss = False  # whether second solutions last cost more than a guide would have
+
+    def _search_memory(self, worker: int) -> ModeSearch:
+        if worker not in self._searches:
             density = self.density
             n, q = density.eta.shape
-            own = density.subject_lanes(worker)
             trial, eta, gradient, step, jump, solved_jump = rows(6, q)
             share, is_usable = rows(2, 1)
-            search = ModeSearch(
+            self._searches[worker] = ModeSearch(
                 design=density.design,
                 omega=density.omega,
                 sums=density.sums,
                 state=self.state,
-                scales_steps=density.gauss_newton,
+                guide=(self.guide or self).state,
+                request=self._request,
                 pipeline=NO_PIPELINE,
-                is_evaluated=np.zeros(1, np.int64),
-                tolerance=np.zeros(2),
-                ceiling=np.zeros(1),
-                known_modes=np.zeros((0, q)),
+                scales_steps=density.gauss_newton,
+                is_resumed=np.zeros(1, np.int64),
                 subjects=np.zeros(n, np.int64),
-                own=own,
+                own=density.subject_lanes(worker),
                 trial=trial,
                 eta=eta,
                 gradient=gradient,
@@ -135,22 +142,26 @@ class Modes:
                 is_usable=is_usable,
                 omega_factor=np.zeros((q, q)),
             )
-            warm_start = WarmStart(
-                design=density.design,
-                omega=density.omega,
+        return self._searches[worker]
+
+    def _warm_start_memory(self, worker: int) -> WarmStart:
+        if worker not in self._warm_starts:
+            search = self._search_memory(worker)
+            self._warm_starts[worker] = WarmStart(
+                design=search.design,
+                omega=search.omega,
                 earlier_sums=self._earlier_sums,
                 earlier_eta=self._earlier_eta,
-                theta_change=self._theta_change,
+                earlier_theta=self._earlier_theta,
+                theta=self.density.theta,
                 subjects=search.subjects,
-                u=self.state.trial,
-                eta=density.eta,
-                own=own,
-                lane_u=trial,
-                lane_eta=eta,
-                right_side=gradient,
+                u=self._request.start,
+                own=search.own,
+                lane_u=search.trial,
+                lane_eta=search.eta,
+                right_side=search.gradient,
             )
-            self._by_worker[worker] = search, warm_start
-        return self._by_worker[worker]
+        return self._warm_starts[worker]
 
     @property
     def u(self) -> NDArray:
@@ -177,113 +188,74 @@ class Modes:
         runs on each chunk of subjects while its jets are still in the CPU's cache. ``gain`` is how far the objective is
         expected to have fallen since ``remember``.
 
-        A subject is dropped, as KNOWN, if it is heading for its ``known`` mode, or clearly for an l above ``to_beat``.
-        So is any for which ``among`` is false.
+        A subject is dropped, as KNOWN, if it is heading for its ``known`` mode, or if ``among`` is false for it; and as
+        BEATEN if it is clearly heading for an l above ``to_beat``.
         """
         density = self.density
-        is_warm = start is None and self._earlier_theta is not None
+        is_warm = start is None and self._remembers
         gain_per_subject = gain / density.n_subjects if is_warm else 0.0
         tolerance = max(self._tolerance, min(SHARE_OF_GAIN * gain_per_subject, LOOSEST))
+        ceiling = self._ceiling if is_warm else math.inf
         is_far = gain_per_subject > FAR if is_warm else start is None
         is_mispredicted = is_warm and gain > NEAR and self._do_predictions_miss
         wants_guide = (is_far or is_mispredicted) and not density.evaluator.kinked
         guide = self.guide if known is not None or wants_guide else None
-        limits = _Limits(tolerance, ceiling=self._ceiling if is_warm else math.inf)
-        guide_limits = _Limits(GUIDE_TOLERANCE)
-        if known is None:
-            guide_limits = _Limits(max(tolerance, FINEST_GUIDE), limits.ceiling)
-        self._begin(self.guess if start is None else start, guide)
-        if self._earlier_theta is not None:
-            self._theta_change[:] = density.theta - self._earlier_theta
+
+        request = self._request
+        if not is_warm:
+            request.start[:] = self.guess if start is None else start
+        request.known_modes[:] = np.nan if known is None else known
+        request.to_beat[:] = np.inf if to_beat is None else to_beat
+        request.limits[:] = tolerance, GUIDE_TOLERANCE if density.gauss_newton else tolerance, ceiling, bool(guide)
+        if guide:
+            guide.density.theta[:] = density.theta
+            guide._request.known_modes[:] = request.known_modes
+            guide_tolerance = max(tolerance, FINEST_GUIDE) if known is None else GUIDE_TOLERANCE
+            guide._request.limits[:] = guide_tolerance, GUIDE_TOLERANCE, ceiling, False
+        if among is not None:
+            self.state.phase[~among] = KNOWN
 
         def job(worker: int, subjects: NDArray) -> None:
             if among is not None:
-                self.state.phase[subjects[~among[subjects]]] = KNOWN
                 subjects = subjects[among[subjects]]
             if is_warm:
-                _, warm_start = self._memory(worker)
+                warm_start = self._warm_start_memory(worker)
                 warm_start.subjects[: len(subjects)] = subjects
                 predict_modes(warm_start, len(subjects))
             if guide:
-                left = self._follow(guide, worker, subjects, guide_limits, known, to_beat)
-                self._search(worker, left, limits, known)
-            else:
-                self._search(worker, subjects, limits, known)
+                guide._search(worker, subjects)
+            self._search(worker, subjects)
             if then:
                 then(worker, subjects)
 
         density.pool.run(job)
         if self._can_diverge and is_far:  # the start may lie among a diverged filter's modes
-            return self.find(self.recheck()[0], then, among=among)
+            return self.find(self.recheck().modes, then, among=among)
         if is_warm and self.guide:
             missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
             self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
         return not np.count_nonzero(self.state.phase == FAILED)
 
-    def _begin(self, start: NDArray | float, guide: Modes | None = None) -> None:
-        """Make every subject ready for a search from this u, and the guide's too."""
-        state = self.state
-        state.phase[:] = STARTING
-        state.evaluations[:] = 0
-        state.step[:] = 0.0
-        state.length[:] = 0.0
-        state.value_at_kink[:] = np.inf
-        state.trial[:] = start
-        np.matmul(state.trial, self.density.omega.transposed, out=state.eta)
-        if guide:
-            guide.density.theta[:] = self.density.theta
-            guide._begin(start)
-
-    def _search(self, worker: int, subjects: NDArray, limits: _Limits, known: NDArray | None) -> None:
-        """Search from these subjects' trial points. One that is heading for its ``known`` mode is dropped."""
-        search, _ = self._memory(worker)
+    def _search(self, worker: int, subjects: NDArray) -> None:
+        """Carry out the request for these subjects, on the thread with this number."""
         density = self.density
-        search.tolerance[0] = limits.tolerance
-        search.tolerance[1] = GUIDE_TOLERANCE if density.gauss_newton else limits.tolerance
-        search.ceiling[0] = limits.ceiling
+        search = self._search_memory(worker)
         if (pipeline := density.pipeline(worker)) is not search.pipeline:
             search.pipeline = pipeline
-        if known is not None:
-            search = search.replace(known_modes=known)
         count = len(subjects)
         search.subjects[:count] = subjects
-        self._has_moved[subjects] = True
         while count := newton(search, count):
             density.evaluate_some(worker, search.subjects[:count])
-            search.is_evaluated[0] = True
-
-    def _follow(
-        self,
-        guide: Modes,
-        worker: int,
-        subjects: NDArray,
-        limits: _Limits,
-        known: NDArray | None,
-        to_beat: NDArray | None,
-    ) -> NDArray:
-        """Move these subjects' trial points to where the guide's search ends, unless it fails. Give those left."""
-        state = self.state
-        rough = guide.state
-        rough.trial[subjects] = state.trial[subjects]
-        rough.eta[subjects] = state.eta[subjects]
-        guide._search(worker, subjects, limits, known)
-
-        led = subjects[rough.phase[subjects] != FAILED]
-        state.trial[led] = rough.u[led] + rough.step[led]
-        state.eta[led] = np.einsum("sk,rk->sr", state.trial[led], self.density.omega.root)
-        is_dropped = rough.phase[led] == KNOWN
-        if to_beat is not None:
-            is_dropped |= rough.value[led] > to_beat[led] + GUIDE_ERROR
-        state.phase[led[is_dropped]] = KNOWN
-        return subjects[state.phase[subjects] != KNOWN]
+            search.is_resumed[0] = True
 
     def remember(self) -> None:
         """Keep the derivatives at the present modes, from which later searches predict their starts."""
         sums = self.density.sums
-        self._earlier_theta = self.density.theta.copy()
+        self._remembers = True
+        self._earlier_theta[:] = self.density.theta
         self._earlier_eta[:] = self.density.eta
         self._ceiling = HOPELESS * (1 + float(np.abs(self.state.value).max(initial=0.0)))
-        self._has_moved[:] = False
+        self.state.has_moved[:] = False
         self._earlier_sums.gradient[:] = sums.gradient
         self._earlier_sums.hessian[:] = sums.hessian
         self._earlier_sums.eta_information[:] = sums.eta_information
@@ -291,13 +263,15 @@ class Modes:
     def solve_as_remembered(self) -> None:
         """Bring the evaluator's jets back to what they were at ``remember``."""
         density = self.density
-        assert self._earlier_theta is not None
+        has_moved = self.state.has_moved != 0
         density.set_theta(self._earlier_theta)
         density.eta[:] = self._earlier_eta
-        density.pool.run(lambda worker, subjects: density.solve_some(worker, subjects[self._has_moved[subjects]]))
+        density.pool.run(lambda worker, subjects: density.solve_some(worker, subjects[has_moved[subjects]]))
 
-    def recheck(self, thorough: bool = False, objectives: NDArray | None = None) -> tuple[NDArray, NDArray]:
-        """Search again from other starts. Give the best u for each subject, and the subjects for which that is new.
+    def recheck(
+        self, thorough: bool = False, objectives: NDArray | None = None, among: NDArray | None = None
+    ) -> Recheck:
+        """Search again from other starts: for the subjects for which ``among`` is true, or else for all.
 
         A new mode has a lower l. Given the ``objectives`` l + log|H| of the present ones, it must lower that too: a
         peak that is higher but much narrower has less of the subject's likelihood, and approximates the whole worse.
@@ -305,25 +279,36 @@ class Modes:
         The density is left at other points: ``find`` from the result brings it back.
         """
         best = self.u
+        if among is not None and not among.any():
+            nobody = np.zeros(0, np.int64)
+            return Recheck(best, nobody, nobody)
         before = self.state.value.copy()
         lowest = before.copy()
-        for start, among in self._further_starts(best, thorough):
-            self.find(start, known=best, to_beat=lowest, among=among)
-            improved = (self.state.phase != KNOWN) & (self.state.value < lowest - BETTER)
-            if objectives is not None and improved.any():
+        is_ambiguous = np.zeros(len(best), bool)
+        for start, chosen in self._further_starts(best, thorough, among):
+            self.find(start, known=best, to_beat=lowest, among=chosen)
+            is_ambiguous |= self.state.phase != KNOWN
+            improved = (self.state.phase < FAILED) & (self.state.value < lowest - BETTER)
+            if not np.count_nonzero(improved):
+                continue
+            if objectives is not None:
                 precision = self.density.precision_in_u(self.density.sums.eta_information)
                 new = self.state.value + np.linalg.slogdet(precision)[1]
                 improved &= new < objectives
                 objectives = np.where(improved, new, objectives)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]
-        return best, np.flatnonzero(lowest < before)
+        return Recheck(best, np.flatnonzero(lowest < before), np.flatnonzero(is_ambiguous))
 
-    def _further_starts(self, best: NDArray, thorough: bool) -> list[tuple[NDArray, NDArray | None]]:
+    def _further_starts(
+        self, best: NDArray, thorough: bool, among: NDArray | None
+    ) -> list[tuple[NDArray, NDArray | None]]:
         """Each start, and the subjects that it is for, or None for all. A flat mode gets a thorough search."""
-        starts: list[tuple[NDArray, NDArray | None]] = [(start, None) for start in self.other_starts(best, thorough)]
-        if starts and not (thorough or self._can_diverge) and (is_flat := self._is_flat()).any():
-            starts += [(start, is_flat) for start in self._axis_ends()]
+        starts = [(start, among) for start in self.other_starts(best, thorough)]
+        if starts and not (thorough or self._can_diverge):
+            is_flat = self._is_flat() if among is None else self._is_flat() & among
+            if is_flat.any():
+                starts += [(start, is_flat) for start in self._axis_ends()]
         return starts
 
     def _is_flat(self) -> NDArray:

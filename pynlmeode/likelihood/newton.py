@@ -35,6 +35,13 @@ FOUND = 3
 STALLED = 4  # it rests on a kink, or has run out of evaluations
 FAILED = 5  # the density is not finite at the start, nor at u = 0
 KNOWN = 6  # it was heading for the mode that is already known
+BEATEN = 7  # the guide has led it to another mode, which is clearly worse than that
+
+# The entries of Request.limits.
+TOLERANCE = 0  # the search ends when a step's slope is smaller
+LATER_TOLERANCE = 1  # takes its place after PATIENCE evaluations
+CEILING = 2  # a point with a higher l counts as one where the model fails
+IS_GUIDED = 3  # 1 if the search goes on from the end of the guide's
 
 MAX_EVALUATIONS = 200  # for one subject
 PATIENCE = 15  # evaluations, after which a search that is taken to crawl may get a looser tolerance
@@ -66,6 +73,7 @@ KINK_PROGRESS = 1e-4
 # in the Hessian's metric, provided that the step promises little enough for the quadratic model to be trusted.
 SAME_MODE_DISTANCE = 0.5
 SAME_MODE_PROMISE = 20.0
+GUIDE_ERROR = 1.0  # the end of a guide's search is not looked into if its l is this much higher than the one to beat
 
 
 class SearchState(Struct):
@@ -82,6 +90,16 @@ class SearchState(Struct):
     eta: Floats2  # L times the trial point, which the joint density reads
     gradient_beyond: Floats2  # l_u at the last point rejected, which is on the far side of any kink
     value_at_kink: Floats  # l when the search last met a kink
+    has_moved: Ints  # set to 1 whenever the subject is solved
+
+
+class Request(Struct):
+    """What is asked of every subject's search. Set the arrays in place."""
+
+    start: Floats2  # (subjects, q): of u
+    limits: Floats  # (4): see TOLERANCE and the next three
+    known_modes: Floats2  # (subjects, q); NaN where there is none
+    to_beat: Floats  # (subjects): an l
 
 
 class ModeSearch(Struct):
@@ -91,12 +109,11 @@ class ModeSearch(Struct):
     omega: OmegaRoot
     sums: RunSums
     state: SearchState
+    guide: SearchState
+    request: Request
     pipeline: Pipeline
-    is_evaluated: Ints  # (1): whether the caller has evaluated the listed subjects' trial points
-    tolerance: Floats  # (2): the search ends when a step's slope is smaller; the second serves after PATIENCE
-    ceiling: Floats  # (1): a point with a higher l counts as one where the model fails
     scales_steps: int  # whether the Hessian is only Gauss-Newton's, so that every step is scaled
-    known_modes: Floats2  # (subjects, q), or empty
+    is_resumed: Ints  # (1): 1 if the caller has evaluated the listed subjects' trial points, and 0 for a new search
     subjects: Ints  # those still searching
     omega_factor: Floats2  # (q, q): Cholesky's factor of L L'
 
@@ -115,10 +132,41 @@ class ModeSearch(Struct):
 @Kernel
 def newton(w: ModeSearch, count: int) -> int:
     """Search for the listed subjects' modes, and give 0; or the number still listed, for the caller to evaluate."""
-    while count and (w.is_evaluated[0] or run_pipeline(w.pipeline, w.subjects, count)):
-        w.is_evaluated[0] = False
+    count = _judge_trials(w, count) if w.is_resumed[0] else _begin(w, count)
+    w.is_resumed[0] = False
+    while count and run_pipeline(w.pipeline, w.subjects, count):
         count = _judge_trials(w, count)
     return count
+
+
+@helper
+def _begin(w: ModeSearch, count: int) -> int:
+    """Give each listed subject its first trial point. Those that the guide has settled leave the list."""
+    state = w.state
+    guide = w.guide
+    q = len(w.trial)
+    n_left = 0
+    for i in range(count):
+        subject = w.subjects[i]
+        is_led = w.request.limits[IS_GUIDED] != 0.0 and guide.phase[subject] != FAILED
+        for r in range(q):
+            start = guide.u[subject, r] + guide.step[subject, r] if is_led else w.request.start[subject, r]
+            state.trial[subject, r] = start
+            state.step[subject, r] = 0.0
+        transform(w.omega.root, state.trial[subject], q, state.eta[subject])
+        state.evaluations[subject] = 0
+        state.length[subject] = 0.0
+        state.value_at_kink[subject] = math.inf
+        if is_led and guide.phase[subject] == KNOWN:
+            state.phase[subject] = KNOWN
+        elif is_led and guide.value[subject] > w.request.to_beat[subject] + GUIDE_ERROR:
+            state.phase[subject] = BEATEN
+        else:
+            state.phase[subject] = STARTING
+            state.has_moved[subject] = True
+            w.subjects[n_left] = subject
+            n_left += 1
+    return n_left
 
 
 @helper
@@ -183,7 +231,7 @@ def _judge_trial(w: ModeSearch, lane: int) -> None:
     if not w.scales_steps and scale < CLEARLY_SHORT:
         scale = 1.0
     reach = _reach(state, subject)
-    if value < w.ceiling[0] and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
+    if value < w.request.limits[CEILING] and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
         _move_to_trial(w, lane, value)
         _stop_or_go_on(w, lane, scale, reach)
     elif state.phase[subject] == SEARCHING:
@@ -320,7 +368,7 @@ def _stop_or_go_on(w: ModeSearch, lane: int, scale: float, reach: float) -> None
     on_kink = state.phase[subject] == RETURNING
     longest = _longest(step)
 
-    tolerance = w.tolerance[0] if state.evaluations[subject] < PATIENCE else w.tolerance[1]
+    tolerance = w.request.limits[TOLERANCE if state.evaluations[subject] < PATIENCE else LATER_TOLERANCE]
     if promise < tolerance and longest <= MAX_STEP and not on_kink:
         state.phase[subject] = FOUND
         return
@@ -336,19 +384,21 @@ def _stop_or_go_on(w: ModeSearch, lane: int, scale: float, reach: float) -> None
         state.value_at_kink[subject] = state.value[subject]
     state.phase[subject] = SEARCHING
     state.length[subject] = min(scale, reach / longest)
-    if len(w.known_modes) and promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, lane) < SAME_MODE_DISTANCE:
+    if promise < SAME_MODE_PROMISE and _distance_to_known_mode(w, lane) < SAME_MODE_DISTANCE:
         state.phase[subject] = KNOWN
 
 
 @helper
 def _distance_to_known_mode(w: ModeSearch, lane: int) -> float:
-    """d' l_uu d, where d leads from the known mode to the end of Newton's step."""
-    subject = w.own.subject[lane]
+    """d' l_uu d, where d leads from the known mode to the end of Newton's step; infinite if none is known."""
+    known = w.request.known_modes[w.own.subject[lane]]
     q = len(w.trial)
+    if not q or math.isnan(known[0]):
+        return math.inf
     distance = 0.0
     for r in range(q):
         component = 0.0
         for s in range(r, q):
-            component += w.own.factor[s, r, lane] * (w.trial[s, lane] + w.step[s, lane] - w.known_modes[subject, s])
+            component += w.own.factor[s, r, lane] * (w.trial[s, lane] + w.step[s, lane] - known[s])
         distance += component * component
     return distance

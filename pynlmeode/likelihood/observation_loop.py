@@ -297,7 +297,12 @@ class ObservationLoop:
         covariates = np.empty((n_observations, len(program.covariates)))
         for k, leaf in enumerate(program.covariates):
             covariates[:, k] = covariate(leaf)
-        self._shared = arrays | {"code": program.listing, "covariates": covariates, "results": memory, "length": length}
+        self._shared: dict[str, Any] = arrays | {
+            "code": program.listing,
+            "covariates": covariates,
+            "results": memory,
+            "length": length,
+        }
         self._by_worker: dict[int, LoopMemory] = {}
 
     def memory(self, worker: int) -> LoopMemory:

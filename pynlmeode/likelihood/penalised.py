@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
+from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.penalty import LogPrior
 
 
@@ -31,6 +32,10 @@ class Penalised(MarginalLikelihood):
         value, gradient = self._likelihood.evaluate(theta, start)
         return float(value - 2 * log_density), gradient - 2 * slope
 
+    def restart(self) -> None:
+        self.evaluations = 0
+        self._likelihood.restart()
+
     def forgo_gradient(self) -> None:
         self._likelihood.forgo_gradient()
 
@@ -40,8 +45,8 @@ class Penalised(MarginalLikelihood):
     def accept(self) -> None:
         self._likelihood.accept()
 
-    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
-        return self._likelihood.recheck_modes(thorough)
+    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
+        return self._likelihood.recheck_modes(thorough, among)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         return self._likelihood.information(weights) + 2 * self._log_prior.information(self.theta)

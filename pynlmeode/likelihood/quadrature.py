@@ -18,6 +18,7 @@ from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.laplace import Laplace
+from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.node_sums import add_nodes, node_sums
 
 MAX_POINTS = 100  # along one effect
@@ -114,17 +115,24 @@ class RefinedQuadrature(Quadrature):
     """Quadrature whose grid is made finer, whenever the modes are rechecked, until the objective has settled."""
 
     def __init__(self, density: JointDensity) -> None:
-        self._points, *finer = (n for n in REFINEMENTS if n**density.n_effects <= MAX_NODES)
-        self._finer = finer
+        self._grids = [n for n in REFINEMENTS if n**density.n_effects <= MAX_NODES]  # by their points for each effect
+        self._points, *self._finer = self._grids
         self._last_change = 0.0
         super().__init__(density, stretched_trapezoids(self._points))
 
-    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+    def restart(self) -> None:
+        super().restart()
+        if self._points != self._grids[0]:
+            self._use(stretched_trapezoids(self._grids[0]))
+        self._points, *self._finer = self._grids
+        self._last_change = 0.0
+
+    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
         """As usual; but with a finer grid, the objective of every subject is new."""
-        modes, changed = super().recheck_modes(thorough)
-        if len(changed) or not self._refine(modes):
-            return modes, changed
-        return modes, np.arange(self.n_subjects)
+        found = super().recheck_modes(thorough, among)
+        if len(found.changed) or not self._refine(found.modes):
+            return found
+        return found._replace(changed=np.arange(self.n_subjects))
 
     def _refine(self, modes: NDArray) -> bool:
         """Move to the coarsest grid that agrees with the one after it. Say whether that is a new grid."""

@@ -29,10 +29,10 @@ class WarmStart(Struct):
     omega: OmegaRoot  # at the new theta
     earlier_sums: RunSums
     earlier_eta: Floats2  # (subjects, q): where those sums were taken
-    theta_change: Floats
+    earlier_theta: Floats
+    theta: Floats
     subjects: Ints
     u: Floats2  # (subjects, q): the result
-    eta: Floats2  # and L times it
     own: SubjectLanes
     lane_u: Rows  # (q), as are the next two
     lane_eta: Rows
@@ -61,9 +61,7 @@ def predict_modes(w: WarmStart, count: int) -> int:
         solve(own.factor, q, w.lane_u)
         for r in range(q):
             w.lane_u[r] = where(worked, w.lane_u[r], 0.0)
-        transform(w.omega.root, w.lane_u, q, w.lane_eta)
         write_vectors(own, w.lane_u, w.u)
-        write_vectors(own, w.lane_eta, w.eta)
     return 0
 
 
@@ -77,9 +75,10 @@ def _move_gradient(w: WarmStart) -> None:
     for k in range(most_runs(design, own)):
         take_run(design, own, k)
         for c in range(p):
-            if w.theta_change[c] == 0.0:
+            change = w.theta[c] - w.earlier_theta[c]
+            if change == 0.0:
                 continue
-            shift = read_lanes(design.x, own.run, p, c) * w.theta_change[c]
+            shift = read_lanes(design.x, own.run, p, c) * change
             for r in range(len(own.gradient)):
                 if some(acts(own, r)):
                     place = design.eta_direction[r] * design.n_directions + design.theta_direction[c]

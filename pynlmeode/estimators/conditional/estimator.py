@@ -56,9 +56,10 @@ def conditional(
     settings: Settings,
     report: Report,
     carried: Carried = NOTHING,
+    objective: MarginalLikelihood | None = None,
 ) -> Outcome:
-    """Minimise the method's objective from ``theta``, and diagnose the point that is reached."""
-    objective = conditional_objective(evaluator, settings)
+    """Minimise the method's ``objective`` from ``theta``, and diagnose the point that is reached."""
+    objective = objective or conditional_objective(evaluator, settings)
     outcome = outcome_of(objective, evaluator.problem.parameters, theta, coordinates, settings, report, carried)
     if settings.max_iter and settings.covariance == "conservative":  # now, while the model is solved at the modes
         return outcome._replace(between=between_subjects(evaluator, outcome.theta, outcome.estimate.eta))
@@ -77,8 +78,9 @@ def outcome_of(
     """``conditional``, for an objective that has been built."""
     if settings.priors:
         LogPrior(Priors(parameters, settings.priors, as_penalty=True)).refuse_impossible(theta)
-    optimum, at_optimum = _search(objective, theta, coordinates, settings, report, carried)
-    return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings)
+    review = ModeReview(objective, thorough=settings.multistart > 1, earlier=carried.one_mode_at)
+    optimum, at_optimum = _search(objective, theta, coordinates, settings, report, carried, review)
+    return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings, review.one_mode_at)
 
 
 def diagnosed(
@@ -88,6 +90,7 @@ def diagnosed(
     at_optimum: Evaluation,
     coordinates: Coordinates,
     settings: Settings,
+    one_mode_at: NDArray | None = None,
 ) -> Outcome:
     """The outcome of a search that has ended: its estimates, their covariance, and what must be said of them."""
     hessian = settled_hessian(parameters, optimum)
@@ -121,6 +124,7 @@ def diagnosed(
         class_probabilities=_as_tuple(at_optimum.class_probabilities),
         class_eta=_as_tuple(at_optimum.class_eta),
         excess_curvature=excess,
+        one_mode_at=_as_tuple(one_mode_at),
     )
     return Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
 
@@ -136,6 +140,7 @@ def _search(
     settings: Settings,
     report: Report,
     carried: Carried,
+    review: ModeReview,
 ) -> tuple[Optimum, Evaluation]:
     """Search, and review the modes; go on for as long as the review finds better ones."""
     value, gradient = objective.evaluate(theta, carried.modes)
@@ -147,7 +152,6 @@ def _search(
             f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
             'mode there. Start from other values, such as those of a fit by "focei".'
         )
-    review = ModeReview(objective, thorough=settings.multistart > 1)
     search_settings = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH
     status = Status.NOT_SEARCHED
     hessian = hessian_at = None

@@ -6,17 +6,18 @@ It computes no Hessian and reviews no modes, which together are about half of a 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.estimators.carrying import modes_at
-from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH, SMOOTH_SEARCH, conditional_objective
+from pynlmeode.estimators.conditional.estimator import NONSMOOTH_SEARCH, SMOOTH_SEARCH
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.trust_region import TrustRegion
 from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.results.estimate import Settings
 from pynlmeode.results.methods import Algorithm
 
@@ -39,12 +40,14 @@ class Position(NamedTuple):
         return self.promise < SETTLED
 
 
-def rough_search(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
+def rough_search(
+    evaluator: Evaluator, new_objective: Callable[[], MarginalLikelihood], rival: Rival, settings: Settings
+) -> Iterator[Position]:
     """The position after each step of the method's own search, until it settles. None is given if the model fails."""
     if settings.estimator.algorithm is Algorithm.LINDSTROM_BATES:
         positions = _lindstrom_bates(evaluator, rival, settings)
     else:
-        positions = _conditional(evaluator, rival, settings)
+        positions = _conditional(evaluator, new_objective(), rival)
     for _, position in zip(range(MAX_STEPS), positions, strict=False):
         if not math.isfinite(position.ofv + position.promise):
             return
@@ -53,9 +56,8 @@ def rough_search(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iter
             return
 
 
-def _conditional(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
+def _conditional(evaluator: Evaluator, objective: MarginalLikelihood, rival: Rival) -> Iterator[Position]:
     theta, coordinates = rival.theta, rival.coordinates
-    objective = conditional_objective(evaluator, settings)
     if rival.eta is not None:
         objective.guess_modes(modes_at(evaluator.problem, theta, rival.eta))
     first = objective.evaluate(theta)

@@ -25,6 +25,7 @@ from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, roug
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
+from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.model.transforms import FOLDED
 from pynlmeode.problem.noise import noise_scales
@@ -98,6 +99,7 @@ class Search:
         if self.evaluator.order > 1 and self.evaluator.cost >= VERY_COSTLY:
             self.first_order = Evaluator(problem, 1, numerics)
         self._without_noise = Evaluator(problem.twin("ignore"), 1, numerics) if problem.noise else self.first_order
+        self._objective: MarginalLikelihood | None = None
         self.outcomes: list[Outcome] = []
         self._seen: list[OtherOptimum] = []  # where rough searches settled
         self._tried: list[NDArray] = []
@@ -135,6 +137,13 @@ class Search:
     @property
     def best(self) -> Outcome:
         return self._choice.best(self.outcomes)
+
+    def _new_objective(self) -> MarginalLikelihood:
+        """A conditional method's objective, with no past. One is in use at a time, so all share their memory."""
+        if self._objective is None:
+            self._objective = conditional_objective(self.evaluator, self._settings)
+        self._objective.restart()
+        return self._objective
 
     # The first attempt
 
@@ -201,9 +210,8 @@ class Search:
         rivals = [*self._with_less_noise(own), *self._with_wider_effects(own)]
         if not rivals or self._routine is not conditional:
             return
-        objective = conditional_objective(self.evaluator, self._settings)
         for rival in rivals:
-            if objective.evaluate(rival.theta)[0] < best.estimate.ofv - TIE:
+            if self._new_objective().evaluate(rival.theta)[0] < best.estimate.ofv - TIE:
                 with suppress(ModelError):
                     self._finish(rival)
                 if self.best is not best:
@@ -221,7 +229,7 @@ class Search:
         has_modes = self._routine is conditional and self._problem.n_effects
         if start.was_guessed or not has_modes:
             return mended
-        objective = conditional_objective(self.evaluator, self._settings)
+        objective = self._new_objective()
 
         def evaluated(rival: Rival) -> tuple[float, Rival]:
             value, _ = objective.evaluate(rival.theta)
@@ -238,7 +246,7 @@ class Search:
         self._tried.append(rival.theta)
         routine = self._routine
         if routine is conditional:
-            routine = partial(conditional, carried=self._carried_to(rival))
+            routine = partial(conditional, carried=self._carried_to(rival), objective=self._new_objective())
         outcome = routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
         if math.isfinite(outcome.estimate.ofv) or not self.outcomes:
             self.outcomes.append(outcome)
@@ -401,7 +409,7 @@ class Search:
             DECISIVE if rival.is_twin else ABOUT_EQUAL
         )
         position = None
-        for latest in rough_search(self.evaluator, rival, self._settings):
+        for latest in rough_search(self.evaluator, self._new_objective, rival, self._settings):
             gained = position.ofv - latest.ofv if position else 0.0
             position = latest
             self._progress.report(position.ofv)
