@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,15 @@ Columns = Mapping[str, str | None]
 
 def find_columns(data: pd.DataFrame, roles: Sequence[str], columns: Columns) -> dict[str, str]:
     """Return role -> column for those of `roles` that the data has; see `find_column`."""
-    names = data.columns.tolist()
-    mapped = {role.upper(): name for role, name in columns.items()}
+    return dict(_found_columns(tuple(data.columns.tolist()), tuple(roles), tuple(columns.items())))
+
+
+@lru_cache(maxsize=256)
+def _found_columns(
+    header: tuple[Any, ...], roles: tuple[str, ...], columns: tuple[tuple[str, str | None], ...]
+) -> dict[str, str]:
+    names = list(header)
+    mapped = {role.upper(): name for role, name in columns}
     for role in mapped:
         if role not in ROLES and role not in roles:
             raise DataError(f"columns= names the unknown role {role!r}. The roles are {', '.join(ROLES)}.")
@@ -133,7 +141,12 @@ def numeric(data: pd.DataFrame, column: str, subject: Sequence[str] = ()) -> NDA
 
     Any other text is a DataError that names the row, and its subject if `subject` lists the identifying columns.
     """
-    values = series(data, column)
+    return as_numbers(series(data, column), data, subject)
+
+
+def as_numbers(values: pd.Series, data: pd.DataFrame, subject: Sequence[str]) -> NDArray[np.float64]:
+    """Return `numeric` of a column that has been taken from the data."""
+    column = values.name
     kind = values.dtype.kind
     if kind in "fiub":
         if isinstance(values.dtype, np.dtype):

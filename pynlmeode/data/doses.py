@@ -209,6 +209,9 @@ def _dosed_states(table: Table, dose: NDArray[np.bool_], states: Sequence[str]) 
 
 def compartment_numbers(values: pd.Series, states: Sequence[str]) -> NDArray[np.float64]:
     """Return a CMT column counted from 1, with 0 for the default and infinity for a name that is no state."""
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiu":
+        numbers = values.to_numpy().astype(np.float64)
+        return np.where(np.isnan(numbers), 0.0, numbers)
     codes, labels = distinct(values)
     return np.array([*(_compartment_number(label, states) for label in labels), 0.0])[codes]
 

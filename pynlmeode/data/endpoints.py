@@ -26,7 +26,7 @@ def endpoint_columns(data: pd.DataFrame, columns: Columns) -> list[str]:
     if "DVID" in mapped:
         return [] if mapped["DVID"] is None else [mapped["DVID"]]
     known = ("DVID", *ALIASES["DVID"])
-    return [name for name in data.columns if str(name).upper() in known and name not in mapped.values()]
+    return [name for name in data.columns.tolist() if str(name).upper() in known and name not in mapped.values()]
 
 
 def label_kinds(data: pd.DataFrame, column: str, rows: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -36,7 +36,7 @@ def excess_curvature(
 def modes_at(problem: Problem, theta: NDArray, eta: NDArray) -> NDArray:
     """The u for which L u is nearest to ``eta``, with the L of this theta."""
     root, _ = problem.layout.root(theta[: problem.parameters.share_part.start])
-    return np.linalg.lstsq(root, eta.T)[0].T
+    return eta @ np.linalg.pinv(root).T
 
 
 def carried_from(earlier: Fit | None, problem: Problem, theta: NDArray) -> Carried:

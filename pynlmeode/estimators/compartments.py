@@ -37,7 +37,7 @@ class Compartments(NamedTuple):
 
 
 def compartments_of(problem: Problem) -> Compartments:
-    dosed = tuple(problem.states.index(state) for state in problem.schedule.dosing())
+    dosed = tuple(problem.states.index(state) for state in problem.schedule.dosing)
     return compartments_in(problem.dynamics, dosed)
 
 

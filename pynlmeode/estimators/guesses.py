@@ -77,7 +77,8 @@ def _as_fixed_effects(parameters: Parameters, natural: dict[str, float]) -> NDAr
         guess = 0.0
         if is_typical_value and transform.low < value < transform.high:
             guess = transform.forward(value)
-        found.append(np.clip(guess, *c.limits))
+        low, high = c.limits
+        found.append(min(max(guess, low), high))
     return np.array(found)
 
 

@@ -60,6 +60,7 @@ class Optimum(NamedTuple):
     status: Status
     history: History
     hessian_at: tuple[NDArray, NDArray] | None = None  # the theta at which the Hessian was taken, and the gradient
+    matrix: NDArray | None = None  # B, as the search left it
 
     @property
     def converged(self) -> bool:
@@ -86,6 +87,7 @@ def minimize(
     report: Callable[[float], None] | None = None,
     review: Callable[[NDArray], tuple[float, NDArray] | None] | None = None,
     curvature: NDArray | None = None,
+    matrix: NDArray | None = None,
 ) -> Optimum:
     """Search for a local minimum, from ``theta``.
 
@@ -93,6 +95,7 @@ def minimize(
     report: is given the value after each step.
     review: is given theta before a Hessian is paid for. It may return a lower value there, with its gradient.
     curvature: the Hessian less the information, if that is known from a nearby optimum.
+    matrix: the B to begin with, from a search that ended at ``theta`` on nearly the same objective.
     """
     value, gradient = first or objective.evaluate(theta)
     if not math.isfinite(value + sum(gradient.tolist())):
@@ -109,6 +112,7 @@ def minimize(
         scoring_gain=settings.scoring_gain,
         noise=settings.noise,
         curvature=curvature,
+        matrix=matrix,
     )
     history = [_iteration(region, 0.0)]
     hessian = None  # at the present point
@@ -116,7 +120,9 @@ def minimize(
     hessians = 0
 
     def ended(status: Status) -> Optimum:
-        return Optimum(region.theta, region.value, region.gradient, hessian, status, tuple(history), hessian_at)
+        return Optimum(
+            region.theta, region.value, region.gradient, hessian, status, tuple(history), hessian_at, region.matrix
+        )
 
     while region.is_finite:
         proposal = region.propose(region.radius)

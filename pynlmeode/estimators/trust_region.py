@@ -93,7 +93,7 @@ def _secant_share(fall: float) -> float:
 class TrustRegion:
     """The best point so far, and the quadratic model round it. That point must be the one last evaluated.
 
-    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``, and ``curvature`` is as in ``minimize``.
+    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``, and the other two are as in ``minimize``.
     """
 
     def __init__(
@@ -106,6 +106,7 @@ class TrustRegion:
         scoring_gain: float,
         noise: float,
         curvature: NDArray | None = None,
+        matrix: NDArray | None = None,
     ) -> None:
         self._objective = objective
         self._coordinates = coordinates
@@ -122,7 +123,7 @@ class TrustRegion:
         self.x_gradient = np.empty(len(theta))
         self._model = quadratic_model(self.matrix, self.x_gradient)
         self.revalue(evaluation)
-        self.matrix[:] = self._information()
+        self.matrix[:] = self._information() if matrix is None else matrix
         self.radius = FIRST_RADIUS
 
     def revalue(self, evaluation: tuple[float, NDArray]) -> None:

@@ -45,6 +45,7 @@ class WorkMeter:
         columns = problem.n_effects + problem.parameters.n_fixed + 1
         self._linear_model_price = EVALUATION + LINEAR_MODEL_ENTRY * len(problem.rows) * columns**2
         self._solvers: list[Solver] = []
+        self._integrates = False  # whether any of them may take steps
         self._evaluations = 0
         self._linear_models = 0
         self._limit = math.inf
@@ -56,13 +57,14 @@ class WorkMeter:
     def watch(self, solver: Solver) -> None:
         """Count this solver's work."""
         self._solvers.append(solver)
+        self._integrates |= not solver.system.tables.linear
         self._limit_steps(solver)
 
     def count_evaluation(self) -> None:
         """Call this before each evaluation at a new theta, from the main thread. It raises past the limit."""
         self._refuse_past_limit()
         self._evaluations += 1
-        if steps := sum(solver.steps for solver in self._solvers):
+        if self._integrates and (steps := sum(solver.steps for solver in self._solvers)):
             usual = steps / sum(solver.runs_solved for solver in self._solvers)
             most_steps = max(MANY_STEPS, usual * max(MANY_USUAL_RUNS, MANY_USUAL_STUDIES * self._n_runs))
             if self._longest_first_run == math.inf:

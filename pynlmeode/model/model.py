@@ -379,7 +379,9 @@ class Model:
 
     def refuse_modelled_variance(self, columns: Sequence[str]) -> None:
         """A variance function may name a parameter, state or definition only if one of these data columns is meant."""
-        self._refuse_modelled_variance({*self.parameters, *self.states, *self.system.lines["name"]} - set(columns))
+        own = {*self.parameters, *self.states, *self.system.lines["name"]}
+        if any(isinstance(endpoint.error, Var) for endpoint in self.endpoints):
+            self._refuse_modelled_variance(own - set(columns))
 
     def _refuse_modelled_variance(self, own: set[str]) -> None:
         covariates = [expr for e in self.endpoints if isinstance(e.error, Var) for expr in e.error.covariates]
@@ -390,14 +392,14 @@ class Model:
                 "leave out error and sigma."
             )
 
-    @property
+    @cached_property
     def is_linear(self) -> bool:
         """Whether this is a model as ``lme`` and ``gls`` make: its mean is a sum of terms, and nothing more."""
         if len(self.endpoints) > 1 or self.endpoints[0].right_side != (symbol(LINEAR_PREDICTOR),):
             return False
         return LINEAR_PREDICTOR in self.parameters and self.parameters[LINEAR_PREDICTOR].transform.name == "identity"
 
-    @property
+    @cached_property
     def states(self) -> tuple[str, ...]:
         """The states, in the order that ``CMT`` counts them."""
         return self.system.states
@@ -408,7 +410,7 @@ class Model:
         distributions = [endpoint.distribution for endpoint in self.endpoints]
         return {k: one for k, one in enumerate(distributions) if isinstance(one, Hazard)}
 
-    @property
+    @cached_property
     def follows_time(self) -> bool:
         """Whether a subject's records are solved in order of time, as they are for states and for hazards."""
         return bool(self.states or self.hazards)

@@ -127,8 +127,8 @@ class Coding:
 
     def refuse_unknown_contrasts(self, factors: Sequence[Factor]) -> None:
         """A misspelt key would otherwise leave its factor with the default contrasts."""
-        known = [*(factor.name for factor in factors), *self._columns.data.columns]
         for key in self._contrasts:
+            known = [*(factor.name for factor in factors), *self._columns.data.columns]
             if key not in (contrast.OTHER_FACTORS, contrast.ORDERED_FACTORS, *known):
                 raise ModelError(f"contrasts names {key!r}, which is not a column of the data.{suggest(key, known)}")
 

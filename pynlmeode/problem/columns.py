@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pynlmeode.data.columns import USUAL_CODES, numeric, place, used_categories
+from pynlmeode.data.columns import USUAL_CODES, as_numbers, place, series, used_categories
 from pynlmeode.errors import DataError
 from pynlmeode.model.language.expression import Expr, evaluate, label, names, symbol
 from pynlmeode.model.language.parser import suggest
@@ -55,7 +55,7 @@ class Columns:
     def series(self, name: str) -> pd.Series:
         """A column as it is. It is kept, since pandas makes a new Series each time, which a small fit would feel."""
         if name not in self._series:
-            self._series[name] = self.data[name]
+            self._series[name] = series(self.data, name)
         return self._series[name]
 
     def place(self, rows: NDArray) -> str:
@@ -87,7 +87,7 @@ class Columns:
                 self._values[leaf] = np.full(len(self.data), np.pi)
             else:
                 self.check(leaf.value)
-                self._values[leaf] = numeric(self.data, leaf.value, self.subject)
+                self._values[leaf] = as_numbers(self.series(leaf.value), self.data, self.subject)
         return self._values[leaf]
 
     def numbers(self, name: str) -> NDArray:

@@ -265,7 +265,7 @@ class Layout:
         n_free = len(parameters.free)
         derivatives = self._constant_root_derivatives
         if derivatives is not None:
-            flat_root = theta[n_free:] @ derivatives.reshape(len(derivatives), q * q)
+            flat_root = theta[n_free:].dot(derivatives.reshape(len(derivatives), q * q))
             return flat_root.reshape(q, q), derivatives
 
         root = np.zeros((q, q))

@@ -158,4 +158,4 @@ def _refuse_dose_time(schedule: Schedule, name: str, values: NDArray) -> None:
 
 def _replaces_doses(schedule: Schedule) -> bool:
     """Whether a line f(x) = 0 discards the doses, so that the equations must be giving them by themselves."""
-    return any(dosing.fraction.op == "const" and not dosing.fraction.value for dosing in schedule.dosing().values())
+    return any(dosing.fraction.op == "const" and not dosing.fraction.value for dosing in schedule.dosing.values())

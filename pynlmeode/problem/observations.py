@@ -84,7 +84,7 @@ class Observations:
         self.columns = Columns(data, self.subject, by_code_point=OldRule.TEXT_BY_CODE_POINT in model.old_rules)
         self.endpoint = self._endpoints(optional=any_endpoint)
         responses = dict.fromkeys(endpoint.column for endpoint in model.endpoints if endpoint.column in data.columns)
-        self._with_words = [name for name in responses if has_words(data[name])]
+        self._with_words = [name for name in responses if has_words(self.columns.series(name))]
         for name in self._with_words:
             self.columns.read_as(name, numbers_for_words(model, self.columns, name, self.endpoint))
         self.raw = self._raw_response(fitting)

@@ -180,7 +180,7 @@ class Problem:
         model = self.model
         lines = model.system.lines
         distributions = self.parameters.distributions
-        dosing = self.schedule.dosing()
+        dosing = self.schedule.dosing
         mean = by_endpoint(model, [endpoint.mean for endpoint in model.endpoints])
         filters = self.noise in ("filter", "smooth")  # a filter gives the mean itself, and takes it with the noise
 
@@ -300,7 +300,7 @@ class Problem:
         read_leaves = leaves([*in_design, *covariate_tests])
         if not new_parameters or self.model.fitted:
             coding.refuse_new_levels(columns, rows, read_leaves)
-            for name in sorted(coding.measured.intersection(names(in_design), self.data.columns)):
+            for name in sorted(coding.measured.intersection(names(in_design), self.data.columns.tolist())):
                 columns.refuse_missing_code(name, rows)
 
         read_columns = {test.args[0] for test in _tests_among([*read_leaves, *leaves([self.parameters.variance])])}
@@ -446,7 +446,7 @@ class Problem:
         """Short for ``measurements.limit``."""
         return self.measurements.limit
 
-    @property
+    @cached_property
     def censored(self) -> bool:
         """Whether any measurement is censored, or has a LIMIT."""
         return bool(self.censoring.any() or not np.isnan(self.limit).all())

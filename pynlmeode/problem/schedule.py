@@ -292,6 +292,7 @@ class Schedule:
         column = "t" if "t" in self.columns.data.columns and "TIME" not in self.model.columns else time
         return self.covariate(("time",), self.values(symbol(column), "The time"))
 
+    @cached_property
     def dosing(self) -> dict[str, Dosing]:
         """How doses enter each state that receives any."""
         doses = self.event[self.dose]
@@ -363,7 +364,7 @@ class Schedule:
 
     def unused_dose_line(self, parameter: str) -> str | None:
         """If the parameter is in a line such as dur(x) that no dose uses: sentences with that cause and its remedy."""
-        dosing = self.dosing()
+        dosing = self.dosing
         for kind in (*MODELLED, "f", "alag", "transit", "mtt"):
             for state, expr in self.model.system.lines[kind].items():
                 if parameter not in names([expr]):

@@ -132,7 +132,7 @@ class SignCheck:
         if not untransformed:
             return
         if problem.states:
-            dosed = tuple(problem.schedule.dosing())
+            dosed = tuple(problem.schedule.dosing)
             self._quantities, rates = _amounts_and_rates(model, dosed, tuple(problem.states))
         else:
             self._quantities, rates = _closed_form_and_rates(model)

@@ -187,7 +187,7 @@ def _model_facts(fit: Fit) -> list[Fact]:
         facts.append(("Residuals", f"{type(model.correlation).__name__} {model.correlation.form}"))
     if fit.problem.states:
         text = ", ".join(model.states)
-        if dosed := fit.problem.schedule.dosing():
+        if dosed := fit.problem.schedule.dosing:
             events = fit.problem.observations.events
             doses = int(np.sum(events.dose + events.addl))
             text += f"; {_count(doses, 'dose')} into {', '.join(dosed)}"

@@ -10,7 +10,8 @@ from __future__ import annotations
 import ctypes
 import math
 from array import array
-from struct import pack_into
+from collections.abc import Callable
+from struct import Struct as Format
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -45,6 +46,7 @@ class Field(NamedTuple):
     kind: Any  # int, float, an ``Array`` or a ``Struct`` class
 
 
+_WORD_BYTES = 8
 _INTEGER = np.dtype(np.int64)
 _FLOAT = np.dtype(np.float64)
 _KINDS: dict[str, Any] = {
@@ -74,17 +76,21 @@ class Struct:
     """Subclasses list their fields as annotations. Kernels may write into the arrays, but not set a field."""
 
     fields: ClassVar[dict[str, Field]]
+    _writers: ClassVar[dict[str, tuple[Callable[..., None], int, Any]]]  # by field: ``pack_into``, offset and kind
     _zeros: ClassVar[array]
     _words: array
     address: int
 
     def __init_subclass__(cls) -> None:
         cls.fields = {}
+        cls._writers = {}
         size = 0
         for name, annotation in cls.__annotations__.items():
             kind = _KINDS[annotation]
             cls.fields[name] = Field(size, kind)
-            size += 1 + kind.ndim if isinstance(kind, Array) else 1
+            n_words = 1 + kind.ndim if isinstance(kind, Array) else 1
+            cls._writers[name] = Format("d" if kind is float else f"{n_words}q").pack_into, _WORD_BYTES * size, kind
+            size += n_words
         cls._zeros = array("q", [0] * size)
         _KINDS[cls.__name__] = cls  # so that later structs can hold this one
 
@@ -110,21 +116,18 @@ class Struct:
 
     def _set(self, values: dict[str, Any]) -> None:
         words = self._words
-        fields = self.fields
+        writers = self._writers
         for name, value in values.items():
-            word, kind = fields[name]
+            write, offset, kind = writers[name]
             if type(kind) is Array:
                 values[name] = value = np.ascontiguousarray(value, kind.dtype)
                 if value.ndim != kind.ndim:
                     raise ValueError(f"{type(self).__name__}.{name} has {kind.ndim} axes, not {value.ndim}.")
-                words[word] = _address(value)
-                for length in value.shape:
-                    word += 1
-                    words[word] = length
-            elif kind is float:
-                pack_into("d", words, words.itemsize * word, value)
+                write(words, offset, _address(value), *value.shape)
+            elif kind is int or kind is float:
+                write(words, offset, kind(value))
             else:
-                words[word] = int(value) if kind is int else value.address
+                write(words, offset, value.address)
         vars(self).update(values)  # for Python to read, and to keep the memory alive
 
 

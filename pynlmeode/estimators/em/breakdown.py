@@ -22,8 +22,8 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     problem = evaluator.problem
     if not problem.n_effects or outcome.estimate.status in (Status.NOT_SEARCHED, Status.MAX_ITER):
         return None
-    root, _ = problem.layout.root(outcome.theta)
-    if root[np.isin(problem.design.eta_direction, list(evaluator.system.shifting))].any():
+    shifting = [r for r, d in enumerate(problem.design.eta_direction.tolist()) if d in evaluator.system.shifting]
+    if shifting and problem.layout.root(outcome.theta)[0][shifting].any():
         return "a random effect moves a change point, such as the end of a lag, past sampling times"
     if not method.exact_hessian:
         return None

@@ -41,7 +41,6 @@ PNLS_SHARE = 0.03  # of the distance
 USUAL_SUBJECTS = 100
 LME_TOLERANCE = 1e-2  # at most
 LME_SHARE = 1e-3  # of the distance
-ACCELERATED_LME_SHARE = 1e-4  # smaller, since Anderson's method takes differences of the results
 LEAST_LME_TOLERANCE = 0.1 * CONVERGED
 
 # In so many first rounds, weights that follow the fitted values are tempered. A poor start gives huge weights where it
@@ -133,9 +132,9 @@ class Alternation:
         if tempered and math.isfinite(lme.set_variances(steps.point.variances)) and lme.temper():
             steps.pnls(size * FIRST_PNLS_TOLERANCE, tempered=True, roughly=roughly)
 
-    def _lme_step(self, tolerance: float, damping: float = 1.0) -> LmeFit:
+    def _lme_step(self, tolerance: float, damping: float = 1.0, is_near: bool = False) -> LmeFit:
         may_be_last = tolerance <= CONVERGED  # only then must the Hessian show that this is no saddle
-        fit = self._steps.lme_step(tolerance, check_hessian=may_be_last, damping=damping)
+        fit = self._steps.lme_step(tolerance, check_hessian=may_be_last, damping=damping, is_near=is_near)
         self._variances_settled = fit.converged and may_be_last
         self._record(fit)
         return fit
@@ -145,7 +144,7 @@ class Alternation:
         x = self._coordinates.x(theta)
         step = x - self._x
         self._x = x
-        self.history.append(Iteration(fit.value, theta, math.sqrt(fit.distance), math.sqrt(step @ step)))
+        self.history.append(Iteration(fit.value, theta, math.sqrt(fit.distance), math.sqrt(step.dot(step))))
         self._report(fit.value)
 
     def _accelerate(self, fit: LmeFit) -> LmeFit:
@@ -163,10 +162,11 @@ class Alternation:
             beta = effects[: len(fit.beta)]
             eta = effects[len(fit.beta) :].reshape(fit.eta.shape)
             # No line search checks this move, so a large one is refused; going there wastes a third more evaluations.
-            modest = np.all(np.abs(beta - steps.point.beta) < steps.beta_scale)
+            modest = (np.abs(beta - steps.point.beta) < steps.beta_scale).all()
             moved = modest and steps.try_move(beta, eta)
             if moved:
-                fit = self._lme_step(max(ACCELERATED_LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE))
+                tolerance = max(LME_SHARE * min(fit.distance, NEAR), LEAST_LME_TOLERANCE)
+                fit = self._lme_step(tolerance, is_near=True)
             if moved and fit.distance < least_distance:
                 best_point = steps.point
                 least_distance = fit.distance

@@ -89,6 +89,8 @@ class Steps:
         self.beta_scale = coordinates.scale[:p]
         self._coordinates = coordinates[p:]  # of the variance parameters
         self._radius = FIRST_RADIUS
+        self._fixed_effects_model = quadratic_model(np.zeros((p, p)), np.zeros(p))  # in x
+        self._learnt: NDArray | None = None  # the B of the last LME step
         self.evaluations = 0  # of the nonlinear model
         self.point = Point(theta[:p], np.zeros_like(evaluator.eta), theta[p:])
         if eta is None or not self.try_move(theta[:p], eta):
@@ -144,8 +146,10 @@ class Steps:
                 break
             step = np.zeros(len(scale))  # in x
             if len(scale) and not hold_beta:
-                information = least_squares.information * scale * scale[:, None]
-                step = trust_step(quadratic_model(information, -least_squares.score * scale), self._radius)
+                model = self._fixed_effects_model
+                model.matrix[:] = least_squares.information * scale * scale[:, None]
+                model.gradient[:] = -least_squares.score * scale
+                step = trust_step(model, self._radius)
             promised = value - least_squares.substitute(step * scale)
             if not promised > tolerance:
                 break
@@ -153,7 +157,7 @@ class Steps:
             if found is None:
                 break
             share, u, value = found
-            self._resize(share, math.sqrt(step @ step))
+            self._resize(share, math.sqrt(step.dot(step)))
         return self.point is not start
 
     def _spherical(self) -> NDArray:
@@ -193,14 +197,19 @@ class Steps:
 
     # The LME step
 
-    def lme_step(self, tolerance: float, *, check_hessian: bool, damping: float = 1.0) -> LmeFit:
-        """Fit the linear model's variance parameters, and move the share ``damping`` of the way to them."""
+    def lme_step(self, tolerance: float, *, check_hessian: bool, damping: float = 1.0, is_near: bool = False) -> LmeFit:
+        """Fit the linear model's variance parameters, and move the share ``damping`` of the way to them.
+
+        If that model ``is_near`` the last one, the search goes on with the curvature that it has learnt.
+        """
         lme = self.lme
         coordinates = self._coordinates
         point = self.point
         hessian_tolerance = HESSIAN_TOLERANCE * tolerance if check_hessian else None
         settings = SearchSettings(tolerance, MAX_LME_STEPS, hessian_tolerance)
-        optimum = minimize(lme, point.variances, coordinates, settings)
+        optimum = minimize(lme, point.variances, coordinates, settings, matrix=self._learnt if is_near else None)
+        is_positive = optimum.converged and optimum.hessian_at is None  # BFGS keeps B so, and a Hessian need not be
+        self._learnt = optimum.matrix if is_positive and damping == 1 else None
         if not math.isfinite(optimum.value):
             return LmeFit(np.inf, False, point.beta, point.eta, np.zeros(0), np.inf)
 

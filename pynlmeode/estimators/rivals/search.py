@@ -111,13 +111,16 @@ class Search:
         settings = self._settings
         self._start = start = Start(self._without_noise)
         self._unmended = start.theta
+        earlier = self._earlier if self._routine is conditional else None
+        self._carried = carried_from(earlier, self._problem, start.theta)
         if not (settings.max_iter and self._problem.parameters.size):
             self._finish(Rival(start.theta, start.coordinates))
             return self.outcomes[0]
 
         self._given = given = start.theta[: self._p]
         scale = start.coordinates.scale[: self._p]
-        self._is_poor = bool(self._p) and start.is_poor()
+        is_at_earlier_optimum = self._carried.curvature is not None
+        self._is_poor = bool(self._p) and not is_at_earlier_optimum and start.is_poor()
         self._phases = phases_of(self._without_noise.problem, given)
         self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
         self._proposals = Proposals(self._without_noise, start, self._phases)
@@ -253,7 +256,7 @@ class Search:
 
     def _carried_to(self, rival: Rival) -> Carried:
         """What an earlier fit knows of this start, or else the modes that have been found there."""
-        carried = carried_from(self._earlier, self._problem, rival.theta) if rival.theta is self._unmended else NOTHING
+        carried = self._carried if rival.theta is self._unmended else NOTHING
         if carried is NOTHING and rival.eta is not None:
             return Carried(modes_at(self._problem, rival.theta, rival.eta))
         return carried
