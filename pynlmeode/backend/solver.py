@@ -163,6 +163,10 @@ class Solver:
         return self._tally.item(engine.STEPS_TAKEN)
 
     @property
+    def steps_per_run(self) -> float:
+        return self.steps / max(self.runs_solved, 1)
+
+    @property
     def longest_run(self) -> float:
         """The most steps that any run took when it was last solved."""
         return float(self._engines[0].last_steps.max(initial=0.0))

@@ -45,6 +45,7 @@ SIDE_BY_SIDE_NUMBERS = 5_000_000  # in the jets of all the Hessian's solutions, 
 # the system come to so many. An integrator's rows count several times.
 COSTLY = 20_000
 INTEGRATOR_COST = 5
+SLOW = 1000 * COSTLY  # a solution, with its steps, after which Python must have a turn, so that Ctrl-C is answered
 
 
 class Numerics(NamedTuple):
@@ -194,11 +195,13 @@ class Evaluator:
         return runs
 
     def kernel_memory(self, worker: int) -> tuple[Placement, SteadyState] | None:
-        """What a kernel needs in order to do ``solve_some`` next; or None if that takes more than the solver."""
+        """What a kernel needs in order to do ``solve_some`` next; or None if that is to be left to Python."""
         if self._taylor is not None or self._kept_states is not None:
             return None
-        self._typical_beta = None
         solver = self._solver(worker)
+        if self.cost + solver.steps_per_run * len(self.directions) * self.system.size > SLOW:
+            return None
+        self._typical_beta = None
         solver.set_tolerance(self._rtol)
         solver.report_use()
         return self._directions.memory(worker), solver.memory
