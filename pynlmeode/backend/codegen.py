@@ -208,24 +208,33 @@ def _log(f: _Body, x: str) -> str:
     return f.select(f.test("ult", x, 0.0), math.nan, result)
 
 
-@cache
+def _lane_by_lane(name: str, f: _Body, x: str) -> str:
+    """A function of the C library."""
+    result = "poison"
+    for lane in range(WIDTH):
+        argument = f.emit(f"extractelement {_V} {x}, i32 {lane}")
+        value = f.emit(f"call double @{name}(double {argument})")
+        result = f.emit(f"insertelement {_V} {result}, double {value}, i32 {lane}")
+    return result
+
+
 def _support(name: str) -> str:
-    """The definition of a function that models call."""
+    """The text of a function that models call, and that LLVM lacks."""
+    f = _Body()
+    result = _lane_by_lane(name, f, "%a") if name in _LIBM else {"exp": _exp, "log": _log}[name](f, "%a")
+    lines = [f"define {_V} @lanes.{name}({_V} %a) nounwind {{", *f.lines, f"ret {_V} {result}", "}"]
+    if name in _LIBM:
+        lines.append(f"declare double @{name}(double)")
+    return "\n".join(lines)
+
+
+@cache
+def _declaration(name: str) -> str:
+    """That of a function that models call. One that LLVM lacks is loaded first, once for all models."""
     if name in _INTRINSICS:
         return f"declare {_V} @llvm.{name}.v{WIDTH}f64({', '.join([_V] * _INTRINSICS[name])})"
-    f = _Body()
-    declaration = ""
-    if name in _LIBM:
-        declaration = f"declare double @{name}(double)\n"
-        result = "poison"
-        for lane in range(WIDTH):
-            argument = f.emit(f"extractelement {_V} %a, i32 {lane}")
-            value = f.emit(f"call double @{name}(double {argument})")
-            result = f.emit(f"insertelement {_V} {result}, double {value}, i32 {lane}")
-    else:
-        result = {"exp": _exp, "log": _log}[name](f, "%a")
-    head = f"{declaration}define internal {_V} @lanes.{name}({_V} %a) nounwind {{"
-    return "\n".join([head, *f.lines, f"ret {_V} {result}", "}"])
+    model_code.share(_support(name), f"lanes.{name}")
+    return f"declare {_V} @lanes.{name}({_V}) nounwind"
 
 
 def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Place], calls: set[str]) -> str:
@@ -310,5 +319,5 @@ class Module:
         return module
 
     def _compile(self, texts: list[str], calls: set[str], names: Iterable[str]) -> None:
-        self._engine = model_code.loaded("\n".join([*texts, *map(_support, sorted(calls))]))
+        self._engine = model_code.loaded("\n".join([*texts, *map(_declaration, sorted(calls))]))
         self.addresses = {name: self._engine.get_function_address(name) for name in names}

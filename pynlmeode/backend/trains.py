@@ -5,6 +5,7 @@ so that the engine can skip its cycles once they have settled.
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pynlmeode.backend.kernels.engine import DOSE, Records
 from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES
@@ -15,6 +16,12 @@ SHORTEST_TRAIN = 2 * FEWEST_CYCLES + 1  # a shorter one would hardly settle in t
 SPACING_ROUNDING = 1e-15  # of the time: gaps that differ by no more are equal
 
 
+def _longest_stretch(marked: NDArray) -> int:
+    """The most entries in a row that are true."""
+    gaps = np.flatnonzero(~np.concatenate([[False], marked, [False]]))
+    return int((gaps[1:] - gaps[:-1]).max()) - 1
+
+
 def as_trains(records: Records) -> Records:
     """The same records with their trains merged, for a system that does not depend on the time.
 
@@ -22,7 +29,7 @@ def as_trains(records: Records) -> Records:
     """
     plain = (records.action == DOSE) & (records.output < 0) & (records.steady == 0) & (records.repeats == 0)
     same_as_next = plain[:-1] & plain[1:]
-    if not same_as_next.any():
+    if _longest_stretch(same_as_next) < SHORTEST_TRAIN:
         return records
     gap = np.diff(records.time)
     same_as_next &= gap > 0

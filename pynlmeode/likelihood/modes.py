@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -321,6 +322,9 @@ class Modes:
         observed = sums.hessian[:, :, : sums.hessian.shape[1]] / 2
         # (observed precision - FLAT * expected precision) / (1 - FLAT), as both have the prior's I.
         excess = self.density.precision_in_u((observed - FLAT * sums.eta_information) / (1 - FLAT))
+        with suppress(np.linalg.LinAlgError):  # usually none is, which this shows far sooner than eigenvalues do
+            np.linalg.cholesky(excess)
+            return np.zeros(len(excess), bool)
         return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0)).min(axis=1, initial=0) < 0
 
     def _axis_ends(self, distance: float = AXIS_END) -> NDArray:

@@ -28,7 +28,8 @@ def test_every_c_function_that_generated_code_calls_is_registered(cpu):
     generator = llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu or host, features="" if cpu else features, opt=1, jit=True
     )
-    assembly = generator.emit_assembly(llvm.parse_assembly("\n".join([text, *map(codegen._support, calls)])))
+    called = [(codegen._declaration if name in codegen._INTRINSICS else codegen._support)(name) for name in calls]
+    assembly = generator.emit_assembly(llvm.parse_assembly("\n".join([text, *called])))
     math_library = r"\b_?((?:exp|log|sin|cos|atan|erf|pow|floor|sqrt|cbrt|fma|fabs|ldexp)[a-z0-9]*)\b"
     instructions = [line for line in assembly.splitlines() if line.startswith("\t") and not line.startswith("\t.")]
     operands = " ".join(re.sub(r"^\t\S+|lanes\.\w+|#.*", "", line) for line in instructions)

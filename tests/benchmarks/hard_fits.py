@@ -156,6 +156,7 @@ ORDINARY = {
     **{f"linear, {n} subjects": simulated(ORAL, "ka + V + CL", n) for n in (120, 1200)},
     **{f"saturable, {n} subjects": simulated(SATURABLE, "ka + V + Vmax", n) for n in (12, 120, 1200)},
 }
+BY_FOCEI = tuple(ORDINARY)
 
 
 def by_lindstrom_bates(make):

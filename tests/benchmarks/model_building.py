@@ -10,6 +10,7 @@
 import argparse
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,6 +48,18 @@ REFITS = {
     "saturable elimination": lambda: (_with_weights(*races.transit()), "v ~ log(WT / 70)"),
     "neutrophils": lambda: (_with_weights(*hard_fits.neutrophils(30)[:2]), "CL ~ log(WT / 70)"),
 }
+
+
+def _refit_of_ordinary(name):
+    """One of the ordinary fits, with a covariate on the parameter of its first random effect."""
+    model, data, _ = hard_fits.ORDINARY[name]()
+    if name == "phenobarbital":  # version 0.1.0 would drop a formula that is not given again
+        return (model, data), ["cl ~ offset(log(WT)) + APGR", "v ~ offset(log(WT))"]
+    parameter = next(iter(model.levels[0].blocks[0].terms))
+    return _with_weights(model, data), f"{parameter} ~ log(WT / 70)"
+
+
+REFITS |= {f"ordinary: {name}": partial(_refit_of_ordinary, name) for name in hard_fits.BY_FOCEI}
 
 
 def covariates(options):

@@ -26,6 +26,12 @@ def loaded(text: str) -> llvm.ExecutionEngine:
         return engine
 
 
+def share(text: str, function: str) -> None:
+    """Load the text for as long as the process lives, and let all that is loaded later call this function of it."""
+    with machine.LOCK:
+        llvm.add_symbol(function, machine.load(_machine_code(text), function))
+
+
 def _machine_code(text: str) -> bytes:
     """The object file. In the cache it follows a digest of what it was compiled from."""
     digest = hashlib.sha256(f"{llvm.llvm_version_info} {OPTIMISATION} {text}".encode()).digest()
