@@ -18,7 +18,6 @@ class Carried(NamedTuple):
 
     modes: NDArray | None = None  # (subjects, effects), of u
     curvature: NDArray | None = None  # (theta, theta)
-    one_mode_at: NDArray | None = None  # (subjects); see ``ModeReview``
 
 
 NOTHING = Carried()
@@ -63,9 +62,7 @@ def carried_from(earlier: Fit | None, problem: Problem, theta: NDArray) -> Carri
         return Carried(modes)
     curvature = np.zeros((new.size, new.size))
     curvature[np.ix_(places, places)] = np.reshape(estimate.excess_curvature, (len(places), len(places)))
-    has_same_equations = problem.dynamics == earlier.problem.dynamics and problem.variance is earlier.problem.variance
-    one_mode_at = np.array(estimate.one_mode_at) if estimate.one_mode_at and has_same_equations else None
-    return Carried(modes, curvature, one_mode_at)
+    return Carried(modes, curvature)
 
 
 def _variances(parameters: Parameters) -> list[tuple[list[str], list[bool], bool]]:

@@ -16,7 +16,6 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
 from pynlmeode.likelihood.linearised import Determinants, log_determinants
 from pynlmeode.likelihood.marginal import MarginalLikelihood
-from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.terms import Expansion, Terms
 
 MAX_SLOPES = 50_000_000  # numbers that may be kept for extrapolating the jets
@@ -45,9 +44,9 @@ class FirstOrder(MarginalLikelihood):
         self.values[:] = self._modes.state.value + self._log_determinant + self._scoring.last_step_gain
         return found
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
         """A new mode must also lower the objective; except across a kink, where log|H| jumps and is no guide."""
-        return self._modes.recheck(thorough, None if self.nonsmooth else self.values, among)
+        return self._modes.recheck(thorough, None if self.nonsmooth else self.values)
 
     def _differentiate(self, worker: int, subjects: NDArray) -> None:
         """For subjects at their modes: log|H|, its derivatives along the directions, and then the scores."""

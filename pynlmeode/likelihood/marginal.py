@@ -21,7 +21,7 @@ from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
-from pynlmeode.likelihood.modes import Job, Modes, Recheck
+from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
@@ -123,12 +123,12 @@ class MarginalLikelihood:
         self._modes.remember()
         self._accepted = self.theta.copy(), self.scores.sum(axis=0)
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
-        """Search for the modes from other starts: of the subjects for which ``among`` is true, or else of all.
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+        """Search for the modes from other starts. Give the best u, and the subjects for which that is new.
 
-        ``evaluate`` from the best u comes next.
+        ``evaluate`` from that u comes next.
         """
-        return self._modes.recheck(thorough, among=among)
+        return self._modes.recheck(thorough)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         """A positive approximation to the objective's Hessian, from the model linearised at the modes.

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
-from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.problem.classes import each_class
 from pynlmeode.problem.problem import Problem
 from pynlmeode.problem.subject_shares import SubjectShares, are_probabilities
@@ -106,9 +105,9 @@ class MixtureLikelihood(MarginalLikelihood):
         for one in self.classes:
             one.accept()
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
-        modes, changed, _ = zip(*(one.recheck_modes(thorough, among) for one in self.classes), strict=True)
-        return Recheck(np.array(modes), np.unique(np.concatenate(changed)))
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+        modes, changed = zip(*(one.recheck_modes(thorough) for one in self.classes), strict=True)
+        return np.array(modes), np.unique(np.concatenate(changed))
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         """The information if the classes were known, averaged under w. It overstates what is known."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +31,9 @@ MAX_AXES = 20  # the effects that it does so for
 FILTER_AXIS_ENDS = (2.0, 4.0)  # the same distances, in every search, under a filter that can diverge
 KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
 FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected curvature, in some direction
+OUTLYING = 2.0  # or if u'u is so many SDs above its mean,
+OUTLYING_IF_SPARSE = 1.0  # or so many for a subject with few observations:
+SPARSE = 2  # at most this number for each effect
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
@@ -43,14 +45,6 @@ NEAR = 1e-5  # after one that gains less than this in all, they need none. In be
 # A long step in theta needs no precise modes. Each search may leave this share of the step's gain for one subject.
 SHARE_OF_GAIN = 1e-2
 LOOSEST = 1e-2
-
-
-class Recheck(NamedTuple):
-    """What searches from other starts have found."""
-
-    modes: NDArray  # (subjects, effects): the best u
-    changed: NDArray  # the subjects for which that is new
-    ambiguous: NDArray | None = None  # those for which some start did not lead back to the known mode, if that is noted
 
 
 def scan(evaluator: Evaluator, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
@@ -231,7 +225,7 @@ class Modes:
 
         density.pool.run(job)
         if self._can_diverge and is_far:  # the start may lie among a diverged filter's modes
-            return self.find(self.recheck().modes, then, among=among)
+            return self.find(self.recheck()[0], then, among=among)
         if is_warm and self.guide:
             missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
             self._do_predictions_miss = missed * density.evaluator.cost > self.guide.density.evaluator.cost
@@ -269,10 +263,8 @@ class Modes:
         density.eta[:] = self._earlier_eta
         density.pool.run(lambda worker, subjects: density.solve_some(worker, subjects[has_moved[subjects]]))
 
-    def recheck(
-        self, thorough: bool = False, objectives: NDArray | None = None, among: NDArray | None = None
-    ) -> Recheck:
-        """Search again from other starts: for the subjects for which ``among`` is true, or else for all.
+    def recheck(self, thorough: bool = False, objectives: NDArray | None = None) -> tuple[NDArray, NDArray]:
+        """Search again from other starts. Give the best u for each subject, and the subjects for which that is new.
 
         A new mode has a lower l. Given the ``objectives`` l + log|H| of the present ones, it must lower that too: a
         peak that is higher but much narrower has less of the subject's likelihood, and approximates the whole worse.
@@ -280,15 +272,10 @@ class Modes:
         The density is left at other points: ``find`` from the result brings it back.
         """
         best = self.u
-        if among is not None and not among.any():
-            nobody = np.zeros(0, np.int64)
-            return Recheck(best, nobody, nobody)
         before = self.state.value.copy()
         lowest = before.copy()
-        is_ambiguous = np.zeros(len(best), bool)
-        for start, chosen in self._further_starts(best, thorough, among):
-            self.find(start, known=best, to_beat=lowest, among=chosen)
-            is_ambiguous |= self.state.phase != KNOWN
+        for start, among in self._further_starts(best, thorough):
+            self.find(start, known=best, to_beat=lowest, among=among)
             improved = (self.state.phase < FAILED) & (self.state.value < lowest - BETTER)
             if not np.count_nonzero(improved):
                 continue
@@ -299,18 +286,27 @@ class Modes:
                 objectives = np.where(improved, new, objectives)
             best[improved] = self.state.u[improved]
             lowest[improved] = self.state.value[improved]
-        return Recheck(best, np.flatnonzero(lowest < before), np.flatnonzero(is_ambiguous))
+        return best, np.flatnonzero(lowest < before)
 
-    def _further_starts(
-        self, best: NDArray, thorough: bool, among: NDArray | None
-    ) -> list[tuple[NDArray, NDArray | None]]:
-        """Each start, and the subjects that it is for, or None for all. A flat mode gets a thorough search."""
-        starts = [(start, among) for start in self.other_starts(best, thorough)]
+    def _further_starts(self, best: NDArray, thorough: bool) -> list[tuple[NDArray, NDArray | None]]:
+        """Each start, and the subjects that it is for, or None for all. A mode in doubt gets a thorough search."""
+        starts: list[tuple[NDArray, NDArray | None]] = [(start, None) for start in self.other_starts(best, thorough)]
         if starts and not (thorough or self._can_diverge):
-            is_flat = self._is_flat() if among is None else self._is_flat() & among
-            if is_flat.any():
-                starts += [(start, is_flat) for start in self._axis_ends()]
+            in_doubt = self._is_flat() | self._is_outlying(best)
+            if in_doubt.any():
+                starts += [(start, in_doubt) for start in self._axis_ends()]
         return starts
+
+    def _is_outlying(self, u: NDArray) -> NDArray:
+        """Whether each subject's u'u is far above q, the mean of its chi-square.
+
+        Data can often be met in more than one way, as by a large volume or by a fast clearance. Where the way that has
+        been found is unlikely, there is room for a better one.
+        """
+        q = self.density.n_effects
+        is_sparse = np.diff(self.density.problem.first_output) <= SPARSE * q
+        sds_above_mean = (np.einsum("sr,sr->s", u, u) - q) / math.sqrt(2 * q or 1)
+        return sds_above_mean > np.where(is_sparse, OUTLYING_IF_SPARSE, OUTLYING)
 
     def _is_flat(self) -> NDArray:
         """Whether each subject's l is, in some direction, much flatter at its mode than the model expects.

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
-from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.penalty import LogPrior
 
 
@@ -45,8 +44,8 @@ class Penalised(MarginalLikelihood):
     def accept(self) -> None:
         self._likelihood.accept()
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
-        return self._likelihood.recheck_modes(thorough, among)
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
+        return self._likelihood.recheck_modes(thorough)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         return self._likelihood.information(weights) + 2 * self._log_prior.information(self.theta)

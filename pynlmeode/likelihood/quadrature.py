@@ -18,7 +18,6 @@ from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.laplace import Laplace
-from pynlmeode.likelihood.modes import Recheck
 from pynlmeode.likelihood.node_sums import add_nodes, node_sums
 
 MAX_POINTS = 100  # along one effect
@@ -127,12 +126,12 @@ class RefinedQuadrature(Quadrature):
         self._points, *self._finer = self._grids
         self._last_change = 0.0
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
         """As usual; but with a finer grid, the objective of every subject is new."""
-        found = super().recheck_modes(thorough, among)
-        if len(found.changed) or not self._refine(found.modes):
-            return found
-        return found._replace(changed=np.arange(self.n_subjects))
+        modes, changed = super().recheck_modes(thorough)
+        if len(changed) or not self._refine(modes):
+            return modes, changed
+        return modes, np.arange(self.n_subjects)
 
     def _refine(self, modes: NDArray) -> bool:
         """Move to the coarsest grid that agrees with the one after it. Say whether that is a new grid."""

@@ -156,7 +156,7 @@ def _probabilities(predictor: Predictor, patient: Observations, settings: Settin
     with np.errstate(all="ignore"):
         value, _ = likelihood.evaluate(predictor.theta)
         if np.isfinite(value):
-            modes = likelihood.recheck_modes(thorough=True).modes
+            modes, _ = likelihood.recheck_modes(thorough=True)
             value, _ = likelihood.evaluate(predictor.theta, modes)
     if not np.isfinite(value):
         likelihood.refuse_failure("for this patient")

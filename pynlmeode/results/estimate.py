@@ -72,7 +72,6 @@ class Estimate:
     by_default: bool = False  # the user named no method
     # The Hessian less the expected information, flattened from (theta, theta). It only speeds a refit.
     excess_curvature: tuple[float, ...] = ()
-    one_mode_at: tuple[float, ...] = ()  # and so does this, by subject; see ``ModeReview``
 
     @property
     def modes_by_class(self) -> NDArray:

@@ -85,7 +85,7 @@ class Individual:
             density.set_theta(self.predictor.theta)
             if not modes.find():
                 density.refuse_failure("for this patient")
-            best = modes.recheck(thorough=True).modes
+            best, _ = modes.recheck(thorough=True)
             modes.find(best)
             lowest = modes.state.value[0]
             for start in [far * axis for far in _FAR_STARTS for axis in np.eye(density.n_effects)[:MAX_AXES]]:

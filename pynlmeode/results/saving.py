@@ -176,7 +176,6 @@ def _estimate_from_plain(plain: Mapping[str, Any], problem: Problem) -> Estimate
         "class_probabilities": tuple_of(float),
         "class_eta": tuple_of(float),
         "excess_curvature": tuple_of(float),
-        "one_mode_at": tuple_of(float),
         "ofv_error": float,
         "by_default": bool,
         "phases": tuple_of(int),

@@ -78,9 +78,8 @@ def outcome_of(
     """``conditional``, for an objective that has been built."""
     if settings.priors:
         LogPrior(Priors(parameters, settings.priors, as_penalty=True)).refuse_impossible(theta)
-    review = ModeReview(objective, thorough=settings.multistart > 1, earlier=carried.one_mode_at)
-    optimum, at_optimum = _search(objective, theta, coordinates, settings, report, carried, review)
-    return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings, review.one_mode_at)
+    optimum, at_optimum = _search(objective, theta, coordinates, settings, report, carried)
+    return diagnosed(objective, parameters, optimum, at_optimum, coordinates, settings)
 
 
 def diagnosed(
@@ -90,7 +89,6 @@ def diagnosed(
     at_optimum: Evaluation,
     coordinates: Coordinates,
     settings: Settings,
-    one_mode_at: NDArray | None = None,
 ) -> Outcome:
     """The outcome of a search that has ended: its estimates, their covariance, and what must be said of them."""
     hessian = settled_hessian(parameters, optimum)
@@ -124,7 +122,6 @@ def diagnosed(
         class_probabilities=_as_tuple(at_optimum.class_probabilities),
         class_eta=_as_tuple(at_optimum.class_eta),
         excess_curvature=excess,
-        one_mode_at=_as_tuple(one_mode_at),
     )
     return Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
 
@@ -140,7 +137,6 @@ def _search(
     settings: Settings,
     report: Report,
     carried: Carried,
-    review: ModeReview,
 ) -> tuple[Optimum, Evaluation]:
     """Search, and review the modes; go on for as long as the review finds better ones."""
     value, gradient = objective.evaluate(theta, carried.modes)
@@ -152,6 +148,7 @@ def _search(
             f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
             'mode there. Start from other values, such as those of a fit by "focei".'
         )
+    review = ModeReview(objective, thorough=settings.multistart > 1)
     search_settings = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH
     status = Status.NOT_SEARCHED
     hessian = hessian_at = None

@@ -18,25 +18,17 @@ UNMOVED = 0.01
 UNMOVED_PER_SUBJECT = 1e-4
 # In a very large study some subject always has a better mode. So small a share of them calls for no second review.
 RARE = 1e-3
-# A subject whose every start has led to one mode is not reviewed again, in a refit of the same equations, until its own
-# share of the objective has moved by so much.
-SUBJECT_UNMOVED = 2.0
 
 
 class ModeReview:
-    """Searches again for each subject's mode, from other starts; from more of them if ``thorough``.
+    """Searches again for each subject's mode, from other starts; from more of them if ``thorough``."""
 
-    ``one_mode_at`` has each subject's objective when it was last found to have a single mode, or else NaN. It is None
-    until that is known. An ``earlier`` fit's may be given.
-    """
-
-    def __init__(self, objective: MarginalLikelihood, thorough: bool, earlier: NDArray | None = None) -> None:
+    def __init__(self, objective: MarginalLikelihood, thorough: bool) -> None:
         self._objective = objective
         self._thorough = thorough
         self._reviews_left = MAX_REVIEWS if objective.may_have_several_modes else 0
         self._reviewed_value = np.nan  # the objective where the modes were last found to be the best
-        self._earlier = None if thorough else earlier
-        self.one_mode_at: NDArray | None = None
+        self.modes: NDArray | None = None  # (subjects, effects): the best u at the last review
 
     def __call__(self, theta: NDArray) -> tuple[float, NDArray] | None:
         """The objective and its gradient at ``theta`` if any subject has a better mode there, and otherwise None."""
@@ -50,26 +42,12 @@ class ModeReview:
         if unmoved or not np.isfinite(value):
             return None
 
-        modes, changed = self._recheck()
+        self.modes, changed = objective.recheck_modes(self._thorough)
         if not len(changed):
             self._reviewed_value = value
             return None
         self._reviews_left -= 1
-        value, gradient = objective.evaluate(theta, modes)
+        value, gradient = objective.evaluate(theta, self.modes)
         if len(changed) <= RARE * objective.n_subjects:
             self._reviewed_value = value
         return (value, gradient) if np.isfinite(value) else None
-
-    def _recheck(self) -> tuple[NDArray, NDArray]:
-        """The best u, and the subjects for which that is new."""
-        values = self._objective.values.copy()
-        among = None
-        if self._earlier is not None:
-            is_unmoved = np.abs(values - self._earlier) < SUBJECT_UNMOVED
-            values[is_unmoved] = self._earlier[is_unmoved]
-            among = ~is_unmoved
-        modes, changed, ambiguous = self._objective.recheck_modes(self._thorough, among)
-        if ambiguous is not None:
-            values[ambiguous] = np.nan
-            self.one_mode_at = values
-        return modes, changed

@@ -16,7 +16,6 @@ from pynlmeode.likelihood.importance.traces import Tracer
 from pynlmeode.likelihood.importance.transport import Transport, by_subject
 from pynlmeode.likelihood.joint_density import JointDensity
 from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
-from pynlmeode.likelihood.modes import Recheck
 
 # The sample for a search
 SEARCH_REPLICATES = 2
@@ -191,9 +190,9 @@ class ImportanceSampled(MarginalLikelihood):
     def accept(self) -> None:
         """Nothing is searched for at each theta, so there is nothing to remember."""
 
-    def recheck_modes(self, thorough: bool, among: NDArray | None = None) -> Recheck:
+    def recheck_modes(self, thorough: bool) -> tuple[NDArray, NDArray]:
         """No subject has a better mode: ``adapt`` has covered them all."""
-        return Recheck(self._modes.u, np.zeros(0, np.int64))
+        return self._modes.u, np.zeros(0, np.int64)
 
     def information(self, weights: NDArray | None = None) -> NDArray:
         """That of the model linearised at the modes; but that for known draws if it is asked for, or a mode is lost."""
