@@ -122,25 +122,38 @@ class Grid:
         frame = self._covariates(merge, values)
         frame[self.column] = merge.of(self._along, values)
         if self._reads_records:
-            is_stand_in = (np.arange(len(values)) < n_stand_ins) & (values < self._along[merge.after])
-            recorded_time = np.where(is_stand_in, self._along[merge.after], values)
-            frame[GRID_TIME] = merge.of(np.full(len(self._rows), np.nan), recorded_time)
-            copied = self._rows[merge.after[~is_stand_in]]
-            self._clear_copied_doses(frame, merge.position[~is_stand_in], copied, kept=model.interpolation)
-        if endpoint is not None and model.endpoint is not None:
-            old_keys = frame.get(model.endpoint, "")
-            keys = np.where(merge.is_new, model.endpoints[endpoint].key, old_keys)  # type: ignore[arg-type]
-            frame[model.endpoint] = list(map(label, keys))
-            column = model.endpoints[endpoint].column
-            if column in frame.columns and has_words(frame[column]):  # a new row may have copied another endpoint's
-                frame[column] = frame[column].mask(merge.is_new)
+            self._mark_new_rows(frame, merge, values, n_stand_ins)
+        if endpoint is not None:
+            self._give_endpoint(frame, merge, endpoint)
+        return *self._with_event_columns(frame, merge), merge.position[asked]
 
-        # Each record is now a row of its own. Its event goes in new columns, so that the data's stay as covariates.
+    def _mark_new_rows(self, frame: pd.DataFrame, merge: _Merge, values: NDArray, n_stand_ins: int) -> None:
+        """Give each new row its recorded time; and, unless it stands in for the next record, no dose."""
+        next_time = self._along[merge.after]
+        is_stand_in = (np.arange(len(values)) < n_stand_ins) & (values < next_time)
+        frame[GRID_TIME] = merge.of(np.full(len(self._rows), np.nan), np.where(is_stand_in, next_time, values))
+        copied = self._rows[merge.after[~is_stand_in]]
+        self._clear_copied_doses(frame, merge.position[~is_stand_in], copied, kept=self.model.interpolation)
+
+    def _give_endpoint(self, frame: pd.DataFrame, merge: _Merge, endpoint: int) -> None:
+        """Make the new rows belong to this endpoint, if the model has a column for that."""
+        model = self.model
+        if model.endpoint is None:
+            return
+        old_keys = frame.get(model.endpoint, "")
+        keys = np.where(merge.is_new, model.endpoints[endpoint].key, old_keys)  # type: ignore[arg-type]
+        frame[model.endpoint] = list(map(label, keys))
+        column = model.endpoints[endpoint].column
+        if column in frame.columns and has_words(frame[column]):  # a new row may have copied another endpoint's
+            frame[column] = frame[column].mask(merge.is_new)
+
+    def _with_event_columns(self, frame: pd.DataFrame, merge: _Merge) -> tuple[Model, pd.DataFrame]:
+        """The frame with each record's event in new columns, so that the data's stay as covariates; and its model."""
         event_columns = self._event_columns(merge)
         column_of_role = {role: f"{role} of the record" for role in event_columns}
         frame = frame.assign(**{column_of_role[role]: codes for role, codes in event_columns.items()})
-        roles = {**model.columns, **self.observations.events.roles, **column_of_role}
-        return model.update(columns=roles), frame, merge.position[asked]
+        roles = {**self.model.columns, **self.observations.events.roles, **column_of_role}
+        return self.model.update(columns=roles), frame
 
     def _merge(self, stretch: NDArray, values: NDArray) -> _Merge:
         """Sort the new values in among the records."""

@@ -3,9 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import least_squares
 
 import pynlmeode as pn
 
+ORAL = "cp = central / V; d/dt(depot) = -ka * depot; d/dt(central) = ka * depot - CL * cp"
+EFFECTS = ["ka", "CL", "V"]
 KA, CL, V, CV, SD = 1.4, 4.7, 40.0, 0.26, 0.75
 TIMES = np.array([2.7, 7.4])
 
@@ -24,7 +27,7 @@ def grid_mode(y):
 def test_a_mode_that_gives_up_a_low_sample_is_not_kept(late):
     model = pn.Model(
         "DV ~ cp",
-        "cp = central / V; d/dt(depot) = -ka * depot; d/dt(central) = ka * depot - CL * cp",
+        ORAL,
         error="proportional",
         random=pn.PdDiag("CL + V ~ 1"),
         transform="log",
@@ -57,3 +60,43 @@ def test_a_higher_peak_is_taken_only_if_it_has_more_of_the_likelihood(y, kept):
 
     exact = -2 * np.log(np.trapezoid(np.exp(-joint / 2), eta) / np.sqrt(2 * np.pi))
     assert kept == min(peaks, key=lambda peak: abs(objective[peaks[peak]] - exact))
+
+
+def best_of_many_starts(values, times, y):
+    """The eta of the highest mode under an additive error, from the closed form and SciPy."""
+    typical = np.array([values[name] for name in EFFECTS])
+    sds = np.array([values[f"sd({name})"] for name in EFFECTS])
+
+    def residuals(eta):
+        ka, cl, v = typical * np.exp(eta)
+        cp = 100 / v * ka / (ka - cl / v) * (np.exp(-cl / v * times) - np.exp(-ka * times))
+        return np.r_[(y - cp) / values["sigma"], eta / sds]
+
+    starts = np.random.default_rng(0).normal(0, 1.5, (20, 3))
+    return min((least_squares(residuals, eta, bounds=(-9, 9)) for eta in starts), key=lambda end: end.cost).x
+
+
+def with_wide_effects(sd, sigma):
+    start = {"ka": KA, "CL": CL, "V": V, "sigma": sigma} | {f"sd({name})": sd for name in EFFECTS}
+    return pn.Model("DV ~ cp", ORAL, random=pn.PdDiag("ka + CL + V ~ 1"), transform="log", start=start)
+
+
+def test_two_low_samples_are_met_by_a_fast_clearance_sooner_than_by_a_vast_volume():
+    model = with_wide_effects(sd=0.75, sigma=0.1)
+    data = pd.DataFrame({"ID": 1, "TIME": [0, 2, 9], "AMT": [100, 0, 0], "DV": [np.nan, 0.05, -0.05]})
+    fit = pn.fit(model, data, max_iter=0, covariance=None)
+    expected = best_of_many_starts(model.start, np.array([2, 9]), np.array([0.05, -0.05]))
+    np.testing.assert_allclose(fit.random_effects["ID"][EFFECTS].iloc[0], expected, atol=0.01)
+
+
+def test_a_subject_with_many_samples_is_not_left_in_a_flip_flop_of_its_own():
+    model = with_wide_effects(sd=0.9, sigma=0.3)
+    times = np.array([0.5, 1, 2, 4, 8, 12, 24])
+    data = pn.simulate(model, pn.regimen(100, times, subjects=100), seed=42)
+    fit = pn.fit(model, data)
+    etas = fit.random_effects["ID"][EFFECTS]
+    for subject in etas["V"].nsmallest(3).index:
+        y = data.loc[(data["ID"] == subject) & (data["EVID"] == 0), "DV"].to_numpy()
+        np.testing.assert_allclose(
+            etas.loc[subject], best_of_many_starts(fit.estimates["estimate"], times, y), atol=0.01
+        )
