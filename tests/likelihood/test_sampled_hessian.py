@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import pynlmeode as pn
+from pynlmeode import library
 from pynlmeode.estimators.conditional.estimator import with_penalty
 from pynlmeode.estimators.em.hessian import SampledHessian
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
+from pynlmeode.likelihood.importance.likelihood import ImportanceSampled
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
 from tests.benchmarks.calls import occasions
@@ -56,3 +58,18 @@ def test_the_hessian_is_that_of_the_sample(make, priors):
     expected = differenced(marginal.evaluate, theta, steps)
     scale = np.sqrt(np.abs(np.outer(expected.diagonal(), expected.diagonal())))
     np.testing.assert_allclose(hessian._of_whole_sample() / scale, expected / scale, atol=2e-3)
+
+
+def test_the_standard_errors_allow_for_the_kinks_of_a_random_duration(monkeypatch):
+    equations = library.infusion("duration") + library.compartments(1) + library.linear_elimination()
+    start = {"D0": 2.0, "CL": 4, "V": 40, "sigma": 0.12, "sd(D0)": 0.3, "sd(CL)": 0.3, "sd(V)": 0.3}
+    model = pn.Model("DV ~ cp", equations, random="D0 + CL + V ~ 1", transform="log", start=start)
+    design = pn.regimen(100, [2, 3, 12], subjects=80)
+    data = pn.simulate(model, design.assign(RATE=-2 * (design["AMT"] > 0)), seed=3)
+
+    def errors():
+        return pn.fit(model, data, "imp", covariance="hessian", multistart=0).estimates["se"]
+
+    along_directions = errors()
+    monkeypatch.setattr(ImportanceSampled, "has_fewer_directions", False)
+    np.testing.assert_allclose(along_directions, errors(), rtol=0.03)

@@ -22,6 +22,10 @@ SEARCH_REPLICATES = 2
 FIRST_ROUNDS_IN_ALL = 150
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
+# At a kink the gradient jumps, and that is a part of the mean curvature. So a difference along a direction with kinks is
+# this many times as long as the others, and some of the draws cross one.
+ACROSS_KINKS = 30.0
+
 NOWHERE = np.full(1, np.nan)  # equals no theta
 
 
@@ -155,15 +159,16 @@ class ImportanceSampled(MarginalLikelihood):
 
     @property
     def has_fewer_directions(self) -> bool:
-        """Whether ``curvature`` takes fewer solutions than differences in theta do. It would not see a kink."""
-        evaluator = self._density.evaluator
-        return not evaluator.kinked and len(evaluator.moving) < len(self.theta)
+        """Whether ``curvature`` takes fewer solutions than differences in theta do."""
+        return len(self._density.evaluator.moving) < len(self.theta)
 
     def curvature(self, steps: NDArray) -> Curvature:
         """At the point last evaluated. The ``steps`` suit differences in theta."""
         assert self._transport is not None
         mean_scores = self._transport.mean_slopes_of_l(self.sums.means())
-        return Curvature(self.sampler, self._transport, mean_scores, self._steps_along_directions(steps))
+        differences = self._steps_along_directions(steps)
+        differences[sorted(self._density.evaluator.system.kinked)] *= ACROSS_KINKS
+        return Curvature(self.sampler, self._transport, mean_scores, differences)
 
     @contextmanager
     def with_moments_held(self) -> Iterator[None]:
