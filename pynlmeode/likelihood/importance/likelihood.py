@@ -22,8 +22,8 @@ SEARCH_REPLICATES = 2
 FIRST_ROUNDS_IN_ALL = 150
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
-# At a kink the gradient jumps, and that is a part of the mean curvature. So a difference along a direction with kinks is
-# this many times as long as the others, and some of the draws cross one.
+# At a kink the gradient jumps, and that is a part of the mean curvature. So a difference along a direction with kinks
+# is this many times as long as the others, and some of the draws cross one.
 ACROSS_KINKS = 30.0
 
 NOWHERE = np.full(1, np.nan)  # equals no theta
