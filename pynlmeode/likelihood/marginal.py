@@ -162,14 +162,14 @@ class MarginalLikelihood:
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
         """The Hessian of an objective that is ``nonsmooth``, where differences are erratic.
 
-        It is the expected information. That overstates what is known of the residual parameters, though. They hardly
-        move a mode, so they are differenced. So are all the parameters if the kinks are only guards that no mode meets.
+        Differences serve if no subject's mode meets a kink, as none may meet a cap. Otherwise it is the expected
+        information. That overstates what is known of the residual parameters, though. They hardly move a mode, so they
+        are differenced.
         """
         density = self._density
         errors = 1 / np.sqrt(np.diag(at_theta.information) + 1e-300)
         steps = np.minimum(KINK_STEP * errors, MAX_KINK_STEP)
-        has_only_guards = set(density.evaluator.design.eta_direction).isdisjoint(density.evaluator.system.shifting)
-        if has_only_guards and (smooth := self._hessian_if_smooth(theta, at_theta, steps, errors)) is not None:
+        if (smooth := self._hessian_if_smooth(theta, at_theta, steps, errors)) is not None:
             return smooth
 
         residual = np.arange(density.problem.parameters.n_fixed, len(density.design.theta_direction))
