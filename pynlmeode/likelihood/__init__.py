@@ -26,7 +26,8 @@ A reading order:
 4. ``modes`` minimises l for each subject, with the kernels in ``newton``, ``pipeline`` and ``warm_start``.
 5. ``marginal`` is the objective's interface. ``foce``, ``laplace`` and ``quadrature`` implement it, with the gradient
    from ``scores``, and the expected Hessian from ``linearised`` and ``information``. ``axes`` and ``node_sums`` serve
-   the last two. ``hessian`` differences the gradient, on jets that ``taylor`` extrapolates if that is cheaper.
+   the last two. ``hessian`` differences the gradient, on jets that ``taylor`` extrapolates if that is cheaper;
+   ``kinks`` does so for an objective that is not smooth.
 6. ``importance/`` samples round the modes, for the exact likelihood.
    ``whitening`` serves correlated residuals, and ``prior_density`` and
    ``penalty`` serve priors.

@@ -19,20 +19,15 @@ from numpy.typing import NDArray
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import rows
 from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
-from pynlmeode.likelihood.information import MarginalInformation, marginal_information, without_jumps
+from pynlmeode.likelihood.information import MarginalInformation, marginal_information
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
+from pynlmeode.likelihood.kinks import KinkedHessian
 from pynlmeode.likelihood.modes import Job, Modes
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
 
 INFORMATION_SUBJECTS = 1000  # the information is scaled up from an even sample of at most so many
-
-# Where modes rest on kinks, the residual parameters are differenced over this many standard errors, or at most over
-# the second number on their estimated scale.
-KINK_STEP = 0.3
-MAX_KINK_STEP = 0.01
-SAME_SLOPE = 0.2  # a subject's differences ahead and behind have met no kink if they agree to this share
 
 # Differences along the solver's directions. An integrator's error is nearly smooth over so short a way.
 SHARE_OF_STEP = 0.01  # of what a central difference in theta would change in the direction
@@ -160,44 +155,18 @@ class MarginalLikelihood:
         return nullcontext(False)
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
-        """The Hessian of an objective that is ``nonsmooth``, where differences are erratic.
+        """The Hessian of an objective that is ``nonsmooth``; see ``kinks``."""
+        residual = slice(self._density.problem.parameters.n_fixed, len(self._density.design.theta_direction))
+        hessian = KinkedHessian(at_theta.information, residual, self.n_subjects)
+        for k, step in enumerate(hessian.steps):
+            if (slopes := self._score_changes(theta, at_theta, k, step)) is not None:
+                hessian.difference(k, slopes)
+        self.evaluate(theta, at_theta.modes)
+        return hessian.total(self.expected_hessian)
 
-        Differences serve if no subject's mode meets a kink, as none may meet a cap. Otherwise it is the expected
-        information. That overstates what is known of the residual parameters, though. They hardly move a mode, so they
-        are differenced.
-        """
-        density = self._density
-        errors = 1 / np.sqrt(np.diag(at_theta.information) + 1e-300)
-        steps = np.minimum(KINK_STEP * errors, MAX_KINK_STEP)
-        if (smooth := self._hessian_if_smooth(theta, at_theta, steps, errors)) is not None:
-            return smooth
-
-        residual = np.arange(density.problem.parameters.n_fixed, len(density.design.theta_direction))
-        hessian = at_theta.information.copy()
-        for k in residual.tolist():
-            changes = self._score_changes(theta, at_theta, k, steps[k])
-            if changes is None:
-                return at_theta.information
-            hessian[k, residual] = without_jumps(*(changes * errors)[:, :, residual]).sum(axis=0) / errors[residual]
-        hessian = 0.5 * (hessian + hessian.T)
-        is_positive = np.linalg.eigvalsh(hessian * np.outer(errors, errors))[0] > 0
-        return hessian if is_positive else at_theta.information
-
-    def _hessian_if_smooth(
-        self, theta: NDArray, at_theta: Evaluation, steps: NDArray, errors: NDArray
-    ) -> NDArray | None:
-        """By central differences; or None if any subject's scores jump within the steps."""
-        slopes = []
-        for k, step in enumerate(steps):
-            changes = self._score_changes(theta, at_theta, k, step)
-            if changes is None:
-                return None
-            ahead, behind = changes * errors
-            sizes = np.abs(ahead + behind).sum(axis=1) / 2
-            if np.any(np.abs(ahead - behind).sum(axis=1) > SAME_SLOPE * (sizes + sizes.mean())):
-                return None
-            slopes.append(changes.mean(axis=0).sum(axis=0))
-        return 0.5 * (np.array(slopes) + np.transpose(slopes))
+    def expected_hessian(self, weights: NDArray | None = None) -> NDArray:
+        """``information``, less any part of it that only serves a search."""
+        return self.information(weights)
 
     def _score_changes(self, theta: NDArray, at_theta: Evaluation, k: int, step: float) -> NDArray | None:
         """(2, subjects, parameters): the scores' slopes in parameter k, ahead and behind. None if the model fails."""

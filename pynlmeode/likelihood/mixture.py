@@ -121,15 +121,12 @@ class MixtureLikelihood(MarginalLikelihood):
         with ExitStack() as stack:
             yield all(stack.enter_context(one.without_noise(theta, steps)) for one in self.classes)
 
-    def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:
+    def expected_hessian(self, weights: NDArray | None = None) -> NDArray:
         """As for one class, less the information that is lost by not knowing the classes (Louis 1982)."""
-        self.evaluate(theta, at_theta.modes)
         deviations = self._complete_scores() - self.scores
-        lost = 0.5 * np.einsum("ks,ksp,ksq->pq", self.probabilities, deviations, deviations)
-        observed = at_theta.information - lost
-        if np.any(np.diag(observed) < 0):  # no minimum, as the diagnosis will say
-            return observed
-        return super().hessian_between_kinks(theta, at_theta._replace(information=observed))
+        counted = self.probabilities * (1.0 if weights is None else weights)
+        lost = 0.5 * np.einsum("ks,ksp,ksq->pq", counted, deviations, deviations)
+        return self.information(weights) - lost
 
     def last_evaluation(self) -> Evaluation:
         """Its ``eta`` and ``covariances`` are those of each subject's most probable class."""

@@ -50,6 +50,9 @@ class Penalised(MarginalLikelihood):
     def information(self, weights: NDArray | None = None) -> NDArray:
         return self._likelihood.information(weights) + 2 * self._log_prior.information(self.theta)
 
+    def expected_hessian(self, weights: NDArray | None = None) -> NDArray:
+        return self._likelihood.expected_hessian(weights) + 2 * self._log_prior.information(self.theta)
+
     def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
         return self._likelihood.without_noise(theta, steps)
 

@@ -92,8 +92,11 @@ def diagnosed(
 ) -> Outcome:
     """The outcome of a search that has ended: its estimates, their covariance, and what must be said of them."""
     hessian = settled_hessian(parameters, optimum)
-    if objective.nonsmooth and settings.max_iter:
+    if objective.nonsmooth and settings.max_iter and settings.covariance:
         hessian = objective.hessian_between_kinks(optimum.theta, at_optimum)
+    elif objective.nonsmooth and settings.max_iter:  # the search has had no Hessian, and the diagnosis needs one
+        objective.evaluate(optimum.theta, at_optimum.modes)
+        hessian = objective.expected_hessian()
     scores = scores_for_covariance(settings.covariance, at_optimum)
     found = diagnose(
         parameters, optimum.theta, coordinates, hessian, at_optimum.information, scores, settings.covariance

@@ -32,7 +32,8 @@ def first_stage(problem: Problem, settings: Settings) -> Settings:
     starts_itself = settings.estimator.algorithm is Algorithm.SAEM and problem.n_effects and not problem.model.mixture
     if starts_itself or not settings.estimator.is_sampled:
         return settings
-    return replace(settings, method=default_method(problem.censored, problem.model).name)
+    covariance = None if problem.n_effects else settings.covariance  # the second stage gives its own
+    return replace(settings, method=default_method(problem.censored, problem.model).name, covariance=covariance)
 
 
 def second_stage(
