@@ -169,7 +169,7 @@ class Translation:
             groups = group_codes(self.problem.data, observations.grouping[: level + 1])
             if self.records.changes_within_a_system(groups):
                 changing |= {effect.parameter for effect in effects}
-        for state, dosing in self.problem.schedule.dosing().items():
+        for state, dosing in self.problem.schedule.dosing.items():
             inputs = [dosing.rate, *(self.effects.meanings.get(name, ZERO) for name in names([dosing.rate]))]
             covariates = [leaf for leaf in leaves(inputs) if self._is_column(leaf)]
             if changing & set(names(inputs)) or any(map(self.records.varies, covariates)):
@@ -268,7 +268,7 @@ class Translation:
         """
         lines = self.model.system.lines
         given = {kind: {state: lines[kind].get(state) for state in self.problem.states} for kind in ("d/dt", "initial")}
-        dosing = self.problem.schedule.dosing()
+        dosing = self.problem.schedule.dosing
         for kind, field in (("f", "fraction"), ("alag", "lag"), ("rate", "rate"), ("dur", "duration")):
             given[kind] = {state: getattr(properties, field) for state, properties in dosing.items()}
         functions = {}
