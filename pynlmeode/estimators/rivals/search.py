@@ -23,7 +23,7 @@ from pynlmeode.estimators.rivals.choice import ABOUT_EQUAL, DECISIVE, TIE, Choic
 from pynlmeode.estimators.rivals.proposals import Proposals, Rival
 from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, rough_search
 from pynlmeode.estimators.rivals.twins import phases_of
-from pynlmeode.estimators.starts import Start
+from pynlmeode.estimators.starts import SD_SCALE, Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
@@ -50,6 +50,7 @@ PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is 
 
 LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
 WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewise
+WIDE_ENOUGH = 2.0  # times their usual start: SDs that have been tried so large are made no larger
 
 MANY_ITERATIONS = 30  # a first search that took more has wandered, and may have strayed
 SAME_START = 0.1  # two starts count as one if no parameter differs by this much, where 1 is a large step
@@ -201,20 +202,27 @@ class Search:
         Small SDs hold a subject near the typical one, where its filter may diverge, and that is a false optimum too.
         """
         first = len(self._problem.parameters.free)
-        is_sd = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
-        for factor in WIDER_EFFECTS if is_sd.any() and can_diverge(self._problem.dynamics) else ():
-            theta = np.where(is_sd, factor * rival.theta, rival.theta)
-            yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+        is_narrow = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
+        usual = rival.coordinates.scale / SD_SCALE
+        theta = rival.theta
+        for factor in WIDER_EFFECTS if can_diverge(self._problem.dynamics) else ():
+            if is_narrow.any():
+                theta = np.where(is_narrow, factor * rival.theta, theta)
+                yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+            is_narrow &= np.abs(theta) < WIDE_ENOUGH * usual
 
     def _relieve_filter_if_better(self) -> None:
         """Search again if the best outcome is beaten by its own estimates with less system noise or wider effects."""
         best = self.best
         own = Rival(best.theta, best.coordinates)
-        rivals = [*self._with_less_noise(own), *self._with_wider_effects(own)]
-        if not rivals or self._routine is not conditional:
+        if self._routine is not conditional:
             return
-        for rival in rivals:
-            if self._new_objective().evaluate(rival.theta)[0] < best.estimate.ofv - TIE:
+        # With less noise the filter stays near the curve, so one start serves for the modes. With None, many are tried.
+        zeros = np.zeros(best.estimate.eta.shape)
+        trials: list[tuple[Rival, NDArray | None]] = [(rival, zeros) for rival in self._with_less_noise(own)]
+        trials += [(rival, None) for rival in self._with_wider_effects(own)]
+        for rival, modes in trials:
+            if self._new_objective().evaluate(rival.theta, modes)[0] < best.estimate.ofv - TIE:
                 with suppress(ModelError):
                     self._finish(rival)
                 if self.best is not best:
