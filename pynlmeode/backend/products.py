@@ -18,7 +18,7 @@ PRODUCTS_PER_COMPONENT = 3  # about: a first derivative takes 2 by Leibniz's rul
 # Straight-line code is over twice as fast as a walk through a table, but each multiplication adds to the wait for the
 # compiler. Whatever a table's size, that is repaid over about the same number of records or runs.
 GENERATED_PRODUCTS = range(1, 20_000)
-USES_BEFORE_CODE = 15_000
+USES_BEFORE_CODE = 10_000
 
 FEWEST_FOR_LIVE_ROWS = 7  # directions; with fewer, looking for derivatives that are zero costs more than it saves
 
