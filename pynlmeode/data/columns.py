@@ -1,6 +1,6 @@
 """Finding a frame's columns, turning them into arrays, and saying where a fault is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -37,6 +37,9 @@ Columns = Mapping[str, str | None]
 
 def find_columns(data: pd.DataFrame, roles: Sequence[str], columns: Columns) -> dict[str, str]:
     """Return role -> column for those of `roles` that the data has; see `find_column`."""
+    for role, name in columns.items():
+        if not isinstance(name, Hashable):
+            raise DataError(f"columns= maps {role} to {name!r}, which is not a column. Give the name of one column.")
     return dict(_found_columns(tuple(data.columns.tolist()), tuple(roles), tuple(columns.items())))
 
 

@@ -25,7 +25,12 @@ def test_find_column(names, columns, expected):
 
 @pytest.mark.parametrize(
     ("columns", "message"),
-    [({}, "could each be TIME"), ({"TIME": "Hours"}, "'Hours', which is not a column"), ({"DOSE": "time"}, "'DOSE'")],
+    [
+        ({}, "could each be TIME"),
+        ({"TIME": "Hours"}, "'Hours', which is not a column"),
+        ({"DOSE": "time"}, "'DOSE'"),
+        ({"TIME": ["time", "Time"]}, "name of one column"),
+    ],
 )
 def test_find_column_refuses(columns, message):
     with pytest.raises(DataError, match=message):
