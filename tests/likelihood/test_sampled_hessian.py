@@ -57,7 +57,8 @@ def test_the_hessian_is_that_of_the_sample(make, priors):
     assert hessian._by_directions
     expected = differenced(marginal.evaluate, theta, steps)
     scale = np.sqrt(np.abs(np.outer(expected.diagonal(), expected.diagonal())))
-    np.testing.assert_allclose(hessian._of_whole_sample() / scale, expected / scale, atol=2e-3)
+    by_directions = hessian._by_group(None, is_new=False).sum(axis=0)
+    np.testing.assert_allclose(by_directions / scale, expected / scale, atol=2e-3)
 
 
 def test_the_standard_errors_allow_for_the_kinks_of_a_random_duration(monkeypatch):
@@ -73,3 +74,17 @@ def test_the_standard_errors_allow_for_the_kinks_of_a_random_duration(monkeypatc
     along_directions = errors()
     monkeypatch.setattr(ImportanceSampled, "has_fewer_directions", False)
     np.testing.assert_allclose(along_directions, errors(), rtol=0.03)
+
+
+def test_a_saddle_along_the_directions_is_not_believed(monkeypatch):
+    model, data = study(ORAL, "V + CL", subjects=20)
+
+    def fit():
+        return pn.fit(model, data, "imp", covariance="hessian", multistart=0)
+
+    expected = fit().estimates["se"]
+    by_group = SampledHessian._by_group
+    monkeypatch.setattr(SampledHessian, "_by_group", lambda *args, **options: -by_group(*args, **options))
+    found = fit()
+    assert found.converged
+    np.testing.assert_allclose(found.estimates["se"], expected, rtol=0.03)

@@ -79,9 +79,14 @@ class SampledHessian:
         return bool(np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > 0)
 
     def _of_whole_sample(self) -> NDArray:
-        """That of the very function that is searched, so that noise alone cannot make a saddle of its minimum."""
+        """That of the very function that is searched, so that noise alone cannot make a saddle of its minimum.
+
+        Differences along the directions can make one in a very ill-conditioned Hessian, so those in theta confirm it.
+        """
         if self._by_directions:
-            return self._by_group(None, is_new=False).sum(axis=0)
+            hessian = self._by_group(None, is_new=False).sum(axis=0)
+            if self._is_positive(hessian):
+                return hessian
         return differenced(self._marginal.evaluate, self._theta, self._steps)
 
     def _by_group(self, share: float | None, is_new: bool) -> NDArray:

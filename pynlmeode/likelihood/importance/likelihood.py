@@ -22,8 +22,8 @@ SEARCH_REPLICATES = 2
 FIRST_ROUNDS_IN_ALL = 150
 MOST_SEARCH_DRAWS = 2000  # for each subject, on average
 
-# At a kink the gradient jumps, and that is a part of the mean curvature. So a difference along a direction with kinks
-# is this many times as long as the others, and some of the draws cross one.
+# At a kink the gradient jumps, and that is a part of the mean curvature. So a difference along a random effect with
+# kinks is this many times as long as the others, and some of the draws cross one.
 ACROSS_KINKS = 30.0
 
 NOWHERE = np.full(1, np.nan)  # equals no theta
@@ -167,7 +167,9 @@ class ImportanceSampled(MarginalLikelihood):
         assert self._transport is not None
         mean_scores = self._transport.mean_slopes_of_l(self.sums.means())
         differences = self._steps_along_directions(steps)
-        differences[sorted(self._density.evaluator.system.kinked)] *= ACROSS_KINKS
+        evaluator = self._density.evaluator
+        kinked = {evaluator.design.eta_direction[effect] for effect in evaluator.kinked}
+        differences[sorted(kinked)] *= ACROSS_KINKS
         return Curvature(self.sampler, self._transport, mean_scores, differences)
 
     @contextmanager
