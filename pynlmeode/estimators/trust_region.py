@@ -93,7 +93,7 @@ def _secant_share(fall: float) -> float:
 class TrustRegion:
     """The best point so far, and the quadratic model round it. That point must be the one last evaluated.
 
-    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``, and the other two are as in ``minimize``.
+    ``scoring_gain`` and ``noise`` are those of ``SearchSettings``; ``curvature`` and ``matrix`` are as in ``minimize``.
     """
 
     def __init__(

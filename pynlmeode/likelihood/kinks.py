@@ -33,7 +33,7 @@ class KinkedHessian:
         self._residual = residual
         self._of_smooth = np.zeros(information.shape)
         self._of_residuals = information.copy()
-        self._meets_kink = np.ones((len(information), n_subjects), bool)  # by row; so it stays if the model fails
+        self._meets_kink = np.ones((len(information), n_subjects), bool)  # by row; all true where the model fails
 
     def difference(self, k: int, slopes: NDArray) -> None:
         """Take the scores' slopes in parameter k, ahead and behind, as (2, subjects, parameters)."""
@@ -51,7 +51,8 @@ class KinkedHessian:
         if not self._meets_kink.any():
             return 0.5 * (rows + rows.T)
         for k in np.flatnonzero(self._meets_kink.any(axis=1)):
-            rows[k] += expected(1.0 * self._meets_kink[k])[k]
+            weights = self._meets_kink[k].astype(float)
+            rows[k] += expected(weights)[k]
         rows[self._residual, self._residual] = self._of_residuals[self._residual, self._residual]
         hessian = 0.5 * (rows + rows.T)
         is_positive = np.linalg.eigvalsh(hessian * np.outer(self._errors, self._errors))[0] > 0

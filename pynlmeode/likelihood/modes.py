@@ -31,9 +31,9 @@ MAX_AXES = 20  # the effects that it does so for
 FILTER_AXIS_ENDS = (2.0, 4.0)  # the same distances, in every search, under a filter that can diverge
 KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
 FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected curvature, in some direction
-OUTLYING = 2.0  # or if u'u is so many SDs above its mean,
-OUTLYING_IF_SPARSE = 1.0  # or so many for a subject with few observations:
-SPARSE = 2  # at most this number for each effect
+OUTLYING = 2.0  # a mode is also in doubt if u'u is so many SDs above the mean of its chi-square
+OUTLYING_IF_SPARSE = 1.0  # the same, for a subject with sparse data
+SPARSE = 2  # a subject's data are sparse if it has at most so many observations for each random effect
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
@@ -201,7 +201,9 @@ class Modes:
             request.start[:] = self.guess if start is None else start
         request.known_modes[:] = np.nan if known is None else known
         request.to_beat[:] = np.inf if to_beat is None else to_beat
-        request.limits[:] = tolerance, GUIDE_TOLERANCE if density.gauss_newton else tolerance, ceiling, bool(guide)
+        later_tolerance = GUIDE_TOLERANCE if density.gauss_newton else tolerance
+        is_guided = guide is not None
+        request.limits[:] = tolerance, later_tolerance, ceiling, is_guided
         if guide:
             guide.density.theta[:] = density.theta
             guide._request.known_modes[:] = request.known_modes
@@ -276,7 +278,8 @@ class Modes:
         lowest = before.copy()
         for start, among in self._further_starts(best, thorough):
             self.find(start, known=best, to_beat=lowest, among=among)
-            improved = (self.state.phase < FAILED) & (self.state.value < lowest - BETTER)
+            has_own_mode = self.state.phase < FAILED  # and so is not KNOWN or BEATEN either
+            improved = has_own_mode & (self.state.value < lowest - BETTER)
             if not np.count_nonzero(improved):
                 continue
             if objectives is not None:

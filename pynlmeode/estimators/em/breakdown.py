@@ -23,8 +23,10 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     if not problem.n_effects or outcome.estimate.status in (Status.NOT_SEARCHED, Status.MAX_ITER):
         return None
     shifting = [r for r, d in enumerate(problem.design.eta_direction.tolist()) if d in evaluator.system.shifting]
-    if shifting and problem.layout.root(outcome.theta)[0][shifting].any():
-        return "a random effect moves a change point, such as the end of a lag, past sampling times"
+    if shifting:
+        root, _ = problem.layout.root(outcome.theta)
+        if root[shifting].any():
+            return "a random effect moves a change point, such as the end of a lag, past sampling times"
     if not method.exact_hessian:
         return None
 

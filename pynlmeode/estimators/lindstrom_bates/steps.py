@@ -90,7 +90,7 @@ class Steps:
         self._coordinates = coordinates[p:]  # of the variance parameters
         self._radius = FIRST_RADIUS
         self._fixed_effects_model = quadratic_model(np.zeros((p, p)), np.zeros(p))  # in x
-        self._learnt: NDArray | None = None  # the B of the last LME step
+        self._bfgs_matrix: NDArray | None = None  # as the last LME step left it
         self.evaluations = 0  # of the nonlinear model
         self.point = Point(theta[:p], np.zeros_like(evaluator.eta), theta[p:])
         if eta is None or not self.try_move(theta[:p], eta):
@@ -207,9 +207,10 @@ class Steps:
         point = self.point
         hessian_tolerance = HESSIAN_TOLERANCE * tolerance if check_hessian else None
         settings = SearchSettings(tolerance, MAX_LME_STEPS, hessian_tolerance)
-        optimum = minimize(lme, point.variances, coordinates, settings, matrix=self._learnt if is_near else None)
+        first_matrix = self._bfgs_matrix if is_near else None
+        optimum = minimize(lme, point.variances, coordinates, settings, matrix=first_matrix)
         is_positive = optimum.converged and optimum.hessian_at is None  # BFGS keeps B so, and a Hessian need not be
-        self._learnt = optimum.matrix if is_positive and damping == 1 else None
+        self._bfgs_matrix = optimum.matrix if is_positive and damping == 1 else None
         if not math.isfinite(optimum.value):
             return LmeFit(np.inf, False, point.beta, point.eta, np.zeros(0), np.inf)
 
