@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, starmap
+from typing import NamedTuple
 
 from pynlmeode.backend.jets import MAX_OPERATIONS, TOO_LARGE, multiplies_out
 from pynlmeode.backend.native import machine, model_code
@@ -20,22 +21,32 @@ from pynlmeode.model.language.expression import ZERO, Expr, walk
 
 X, INPUTS, CONSTANTS, OUT = "%x", "%u", "%c", "%out"
 Place = tuple[str, int]  # one of those four arrays, and a row
+Function = tuple[Mapping[int, Expr], Mapping[Expr, Place]]  # its output for each row, and the place of each input
 
 # A function goes through the lanes so many at a time. With a number in two registers, it would run out of them.
 WIDTH = LANES if "+avx512f" in machine.host().features else LANES // 2
 BLOCK = 150  # instructions. The time that LLVM takes to order those of one block grows as their square
+# Unless it is optimised, each instruction may keep its result on the stack. A thread can spare a megabyte for that.
+LONGEST_QUICK = 2**20 // (8 * WIDTH)
 
 # LLVM's types for vectors of numbers, integers and truth values.
 _V, _I, _B = f"<{WIDTH} x double>", f"<{WIDTH} x i64>", f"<{WIDTH} x i1>"
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_INTRINSICS = {
-    "sqrt": 1,
-    "floor": 1,
-    "fabs": 1,
-    "pow": 2,
-    "fmuladd": 3,
-}  # LLVM's own functions, and their argument counts
+# LLVM's own functions, and their argument counts
+_INTRINSICS = {"sqrt": 1, "floor": 1, "fabs": 1, "pow": 2, "fmuladd": 3}
 _LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")  # called lane by lane
+
+
+class ProductTable(NamedTuple):
+    """out[i] is the sum of x[left[k]] inputs[right[k]], for k from start[i] up to the next.
+
+    With a ``factor``, it is constants[i] + inputs[factor] times that sum.
+    """
+
+    start: Sequence[int]
+    left: Sequence[int]
+    right: Sequence[int]
+    factor: int | None
 
 
 @cache
@@ -237,8 +248,8 @@ def _declaration(name: str) -> str:
     return f"declare {_V} @lanes.{name}({_V}) nounwind"
 
 
-def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Place], calls: set[str]) -> str:
-    """The text of one function. The names of those that it calls are added to ``calls``."""
+def _function(outputs: Mapping[int, Expr], places: Mapping[Expr, Place]) -> _Body:
+    """The instructions that compute these outputs."""
     f = _Body()
     values: dict[Expr, str] = {}
     stores: dict[Expr, list[int]] = {}
@@ -259,28 +270,25 @@ def _function(name: str, outputs: Mapping[int, Expr], places: Mapping[Expr, Plac
             f.store(value(node), row)
         if node.op != "mul" and node not in places:  # a product stays with the sum that it may be fused with
             f.end_long_block()
-    return _definition(name, f, calls)
+    return f
 
 
-def _sums_of_products(
-    start: Sequence[int], left: Sequence[int], right: Sequence[int], factor: int | None, calls: set[str]
-) -> str:
-    """The text of ``Module.of_products``. Each sum is taken term by term, and fused where a kernel would fuse it."""
+def _sums_of_products(table: ProductTable) -> _Body:
+    """Each sum is taken term by term, and fused where a kernel would fuse it."""
     f = _Body()
-    for row, (begin, end) in enumerate(pairwise(start)):
-        total = _number(0.0)
+    for row, (begin, end) in enumerate(pairwise(table.start)):
+        total = "zeroinitializer"
         for k in range(begin, end):
-            total = f.call("fmuladd", f.load((X, left[k])), f.load((INPUTS, right[k])), total)
-        if factor is not None:
-            total = f.call("fmuladd", f.load((INPUTS, factor)), total, f.load((CONSTANTS, row)))
+            total = f.call("fmuladd", f.load((X, table.left[k])), f.load((INPUTS, table.right[k])), total)
+        if table.factor is not None:
+            total = f.call("fmuladd", f.load((INPUTS, table.factor)), total, f.load((CONSTANTS, row)))
         f.store(total, row)
         f.end_long_block()
-    return _definition("products", f, calls)
+    return f
 
 
-def _definition(name: str, f: _Body, calls: set[str]) -> str:
+def _definition(name: str, f: _Body) -> str:
     """The function that carries out the instructions for each WIDTH of the lanes."""
-    calls |= f.calls
     arrays = (X, INPUTS, CONSTANTS, OUT)
     lines = [
         f"define void @{name}({', '.join(f'ptr {array}.all' for array in arrays)}) nounwind {{",
@@ -298,26 +306,32 @@ def _definition(name: str, f: _Body, calls: set[str]) -> str:
     return "\n".join(lines)
 
 
+def _text(bodies: Mapping[str, _Body]) -> str:
+    """These functions in LLVM's language, and the declarations of those that they call."""
+    calls = {name for body in bodies.values() for name in body.calls}
+    return "\n".join([*starmap(_definition, bodies.items()), *map(_declaration, sorted(calls))])
+
+
 class Module:
     """Compiled functions. Their ``addresses`` are valid for as long as this object lives."""
 
-    def __init__(self, functions: Mapping[str, tuple[Mapping[int, Expr], Mapping[Expr, Place]]]) -> None:
-        """Each function is given by its output for each row, and the places from which it reads its inputs."""
-        calls: set[str] = set()
-        texts = [_function(name, outputs, places, calls) for name, (outputs, places) in functions.items()]
-        self._compile(texts, calls, functions)
+    def __init__(self, functions: Mapping[str, Function], optimised: Iterable[str] = ()) -> None:
+        """Those named in ``optimised`` are called so often that they repay a slower compiler."""
+        bodies = {name: _function(outputs, places) for name, (outputs, places) in functions.items()}
+        long = [name for name, body in bodies.items() if len(body.lines) > LONGEST_QUICK]
+        self._compile(bodies, {*optimised, *long})
 
     @classmethod
-    def of_products(cls, start: Sequence[int], left: Sequence[int], right: Sequence[int], factor: int | None) -> Module:
-        """One function, ``products``: out[i] is the sum of x[left[k]] inputs[right[k]], from start[i] to the next.
-
-        With a ``factor``, it is constants[i] + inputs[factor] times that sum.
-        """
+    def of_products(cls, tables: Mapping[str, ProductTable], optimised: Container[str]) -> Module:
+        """A function for each table."""
         module = cls.__new__(cls)
-        calls: set[str] = set()
-        module._compile([_sums_of_products(start, left, right, factor, calls)], calls, ["products"])
+        module._compile({name: _sums_of_products(table) for name, table in tables.items()}, optimised)
         return module
 
-    def _compile(self, texts: list[str], calls: set[str], names: Iterable[str]) -> None:
-        self._engine = model_code.loaded("\n".join([*texts, *map(_declaration, sorted(calls))]))
-        self.addresses = {name: self._engine.get_function_address(name) for name in names}
+    def _compile(self, bodies: Mapping[str, _Body], optimised: Container[str]) -> None:
+        by_level: dict[int, dict[str, _Body]] = {}
+        for name, body in bodies.items():
+            level = model_code.OPTIMISED if name in optimised else model_code.QUICK
+            by_level.setdefault(level, {})[name] = body
+        self._engine = model_code.loaded({level: _text(own) for level, own in by_level.items()})
+        self.addresses = {name: self._engine.get_function_address(name) for name in bodies}

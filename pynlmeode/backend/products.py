@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.codegen import Module
+from pynlmeode.backend.codegen import Module, ProductTable
 from pynlmeode.backend.jets import Basis, Jet, Key, splits
 from pynlmeode.backend.kernels.engine import Products, Propagator
+from pynlmeode.backend.native.machine import LOCK
 from pynlmeode.model.language.expression import Expr
 
 PRODUCTS_PER_COMPONENT = 3  # about: a first derivative takes 2 by Leibniz's rule, and a second one 4
 
-# Straight-line code is over twice as fast as a walk through a table, but each multiplication adds to the wait for the
-# compiler. Whatever a table's size, that is repaid over about the same number of records or runs.
-GENERATED_PRODUCTS = range(1, 20_000)
-USES_BEFORE_CODE = 10_000
+# Straight-line code is over twice as fast as a walk through a table. It is compiled once that would have been repaid.
+USES_BEFORE_CODE = 2000  # records or runs, over which the time to compile a product is saved again
+COMPILER_START = 100  # the time that the compiler takes however small the tables are, as a number of products
+MAX_GENERATED_PRODUCTS = 20_000  # in one table
+# Optimising that code saves a little on each call, which counts only for small tables.
+USES_BEFORE_OPTIMISING = 50_000
+MAX_OPTIMISED_PRODUCTS = 300
 
 FEWEST_FOR_LIVE_ROWS = 7  # directions; with fewer, looking for derivatives that are zero costs more than it saves
 
@@ -137,30 +142,48 @@ class PropagatorCode:
     """
 
     def __init__(self, propagator: Propagator) -> None:
-        self._for_each_record = [propagator.a_times_x, propagator.p_times_x]
-        self._for_each_run = [propagator.a_times_p, propagator.p_times_p]
-        self._propagator = propagator
-        self._records = 0.0
-        self._runs = 0.0
-        self._modules: list[Module] = []
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether some tables may yet get code."""
-        return bool(self._for_each_run)
+        self._for_each_record = _TableCode(propagator, "a_times_x", "p_times_x")
+        self._for_each_run = _TableCode(propagator, "a_times_p", "p_times_p")
 
     def count(self, runs: float, records: float) -> None:
         """Be told of the work of one lane."""
-        self._runs += runs
-        self._records += records
-        for tables, uses in ((self._for_each_record, self._records), (self._for_each_run, self._runs)):
-            if tables and uses >= USES_BEFORE_CODE:
-                wanted = [table for table in tables if len(table.left) in GENERATED_PRODUCTS]
-                tables.clear()
-                for table in wanted:
-                    factor = len(self._propagator.x_directions) if table is self._propagator.a_times_x else None
-                    self._modules.append(module := Module.of_products(table.start, table.left, table.right, factor))
-                    table.code = module.addresses["products"]
+        self._for_each_record.count(records)
+        self._for_each_run.count(runs)
+
+
+class _TableCode:
+    """The same, for some of the tables that are used about equally often."""
+
+    def __init__(self, propagator: Propagator, *names: str) -> None:
+        tables = {name: getattr(propagator, name) for name in names}
+        self._tables = {name: table for name, table in tables.items() if 0 < len(table.left) <= MAX_GENERATED_PRODUCTS}
+        self._factor_row = len(propagator.x_directions)  # where the series keeps the factor of a_times_x
+        self._uses = 0.0
+        self._modules: list[Module] = []  # all are kept, since another thread may still be in an earlier one
+        self._due = []  # the uses after which each module is to be compiled
+        if n_products := sum(len(table.left) for table in self._tables.values()):
+            self._due.append(USES_BEFORE_CODE * (1 + COMPILER_START / n_products))
+        if 0 < n_products <= MAX_OPTIMISED_PRODUCTS:
+            self._due.append(USES_BEFORE_OPTIMISING)
+        self._due.append(math.inf)
+
+    def count(self, uses: float) -> None:
+        self._uses += uses
+        if self._uses >= self._due[0]:
+            with LOCK:
+                if self._uses >= self._due[0]:  # unless another thread came first
+                    self._compile()
+
+    def _compile(self) -> None:
+        listed = {}
+        for name, table in self._tables.items():
+            factor = self._factor_row if name == "a_times_x" else None
+            listed[name] = ProductTable(table.start.tolist(), table.left.tolist(), table.right.tolist(), factor)
+        module = Module.of_products(listed, optimised=listed if self._modules else ())
+        self._modules.append(module)
+        del self._due[0]
+        for name, table in self._tables.items():
+            table.code = module.addresses[name]
 
 
 def _dependence_of_exponential(jets: Mapping[Entry, Jet], columns: int) -> dict[Entry, set[int]]:

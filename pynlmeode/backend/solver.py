@@ -148,7 +148,7 @@ class Solver:
     def report_use(self) -> None:
         """Tell a linear system of the runs solved since the last report. After enough, it compiles its tables."""
         code = self.system.propagator_code
-        if code and code.is_pending and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
+        if code and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
             vectors = math.ceil((self.runs_solved - self._runs_reported) / LANES)
             code.count(vectors, vectors * self._records_per_run)
             self._runs_reported = self.runs_solved

@@ -189,7 +189,7 @@ class System:
         for order, (begin, end) in enumerate(pairwise(bounds)):
             if end < len(rhs):
                 functions[f"order{order}"] = (dict(enumerate(rhs[begin:end], begin)), self._places)
-        return Module(functions)
+        return Module(functions, optimised=functions)
 
     @cached_property
     def elimination(self) -> Elimination:
@@ -431,7 +431,7 @@ class System:
             if expr.op != "const" and expr not in changing:
                 self._places[expr] = (CONSTANTS, row)
         bodies = {name: (dict(enumerate(results)), self._places) for name, results in functions.items()}
-        return Module({"setup": (setup, inputs), **bodies})
+        return Module({"setup": (setup, inputs), **bodies}, optimised={"rhs"})
 
 
 def _dose_properties(dosing: Dosing) -> tuple[Expr, ...]:

@@ -44,3 +44,9 @@ def test_no_short_cut_changes_a_bit(problem, monkeypatch):
     generated = solved(problem)
     assert generated.system.tables.propagator.p_times_p.code
     assert np.array_equal(generated.jets, sparse)
+    quick_code = generated.system.tables.propagator.p_times_p.code
+    monkeypatch.setattr(products, "USES_BEFORE_OPTIMISING", 0)
+    monkeypatch.setattr(products, "MAX_OPTIMISED_PRODUCTS", 10**6)
+    optimised = solved(problem)
+    assert optimised.system.tables.propagator.p_times_p.code not in (0, quick_code)
+    assert np.array_equal(optimised.jets, sparse)

@@ -13,11 +13,11 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     compiled = []
     compile_text = model_code._compiled
-    monkeypatch.setattr(model_code, "_compiled", lambda text: compiled.append(text) or compile_text(text))
+    monkeypatch.setattr(model_code, "_compiled", lambda text, level: compiled.append(text) or compile_text(text, level))
 
-    def run(number):
+    def run(number, level=model_code.QUICK):
         compiled.clear()
-        engine = model_code.loaded(f"define i64 @f() {{ ret i64 {number} }}")
+        engine = model_code.loaded({level: f"define i64 @f() {{ ret i64 {number} }}"})
         return ctypes.CFUNCTYPE(ctypes.c_int64)(engine.get_function_address("f"))(), bool(compiled)
 
     return run
@@ -25,6 +25,10 @@ def run(tmp_path, monkeypatch):
 
 def test_the_same_text_is_compiled_once(run):
     assert [run(1), run(2), run(1), run(2)] == [(1, True), (2, True), (1, False), (2, False)]
+
+
+def test_each_level_of_optimisation_has_its_own_code(run):
+    assert [run(1), run(1, model_code.OPTIMISED), run(1)] == [(1, True), (1, True), (1, False)]
 
 
 def test_models_that_share_a_slot_never_get_each_others_code(run, tmp_path, monkeypatch):

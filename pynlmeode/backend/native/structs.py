@@ -61,15 +61,13 @@ _KINDS: dict[str, Any] = {
     "Rows": Array(_FLOAT, 2, lanes=True),
     "Blocks": Array(_FLOAT, 3, lanes=True),
 }
-_first_byte = ctypes.c_char.from_buffer
+_read_pointer = ctypes.c_size_t.from_address
+_DATA_POINTER = object.__basicsize__  # NumPy's C API has it as the first field of PyArrayObject, after Python's header
 
 
 def _address(array: Any) -> int:
-    """The address of an array's data."""
-    try:
-        return ctypes.addressof(_first_byte(array))  # several times faster than array.ctypes
-    except (TypeError, ValueError):  # it is read-only, or empty
-        return array.ctypes.data if array.size else 0
+    """The address of an array's data. A fit needs hundreds, and ``array.ctypes.data`` takes ten times as long."""
+    return _read_pointer(id(array) + _DATA_POINTER).value
 
 
 class Struct:
