@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pynlmeode.backend.native import structs
 from pynlmeode.backend.native.jit import Kernel
 from pynlmeode.backend.native.structs import Floats, Ints, Struct
 
@@ -81,3 +82,11 @@ def test_extremes_conversions_and_tuples(compiled):
     values = (-2.75, 0.0, 0.5, 1e9 + 0.5, math.inf, math.nan)
     for k, *real in itertools.product((-3, 0, 7), values, values):
         assert_as_in_python(kernel, [k], real)
+
+
+def test_an_arrays_address_is_numpys_own():
+    whole = np.arange(12.0).reshape(3, 4)
+    read_only = whole.copy()
+    read_only.flags.writeable = False
+    for array in (whole, whole[1:], whole.ravel()[5:], read_only, np.zeros(0, np.int64)):
+        assert structs._address(array) == array.ctypes.data
