@@ -18,7 +18,7 @@ from pynlmeode.model.language.expression import Expr
 PRODUCTS_PER_COMPONENT = 3  # about: a first derivative takes 2 by Leibniz's rule, and a second one 4
 
 # Straight-line code is over twice as fast as a walk through a table. It is compiled once that would have been repaid.
-USES_BEFORE_CODE = 2000  # records or runs, over which the time to compile a product is saved again
+USES_BEFORE_CODE = 2000  # intervals or matrices, over which the time to compile a product is saved again
 COMPILER_START = 100  # the time that the compiler takes however small the tables are, as a number of products
 MAX_GENERATED_PRODUCTS = 20_000  # in one table
 # Optimising that code saves a little on each call, which counts only for small tables.
@@ -142,13 +142,13 @@ class PropagatorCode:
     """
 
     def __init__(self, propagator: Propagator) -> None:
-        self._for_each_record = _TableCode(propagator, "a_times_x", "p_times_x")
-        self._for_each_run = _TableCode(propagator, "a_times_p", "p_times_p")
+        self._for_each_interval = _TableCode(propagator, "a_times_x", "p_times_x")
+        self._for_each_matrix = _TableCode(propagator, "a_times_p", "p_times_p")
 
-    def count(self, runs: float, records: float) -> None:
-        """Be told of the work of one lane."""
-        self._for_each_record.count(records)
-        self._for_each_run.count(runs)
+    def count(self, matrices: int, intervals: int) -> None:
+        """Be told how many more matrices have had their powers taken, and how many intervals have been crossed."""
+        self._for_each_interval.count(intervals)
+        self._for_each_matrix.count(matrices)
 
 
 class _TableCode:
@@ -158,7 +158,7 @@ class _TableCode:
         tables = {name: getattr(propagator, name) for name in names}
         self._tables = {name: table for name, table in tables.items() if 0 < len(table.left) <= MAX_GENERATED_PRODUCTS}
         self._factor_row = len(propagator.x_directions)  # where the series keeps the factor of a_times_x
-        self._uses = 0.0
+        self._uses = 0
         self._modules: list[Module] = []  # all are kept, since another thread may still be in an earlier one
         self._due = []  # the uses after which each module is to be compiled
         if n_products := sum(len(table.left) for table in self._tables.values()):
@@ -167,7 +167,7 @@ class _TableCode:
             self._due.append(USES_BEFORE_OPTIMISING)
         self._due.append(math.inf)
 
-    def count(self, uses: float) -> None:
+    def count(self, uses: int) -> None:
         self._uses += uses
         if self._uses >= self._due[0]:
             with LOCK:

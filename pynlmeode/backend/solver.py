@@ -88,8 +88,6 @@ class Solver:
     ) -> None:
         self.system = system
         self._tally = np.zeros(2)
-        self._runs_reported = 0
-        self._records_per_run = len(records.time) / max(len(records.first) - 1, 1)
         self.runs = np.empty(len(directions), np.int64)
         model = system.tables
         main = Engine(
@@ -146,12 +144,11 @@ class Solver:
         self.report_use()
 
     def report_use(self) -> None:
-        """Tell a linear system of the runs solved since the last report. After enough, it compiles its tables."""
-        code = self.system.propagator_code
-        if code and not self._engines[0].exponential.counts[engine.IS_SPARSE]:
-            vectors = math.ceil((self.runs_solved - self._runs_reported) / LANES)
-            code.count(vectors, vectors * self._records_per_run)
-            self._runs_reported = self.runs_solved
+        """Tell a linear system of its work since the last report. After enough, it compiles its tables."""
+        if code := self.system.propagator_code:
+            counts = self._engines[0].exponential.counts
+            code.count(counts.item(engine.MATRICES), counts.item(engine.INTERVALS))
+            counts[engine.MATRICES] = counts[engine.INTERVALS] = 0
 
     @property
     def runs_solved(self) -> int:
@@ -213,6 +210,8 @@ class Solver:
             main.advance = propagate.address
             main.control = Control(weights=weights)
             max_norm, terms = EXACT_SERIES
+            counts = np.zeros(engine.N_COUNTS, np.int64)
+            counts[engine.LIVE_POWER_ROWS] = model.propagator.count
             main.exponential = Exponential(
                 max_norm=max_norm,
                 terms=terms,
@@ -224,7 +223,7 @@ class Solver:
                 partial_sums=rows(2, system.size + 1),
                 product=rows(system.size),
                 first_power=rows(1),
-                counts=[0, model.propagator.count, 0, 0, 0, 0],
+                counts=counts,
                 live_rows=np.arange(system.size),
                 dead_rows=np.zeros(system.size, np.int64),
                 live_power_rows=np.arange(model.propagator.count),

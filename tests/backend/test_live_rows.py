@@ -13,8 +13,8 @@ from tests.benchmarks.calls import occasions
 @pytest.fixture(scope="module")
 def problem():
     """Subjects leave at different times, so that the lanes are on different occasions."""
-    model, data = occasions(6, subjects=11)
-    return Problem(model, data[24 * (1 + data.ID % 6) > data.TIME])
+    model, data = occasions(9, subjects=11)
+    return Problem(model, data[24 * (1 + data.ID % 9) > data.TIME])
 
 
 def solved(problem, one_by_one=False, solver="auto"):

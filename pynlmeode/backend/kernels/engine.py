@@ -80,12 +80,15 @@ POWERS_VALID = 1  # how many of Exponential.powers are
 MATRIX_VALID = 2  # 1 if SteadyState.matrix is, for the periods in SteadyState.factored
 
 # Entries of Exponential.counts.
-IS_SPARSE = 0  # 1 if some derivative of A is not live (kernels/live.py)
+IS_SPARSE = 0  # 1 if few derivatives of A are live (kernels/live.py)
 LIVE_POWER_ROWS = 1  # how many are listed in Exponential.live_power_rows
 LEVELS_USED = 2  # how many of Exponential.powers have been written since that list was made
 ROWS_LISTED_FOR = 3  # the number of x's rows for which the next two were found; 0 if A has changed since
 LIVE_ROWS = 4  # how many are listed in Exponential.live_rows
 DEAD_ROWS = 5  # and in Exponential.dead_rows
+INTERVALS = 6  # over which all the rows have been taken; Python takes this count, and the next, away
+MATRICES = 7  # whose powers have been begun, with all their rows
+N_COUNTS = 8
 
 
 class Products(Struct):

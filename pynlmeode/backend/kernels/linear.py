@@ -12,9 +12,11 @@ import math
 from pynlmeode.backend.kernels.engine import (
     BASE_VALID,
     FAILURE,
+    INTERVALS,
     IS_SPARSE,
     LEVELS_USED,
     LIVE_POWER_ROWS,
+    MATRICES,
     NOT_FINITE,
     POWERS_VALID,
     STOP,
@@ -60,6 +62,8 @@ def propagate(w: Engine, order: int) -> int:
     n = w.model.count[order]
     if w.exponential.counts[IS_SPARSE]:
         n = find_live_states(w, n)
+    else:
+        w.exponential.counts[INTERVALS] += 1
     if some(rest > 0.0):
         _apply_series(w, n, rest)
     _apply_powers(w, n, where(usable, steps * w.exponential.first_power[0], 0.0))
@@ -163,6 +167,7 @@ def _add_power(w: Engine, level: int) -> None:
     n = work.counts[LIVE_POWER_ROWS]
     power[propagator.count] = 1.0
     if level == 0:
+        work.counts[MATRICES] += 1 - work.counts[IS_SPARSE]
         for k in range(n):
             power[live[k]] = 0.0
         for j in range(len(diagonal)):

@@ -20,6 +20,9 @@ from pynlmeode.backend.native.jit import helper, inline
 from pynlmeode.backend.native.lanes import some
 from pynlmeode.backend.native.structs import Ints, Ints2, Rows
 
+# Live rows are walked through a table. Generated code does all the rows in the time that this share of them takes.
+SPARSE_SHARE = 0.4
+
 
 @inline
 def _mark(values: Rows, row: int, pair: Ints, is_live: Ints) -> None:
@@ -52,11 +55,13 @@ def find_live_powers(w: Engine) -> None:
 
     work.counts[ROWS_LISTED_FOR] = 0
     was_sparse = work.counts[IS_SPARSE]
-    work.counts[IS_SPARSE] = 0
+    n_live = 0
     for k in range(len(tables.a_rows)):
-        if not is_live[tables.a_directions[k, 0]] & is_live[tables.a_directions[k, 1]]:
-            work.counts[IS_SPARSE] = 1
-            break
+        n_live += is_live[tables.a_directions[k, 0]] & is_live[tables.a_directions[k, 1]]
+    work.counts[IS_SPARSE] = n_live < SPARSE_SHARE * len(tables.a_rows)
+    if not work.counts[IS_SPARSE]:
+        for d in range(len(is_live)):
+            is_live[d] = 1
     if was_sparse or work.counts[IS_SPARSE]:
         for level in range(work.counts[LEVELS_USED]):
             for k in range(work.counts[LIVE_POWER_ROWS]):
