@@ -9,27 +9,18 @@ from pynlmeode.backend.kernels.engine import (
     IN_EXPLICIT,
     NEEDS_IMPLICIT,
     PAUSED,
-    STEPS,
     STIFF,
     STIFFNESS,
-    STOP,
-    TIME,
     Engine,
     no_lanes,
     running,
 )
+from pynlmeode.backend.kernels.stiffness import STIFF_STEP, weigh_explicit_step
 from pynlmeode.backend.kernels.tolerance import derivative_tolerance, set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
 from pynlmeode.backend.native.jit import Kernel, inline
-from pynlmeode.backend.native.lanes import Lanes, Mask, larger, some, spread, where
+from pynlmeode.backend.native.lanes import Lanes, larger, some, spread, where
 from pynlmeode.backend.native.structs import Blocks, generated, invoke
-
-# Detecting stiffness (Hairer and Wanner 1996, IV.2). The method is stable while step * fastest rate is under 3.3.
-STIFF_STEP = 1.5  # a larger product counts as one piece of evidence that stability, not accuracy, limits the step
-EVIDENCE_KEPT = 0.8  # the share of the evidence that outlasts any other step
-ENOUGH_EVIDENCE = 10.0
-WORTH_SWITCHING = 25.0  # steps left to the stop, since an implicit step costs several explicit ones
-MAX_EXPLICIT_STEPS = 10_000.0  # between two events; then the lane is taken to be stiff without evidence
 
 
 @Kernel
@@ -106,7 +97,7 @@ def dormand_prince(w: Engine, order: int) -> int:
         for i in range(n):
             x[i] = where(accepted, y[i], x[i])
             k1[i] = where(accepted, k7[i], k1[i])
-        _weigh_stiffness(w, active, accepted, h, h * rhs_gap > STIFF_STEP * stage_gap)
+        weigh_explicit_step(w, active, accepted, h, h * rhs_gap > STIFF_STEP * stage_gap)
         active = running(w) & (w.lane[STIFFNESS] > STIFF)
 
     stiff = running(w) & ~active
@@ -122,14 +113,3 @@ def _error_rate(k: Blocks, i: int) -> Lanes:
     """Row i's solution of order 5 less that of order 4, for each unit of the step."""
     first_terms = 71 / 57600 * k[0, i] - 71 / 16695 * k[2, i] + 71 / 1920 * k[3, i]
     return first_terms - 17253 / 339200 * k[4, i] + 22 / 525 * k[5, i] - 1 / 40 * k[6, i]
-
-
-@inline
-def _weigh_stiffness(w: Engine, active: Mask, accepted: Mask, h: Lanes, limited: Mask) -> None:
-    """Mark a lane as stiff if stability has ``limited`` many of its steps, and many remain."""
-    lane = w.lane
-    evidence = where(limited, lane[STIFFNESS] + 1.0, EVIDENCE_KEPT * lane[STIFFNESS])
-    evidence = where(accepted, evidence, lane[STIFFNESS])
-    far_to_go = lane[STOP] - lane[TIME] > WORTH_SWITCHING * h
-    stiff = ((evidence > ENOUGH_EVIDENCE) & far_to_go) | (lane[STEPS] > MAX_EXPLICIT_STEPS)
-    lane[STIFFNESS] = where(active & stiff, STIFF, evidence)

@@ -24,6 +24,7 @@ from pynlmeode.backend.kernels.engine import (
     no_lanes,
     running,
 )
+from pynlmeode.backend.kernels.stiffness import weigh_implicit_step
 from pynlmeode.backend.kernels.tolerance import set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
 from pynlmeode.backend.native.jit import Kernel, helper, inline
@@ -80,8 +81,7 @@ def radau(w: Engine, order: int) -> int:
     for i in range(n):
         for s in range(STAGES):
             work.last_z[s, i] = where(resumed, work.last_z[s, i], 0.0)
-    own = running(w) if w.advance == w.implicit else lane[STIFFNESS] <= STIFF
-    active = running(w) & own
+    active = _own_lanes(w)
     lane[PAUSED] = where(active, IN_IMPLICIT, lane[PAUSED])
     waited = spread(0.0)
     while some(active) and not should_pause(w, active, waited):
@@ -104,8 +104,15 @@ def radau(w: Engine, order: int) -> int:
             for s in range(STAGES):
                 work.last_z[s, i] = where(accepted, work.z[s, i], where(converged, work.last_z[s, i], 0.0))
         lane[LAST_STEP] = where(accepted, h, lane[LAST_STEP])
-        active = running(w) & own
+        weigh_implicit_step(w, accepted, h)
+        active = _own_lanes(w)
     return 0
+
+
+@inline
+def _own_lanes(w: Engine) -> Mask:
+    """The lanes on their way that are stiff; or all, if the user has chosen this integrator."""
+    return running(w) if w.advance == w.implicit else running(w) & (w.lane[STIFFNESS] <= STIFF)
 
 
 @helper
