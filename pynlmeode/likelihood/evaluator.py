@@ -21,7 +21,7 @@ from pynlmeode.backend.kernels.repeats import FEWEST_CYCLES
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.solver import FAILURES, Solver
 from pynlmeode.backend.system import System, compiled
-from pynlmeode.backend.threads import SubjectPool
+from pynlmeode.backend.threads import CHUNK, SubjectPool
 from pynlmeode.errors import ModelError
 from pynlmeode.likelihood.frailty import Arrays, KeptStates, factored, with_given_states
 from pynlmeode.likelihood.moments import MEAN, VARIANCE, variance_loop
@@ -45,7 +45,7 @@ SIDE_BY_SIDE_NUMBERS = 5_000_000  # in the jets of all the Hessian's solutions, 
 # the system come to so many. An integrator's rows count several times.
 COSTLY = 20_000
 INTEGRATOR_COST = 5
-SLOW = 1000 * COSTLY  # a solution, with its steps, after which Python must have a turn, so that Ctrl-C is answered
+SLOW = 1000 * COSTLY  # after each solution of a chunk that costs so much, Python has a turn, so that Ctrl-C is answered
 
 
 class Numerics(NamedTuple):
@@ -199,7 +199,8 @@ class Evaluator:
         if self._taylor is not None or self._kept_states is not None:
             return None
         solver = self._solver(worker)
-        if self.cost + solver.steps_per_run * len(self.directions) * self.system.size > SLOW:
+        work = self.cost + solver.steps_per_run * len(self.directions) * self.system.size
+        if work * min(CHUNK / len(self.eta), 1.0) > SLOW:
             return None
         self._typical_beta = None
         solver.set_tolerance(self._rtol)
