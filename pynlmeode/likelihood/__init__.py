@@ -24,6 +24,7 @@ A reading order:
    are many random effects.
 3. ``joint_density`` puts those together as l, and ``subject`` carries the sums over to eta.
 4. ``modes`` minimises l for each subject, with the kernels in ``newton``, ``pipeline`` and ``warm_start``.
+   ``mode_starts`` says where to look for a better mode.
 5. ``marginal`` is the objective's interface. ``foce``, ``laplace`` and ``quadrature`` implement it, with the gradient
    from ``scores``, and the expected Hessian from ``linearised`` and ``information``. ``axes`` and ``node_sums`` serve
    the last two. ``hessian`` differences the gradient, on jets that ``taylor`` extrapolates if that is cheaper;

@@ -374,6 +374,27 @@ class Evaluator:
         z = design.z.take(self.problem.run[rows], axis=0)
         return self._first_derivatives[rows].take(design.eta_direction, axis=1) * z
 
+    def residual_deviances(self) -> NDArray:
+        """By how much each observation's deviance, as last solved, exceeds that of a perfect prediction.
+
+        That is (y - f)^2 / v(f) + log(v(f) / v(y)), with v the residual variance. It is 0 where y is censored, or where
+        either variance is missing or zero.
+        """
+        problem = self.problem
+        if not self._variances:
+            return np.zeros(len(problem.y))
+        fitted = self.jets[:, MEAN, 0].copy()
+        of_perfect = self._variances_at(problem.y)
+        variances = self._variances_at(fitted)
+        deviances = (problem.y - fitted) ** 2 / variances + np.log(variances / of_perfect)
+        return np.where(np.isfinite(deviances) & (problem.censoring == 0), deviances, 0.0)
+
+    def _variances_at(self, predictions: NDArray) -> NDArray:
+        """Put these in the jets, and give their residual variances."""
+        self.jets[:, MEAN, 0] = predictions
+        self.revise(self.theta)
+        return self.jets[:, VARIANCE, 0].copy()
+
     def refuse_failure(self, when: str, among: NDArray | np.bool_ | bool = True) -> None:
         """Raise an error that says where and why, if the last solution has an output that cannot be used.
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.backend.design import Directions
+from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.likelihood.evaluator import Evaluator, copies_at_once
 from pynlmeode.likelihood.observation_loop import ObservationLoop, Program
 from pynlmeode.likelihood.observation_model import ObservationModel, omitted_constants
@@ -67,6 +68,11 @@ class JointDensity:
         self._sources = {"jets": evaluator.flat_jets, "directions": evaluator.directions}
         self._lanes_by_worker: dict[int, SubjectLanes] = {}
         self._pipelines: dict[int, Pipeline] = {}  # by worker
+
+    @cached_property
+    def can_diverge(self) -> bool:
+        """Whether l has false modes where a filter diverges."""
+        return bool(self.n_effects) and can_diverge(self.problem.dynamics)
 
     def for_points(self, count: int, order: int) -> JointDensity:
         """The same density with derivatives up to ``order``, and copies enough for ``count`` points in ``batches``."""

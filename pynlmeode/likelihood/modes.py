@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.backend.native.structs import rows
-from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
+from pynlmeode.likelihood.evaluator import COSTLY
 from pynlmeode.likelihood.joint_density import JointDensity, RoughDensity
-from pynlmeode.likelihood.linearity import is_generalised_linear
+from pynlmeode.likelihood.mode_starts import are_in_doubt, axis_ends, other_starts
 from pynlmeode.likelihood.newton import FAILED, KNOWN, ModeSearch, Request, SearchState, newton
 from pynlmeode.likelihood.pipeline import NO_PIPELINE
 from pynlmeode.likelihood.subject import RunSums
@@ -23,17 +21,6 @@ from pynlmeode.likelihood.warm_start import WarmStart, predict_modes
 Job = Callable[[int, NDArray], None]  # takes a thread's number and some subjects
 
 HOPELESS = 1e12  # after a step in theta, an l that is so many times the largest before it is not worth a search
-
-# Further starts, in search of a better mode. Distances are in SDs of the random effects.
-FAR_SIDE = 1.5  # how far the start opposite the known mode lies from zero
-AXIS_END = 2.0  # how far a thorough search starts along each effect, both ways
-MAX_AXES = 20  # the effects that it does so for
-FILTER_AXIS_ENDS = (2.0, 4.0)  # the same distances, in every search, under a filter that can diverge
-KINK_GRID = (-3, -2, -1, 0, 1, 2)  # the starts for an effect with kinks
-FLAT = 0.5  # a mode is in doubt if l has less than this share of its expected curvature, in some direction
-OUTLYING = 2.0  # a mode is also in doubt if u'u is so many SDs above the mean of its chi-square
-OUTLYING_IF_SPARSE = 1.0  # the same, for a subject with sparse data
-SPARSE = 2  # a subject's data are sparse if it has at most so many observations for each random effect
 BETTER = 1e-3  # a mode is new if its l is this much lower
 
 # Where solving is costly, a search on the rough density goes first.
@@ -45,15 +32,6 @@ NEAR = 1e-5  # after one that gains less than this in all, they need none. In be
 # A long step in theta needs no precise modes. Each search may leave this share of the step's gain for one subject.
 SHARE_OF_GAIN = 1e-2
 LOOSEST = 1e-2
-
-
-def scan(evaluator: Evaluator, root: NDArray, u: NDArray, places: Iterable[float]) -> Iterator[NDArray]:
-    """u with each kinked effect moved to each of these places, in SDs. Past a kink, no gradient may lead back."""
-    places = list(places)
-    for effect in evaluator.kinked:
-        direction = root[effect] / (np.linalg.norm(root[effect]) + 1e-300)
-        for place in places:
-            yield u + np.outer(place - u @ direction, direction)
 
 
 class Modes:
@@ -81,9 +59,7 @@ class Modes:
             value_at_kink=np.zeros(n),
             has_moved=np.zeros(n, np.int64),
         )
-        self._request = Request(
-            start=np.zeros((n, q)), limits=np.zeros(4), known_modes=np.zeros((n, q)), to_beat=np.zeros(n)
-        )
+        self._request = Request(start=np.zeros((n, q)), known_modes=np.zeros((n, q)), to_beat=np.zeros(n))
         sums = density.sums
         self._earlier_sums = RunSums(
             gradient=np.zeros(sums.gradient.shape),
@@ -92,7 +68,6 @@ class Modes:
         )
         self._earlier_eta = np.zeros((n, q))
         self._earlier_theta = np.zeros(len(density.theta))
-        self._can_diverge = bool(q) and can_diverge(density.problem.dynamics)
         self._searches: dict[int, ModeSearch] = {}  # by worker, as is the next
         self._warm_starts: dict[int, WarmStart] = {}
         can_be_guided = q and density.expansion is Expansion.NOTHING and not density.gauss_newton
@@ -202,13 +177,12 @@ class Modes:
         request.known_modes[:] = np.nan if known is None else known
         request.to_beat[:] = np.inf if to_beat is None else to_beat
         later_tolerance = GUIDE_TOLERANCE if density.gauss_newton else tolerance
-        is_guided = guide is not None
-        request.limits[:] = tolerance, later_tolerance, ceiling, is_guided
+        request.update(tolerance=tolerance, later_tolerance=later_tolerance, ceiling=ceiling, is_guided=bool(guide))
         if guide:
             guide.density.theta[:] = density.theta
             guide._request.known_modes[:] = request.known_modes
             guide_tolerance = max(tolerance, FINEST_GUIDE) if known is None else GUIDE_TOLERANCE
-            guide._request.limits[:] = guide_tolerance, GUIDE_TOLERANCE, ceiling, False
+            guide._request.update(tolerance=guide_tolerance, later_tolerance=GUIDE_TOLERANCE, ceiling=ceiling)
         if among is not None:
             self.state.phase[~among] = KNOWN
 
@@ -226,7 +200,7 @@ class Modes:
                 then(worker, subjects)
 
         density.pool.run(job)
-        if self._can_diverge and is_far:  # the start may lie among a diverged filter's modes
+        if density.can_diverge and is_far:  # the start may lie among a diverged filter's modes
             return self.find(self.recheck()[0], then, among=among)
         if is_warm and self.guide:
             missed = int(np.count_nonzero((guide or self).state.evaluations > 1)) / len(density.eta)
@@ -293,59 +267,10 @@ class Modes:
 
     def _further_starts(self, best: NDArray, thorough: bool) -> list[tuple[NDArray, NDArray | None]]:
         """Each start, and the subjects that it is for, or None for all. A mode in doubt gets a thorough search."""
-        starts: list[tuple[NDArray, NDArray | None]] = [(start, None) for start in self.other_starts(best, thorough)]
-        if starts and not (thorough or self._can_diverge):
-            in_doubt = self._is_flat() | self._is_outlying(best)
+        density = self.density
+        starts: list[tuple[NDArray, NDArray | None]] = [(one, None) for one in other_starts(density, best, thorough)]
+        if starts and not (thorough or density.can_diverge):
+            in_doubt = are_in_doubt(density, best)
             if in_doubt.any():
-                starts += [(start, in_doubt) for start in self._axis_ends()]
+                starts += [(start, in_doubt) for start in axis_ends(density.n_effects)]
         return starts
-
-    def _is_outlying(self, u: NDArray) -> NDArray:
-        """Whether each subject's u'u is far above q, the mean of its chi-square.
-
-        Data can often be met in more than one way, as by a large volume or by a fast clearance. Where the way that has
-        been found is unlikely, there is room for a better one.
-        """
-        q = self.density.n_effects
-        is_sparse = np.diff(self.density.problem.first_output) <= SPARSE * q
-        sds_above_mean = (np.einsum("sr,sr->s", u, u) - q) / math.sqrt(2 * q or 1)
-        return sds_above_mean > np.where(is_sparse, OUTLYING_IF_SPARSE, OUTLYING)
-
-    def _is_flat(self) -> NDArray:
-        """Whether each subject's l is, in some direction, much flatter at its mode than the model expects.
-
-        Such a mode has given up an observation as an outlier, as when a proportional error's prediction is far above
-        it. A mode that fits the observation may be far better.
-        """
-        sums = self.density.sums
-        observed = sums.hessian[:, :, : sums.hessian.shape[1]] / 2
-        # (observed precision - FLAT * expected precision) / (1 - FLAT), as both have the prior's I.
-        excess = self.density.precision_in_u((observed - FLAT * sums.eta_information) / (1 - FLAT))
-        with suppress(np.linalg.LinAlgError):  # usually none is, which this shows far sooner than eigenvalues do
-            np.linalg.cholesky(excess)
-            return np.zeros(len(excess), bool)
-        return np.linalg.eigvalsh(np.where(np.isfinite(excess), excess, 0.0)).min(axis=1, initial=0) < 0
-
-    def _axis_ends(self, distance: float = AXIS_END) -> NDArray:
-        axes = np.eye(self.density.n_effects)[:MAX_AXES]
-        return distance * np.concatenate([axes, -axes])
-
-    def other_starts(self, best: NDArray, thorough: bool) -> Iterator[NDArray]:
-        """Zero and the far side of it; if ``thorough``, both ends of each effect; and a grid for effects with kinks.
-
-        Where an extended Kalman filter diverges, l has many narrow false modes or cannot be computed. That is so on one
-        side of the true mode, often as far as u = 0 and beyond. From the other side l falls smoothly to it.
-        """
-        if self.density.problem.responses and is_generalised_linear(self.density.problem):
-            return  # there is no other mode
-        q = self.density.n_effects
-        largest = np.abs(best).max(axis=1, initial=1e-9, keepdims=True)
-        far_side = -FAR_SIDE * best / largest
-        yield np.zeros(q)
-        yield far_side
-        if self._can_diverge:
-            for distance in FILTER_AXIS_ENDS:
-                yield from self._axis_ends(distance)
-        elif thorough:
-            yield from self._axis_ends()
-        yield from scan(self.density.evaluator, self.density.omega.root, best, KINK_GRID)

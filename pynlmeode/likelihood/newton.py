@@ -37,12 +37,6 @@ FAILED = 5  # the density is not finite at the start, nor at u = 0
 KNOWN = 6  # it was heading for the mode that is already known
 BEATEN = 7  # the guide has led it to another mode, which is clearly worse than that
 
-# The entries of Request.limits.
-TOLERANCE = 0  # the search ends when a step's slope is smaller
-LATER_TOLERANCE = 1  # takes its place after PATIENCE evaluations
-CEILING = 2  # a point with a higher l counts as one where the model fails
-IS_GUIDED = 3  # 1 if the search goes on from the end of the guide's
-
 MAX_EVALUATIONS = 200  # for one subject
 PATIENCE = 15  # evaluations, after which a search that is taken to crawl may get a looser tolerance
 MAX_STEP = 3.0  # in SDs of a random effect; further out, the model may be too stiff to solve
@@ -97,7 +91,10 @@ class Request(Struct):
     """What is asked of every subject's search. Set the arrays in place."""
 
     start: Floats2  # (subjects, q): of u
-    limits: Floats  # (4): see TOLERANCE and the next three
+    is_guided: int  # 1 if the search goes on from the end of the guide's instead
+    tolerance: float  # the search ends when a step's slope is smaller
+    later_tolerance: float  # takes its place after PATIENCE evaluations
+    ceiling: float  # a point with a higher l counts as one where the model fails
     known_modes: Floats2  # (subjects, q); NaN where there is none
     to_beat: Floats  # (subjects): an l
 
@@ -148,7 +145,7 @@ def _begin(w: ModeSearch, count: int) -> int:
     n_left = 0
     for i in range(count):
         subject = w.subjects[i]
-        is_led = w.request.limits[IS_GUIDED] != 0.0 and guide.phase[subject] != FAILED
+        is_led = w.request.is_guided != 0 and guide.phase[subject] != FAILED
         for r in range(q):
             start = guide.u[subject, r] + guide.step[subject, r] if is_led else w.request.start[subject, r]
             state.trial[subject, r] = start
@@ -231,7 +228,7 @@ def _judge_trial(w: ModeSearch, lane: int) -> None:
     if not w.scales_steps and scale < CLEARLY_SHORT:
         scale = 1.0
     reach = _reach(state, subject)
-    if value < w.request.limits[CEILING] and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
+    if value < w.request.ceiling and _is_acceptable(state, subject, value) and w.is_usable[0, lane]:
         _move_to_trial(w, lane, value)
         _stop_or_go_on(w, lane, scale, reach)
     elif state.phase[subject] == SEARCHING:
@@ -368,7 +365,7 @@ def _stop_or_go_on(w: ModeSearch, lane: int, scale: float, reach: float) -> None
     on_kink = state.phase[subject] == RETURNING
     longest = _longest(step)
 
-    tolerance = w.request.limits[TOLERANCE if state.evaluations[subject] < PATIENCE else LATER_TOLERANCE]
+    tolerance = w.request.tolerance if state.evaluations[subject] < PATIENCE else w.request.later_tolerance
     if promise < tolerance and longest <= MAX_STEP and not on_kink:
         state.phase[subject] = FOUND
         return

@@ -13,7 +13,8 @@ from pynlmeode.data.columns import find_column, listing
 from pynlmeode.errors import DataError, DataWarning, ModelError, warn
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.joint_density import JointDensity
-from pynlmeode.likelihood.modes import BETTER, MAX_AXES, Modes
+from pynlmeode.likelihood.mode_starts import MAX_AXES
+from pynlmeode.likelihood.modes import BETTER, Modes
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.model.fitted import Routes
 from pynlmeode.model.model import Model

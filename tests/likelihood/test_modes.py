@@ -100,3 +100,15 @@ def test_a_subject_with_many_samples_is_not_left_in_a_flip_flop_of_its_own():
         np.testing.assert_allclose(
             etas.loc[subject], best_of_many_starts(fit.estimates["estimate"], times, y), atol=0.01
         )
+
+
+def test_a_usual_subject_that_fits_its_samples_badly_is_searched_again():
+    """The first mode is near zero and is not flat, so only its residuals cast doubt on it."""
+    start = {"ka": 1.401, "CL": 5.388, "V": 50.715, "sd(ka)": 0.779, "sd(CL)": 1.105, "sd(V)": 0.892, "sigma": 0.292}
+    times = np.array([0.5, 1, 2, 4, 8, 12, 24])
+    y = np.array([1.145, -0.46, 0.159, 0.186, -0.221, 0.178, 0.411])
+    data = pn.regimen(100, times).assign(DV=[np.nan, *y])
+    fit = pn.fit(with_wide_effects(sd=1, sigma=1).update(start=start), data, max_iter=0, covariance=None)
+    np.testing.assert_allclose(
+        fit.random_effects["ID"][EFFECTS].iloc[0], best_of_many_starts(start, times, y), atol=0.01
+    )

@@ -98,6 +98,10 @@ class Struct:
     def __setattr__(self, name: str, value: Any) -> None:
         self._set({name: value})
 
+    def update(self, **values: Any) -> None:
+        """Set several fields at once."""
+        self._set(values)
+
     def replace(self, **values: Any) -> Self:
         """A struct that shares all the other arrays with this one."""
         twin = object.__new__(type(self))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pynlmeode.likelihood.importance.proposal import MAX_COMPONENTS, Proposal
 from pynlmeode.likelihood.importance.sums import Sampler, Sums, Wanted
 from pynlmeode.likelihood.importance.traces import NEGLIGIBLE, Places, Tracer, joined
+from pynlmeode.likelihood.mode_starts import other_starts
 from pynlmeode.likelihood.modes import Modes
 from pynlmeode.likelihood.newton import FOUND, STALLED
 
@@ -93,7 +94,7 @@ def _further_modes(modes: Modes, starts: Iterable[NDArray]) -> Places:
     widest_first = np.argsort(-np.sum(modes.density.omega.root**2, axis=1), kind="stable")
     axes = np.eye(first.shape[1])[widest_first]
     along_axes = (distance * axis for axis in axes[:MOST_AXES] for distance in FIRST_STARTS)
-    places = search_from(chain(starts, modes.other_starts(first, thorough=False), along_axes))
+    places = search_from(chain(starts, other_starts(modes.density, first, thorough=False), along_axes))
     is_other = np.abs(places.u - first[places.subject]).max(axis=1, initial=0) > APART
     is_other &= places.value < highest[places.subject]
     if is_other.any():  # where there are two modes there may be more
