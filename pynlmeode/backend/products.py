@@ -51,11 +51,13 @@ class JetRows:
     def jet(self, name: Any) -> RowJet:
         return self._jets[name]
 
-    def slots(self, basis: Basis, size: int) -> NDArray:
-        """The row for each component and numbered quantity, or -1: shape (components, size)."""
-        table = np.full((len(basis.keys), size), -1)
+    def slots(self, keys: Sequence[Key], size: int) -> NDArray:
+        """The row for each of these components and each numbered quantity, or -1: shape (components, size)."""
+        table = np.full((len(keys), size), -1)
+        index = {key: k for k, key in enumerate(keys)}
         for name, key in self.order:
-            table[basis.index[key], name] = self._jets[name][key]
+            if key in index:
+                table[index[key], name] = self._jets[name][key]
         return table
 
 

@@ -233,7 +233,7 @@ class Solver:
             return
         main.advance = (radau if implicit else dormand_prince).address
         main.dormand_prince = DormandPrince(k=rows(7, system.size), stage=rows(system.size), end=rows(system.size))
-        main.guard, guard_before = rows(2, model.guard_count * (engine.GUARD_GAP + len(model.slot)))
+        main.guard, guard_before = rows(2, model.guard_count * (engine.GUARD_GAP + len(model.event_slot)))
         main.control = Control(
             tolerance=rows(system.size),
             weights=weights,
@@ -246,7 +246,7 @@ class Solver:
 
     def _prepare_events(self, main: Engine) -> None:
         system = self.system
-        components = len(system.tables.slot)
+        components = len(system.event_keys)
         main.travel = travel.address
         if system.moving:
             rhs, midpoint, shifted = rows(3, system.size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,7 @@ class System:
         state_rows, inflow_rows: where in x the jets of the states and of the rates of infusion are.
         size: the number of rows of x.
         steering: the positions of the covariates that the states depend on, and not only the outputs.
+        event_keys: the derivatives that a dose's properties or an event's time can have. Events keep no others.
         moving: whether the time of some event depends on a direction.
         kinked: the directions in which some output is not smooth.
         rates_vary: whether a modelled rate can change while an infusion runs.
@@ -97,15 +98,15 @@ class System:
             states=len(states),
             directions=basis.directions,
             count=self.state_rows.count,
-            slot=self.state_rows.slots(basis, len(states)),
-            inflow=self.inflow_rows.slots(basis, len(states)),
+            slot=self.state_rows.slots(basis.keys, len(states)),
+            event_slot=self.state_rows.slots(self.event_keys, len(states)),
+            inflow=self.inflow_rows.slots(self.event_keys, len(states)),
             owner=[i for i, _ in self.state_rows.order],
             clock=states.index(CLOCK) if CLOCK in states else -1,
             settles=self.settles,
             carried=[state in dynamics.carried for state in states],
             histories=self._histories(),
             in_transit=[dose.in_transit for dose in dynamics.dosing],
-            factors=[[basis.index[key[:1]], basis.index[key[1:]]] for key in basis.keys],
             first_flag=len(self._inputs) - len(flags),
             guard_count=len(self.switches.guards),
             targets=self._targets,
@@ -248,6 +249,8 @@ class System:
         self.inflow_rows = JetRows(inflows, first=self.state_rows.count[2])
         self.size = self.inflow_rows.count[2] + 1  # the last row holds 1
 
+        properties = [(d.fraction, d.rate, d.duration, d.transit_count, d.transit_time) for d in dynamics.dosing]
+        self.event_keys = basis.within(directions_of([*timing, *leaves(chain.from_iterable(properties))]))
         self.moving = bool(directions_of(timing))
         # An output has a kink where an event, or a test of the time or a covariate, moves past its record.
         self.kinked = directions_of(timing)
@@ -330,7 +333,7 @@ class System:
             speed = sum((a * b for a, b in zip(gradient, self._rhs_with_inflows, strict=True)), ZERO)
             (jet,) = self._jets([gap])
             results += self._values([test, speed])
-            results += [jet.get(key, ZERO) for key in self.basis.keys]
+            results += [jet.get(key, ZERO) for key in self.event_keys]
         return results
 
     def _error_control(self, functions: dict[str, list[Expr]]) -> dict[str, Any]:
@@ -364,24 +367,26 @@ class System:
     def _event_tables(self) -> dict[str, Any]:
         """The fields of ``Tables`` for resets, doses, thresholds and steady states."""
         dynamics = self.dynamics
-        basis = self.basis
+        keys = self.event_keys
+        index = {key: k for k, key in enumerate(keys)}
         dose_jets = [jet for properties in self._dose_properties for jet in self._dose_jets(properties)]
-        dose_keys = basis.keys if any(len(jet) > 1 for jet in dose_jets) else [()]
+        dose_keys = keys if any(len(jet) > 1 for jet in dose_jets) else [()]
         dosing = [self._jet_rows(jet, dose_keys) for jet in dose_jets]
-        thresholds = [self._jet_rows(jet, basis.keys) for jet in self._jets(self.switches.thresholds.values())]
+        thresholds = [self._jet_rows(jet, keys) for jet in self._jets(self.switches.thresholds.values())]
         initial = [*self._by_row(dynamics.initial), *[ZERO] * len(self.inflow_rows.order), ONE]
         residence = ZERO
         if any(dose.constant_input for dose in dynamics.dosing):
             (residence,) = self._values([scales.residence_times(dynamics, self.partials, self.switches.guards)])
 
-        delay = {key: k for key, k in basis.index.items() if key}
+        delay = {key: k for key, k in index.items() if key}
         shift = [[(delay, self.state_rows.jet(i), key)] for i, key in self.state_rows.order] if self.moving else []
-        dose_product = [[(basis.index, basis.index, key)] for key in dose_keys] if self.rates_vary else []
+        dose_product = [[(index, index, key)] for key in dose_keys] if self.rates_vary else []
         property_inputs = leaves(expr for properties in self._dose_properties for expr in properties)
         return {
             "initial": [self._row(expr) for expr in initial],
             "dosing": np.reshape(dosing, (len(dynamics.states), DOSE_PROPERTIES, len(dose_keys))),
-            "thresholds": np.reshape(thresholds, (len(thresholds), len(basis.keys))),
+            "thresholds": np.reshape(thresholds, (len(thresholds), len(keys))),
+            "factors": [[index[key[:1]], index[key[1:]]] for key in keys],
             "residence": self._row(residence),
             "timed": TIME in property_inputs or RECORD_TIME in property_inputs,
             "shift": products(shift),

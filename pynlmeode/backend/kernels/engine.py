@@ -134,14 +134,17 @@ class Tables(Struct):
     directions: int
     count: Ints  # (3,): the rows up to each order
     slot: Ints2  # (components, states): the row of each component of a state's jet, or -1 if it is always 0
-    inflow: Ints2  # the same for the rate of infusion into a state
     owner: Ints  # the state of each row
     clock: int  # the state that is the time, or -1
     settles: Ints  # (states,): 0 for those that only accumulate, and have no steady state
     carried: Ints  # (states,): 1 for those that go on across a reset with CARRY
     histories: Ints2  # (histories, 4): for tad() and dose()
     in_transit: Ints  # (states,): 1 for those whose doses pass through transit compartments
-    factors: Ints2  # (components, 2): for a second derivative, the components of its two first ones
+
+    # The jets of events have only the components in System.event_keys.
+    event_slot: Ints2  # (event components, states): as ``slot``
+    inflow: Ints2  # the same for the rate of infusion into a state
+    factors: Ints2  # (event components, 2): a second derivative's two first ones; for any other, itself and 0
 
     # Error control.
     floor: Floats  # (states,): the share of its peak below which a state needs no relative accuracy
@@ -152,8 +155,8 @@ class Tables(Struct):
 
     # Rows in the constants.
     initial: Ints  # of the initial value of each row of x
-    dosing: Ints3  # (states, dose properties, components)
-    thresholds: Ints2  # (thresholds, components): of the times at which tests of the time change
+    dosing: Ints3  # (states, dose properties, event components or 1)
+    thresholds: Ints2  # (thresholds, event components): of the times at which tests of the time change
     first_flag: int  # the thresholds' flags begin here, and the guards' follow
     residence: int  # of a time over which the states relax, or of 0
 
@@ -363,7 +366,7 @@ def no_lanes() -> Mask:
 @inline
 def guard_row(model: Tables, guard: int) -> int:
     """Where a guard's rows begin in Engine.guard."""
-    return guard * (GUARD_GAP + len(model.slot))
+    return guard * (GUARD_GAP + len(model.event_slot))
 
 
 @inline

@@ -194,10 +194,11 @@ def note_dose(w: Engine, lane: int, record: int, ago: float) -> None:
         w.x[history[HISTORY_GIVEN], lane] = 1.0
         w.x[history[HISTORY_AMOUNT], lane] = w.records.amount[record]
         w.x[clock, lane] = elapsed
-        for k in range(1, len(model.slot)):
-            if model.slot[k, clock] >= 0:
+        for k in range(1, len(model.event_slot)):
+            row = model.event_slot[k, clock]
+            if row >= 0:
                 follows_lag = ago > 0.0 and k < components(w)
-                w.x[model.slot[k, clock], lane] = -dose_property(w, lane, record, LAG, k) if follows_lag else 0.0
+                w.x[row, lane] = -dose_property(w, lane, record, LAG, k) if follows_lag else 0.0
 
 
 @Kernel
@@ -299,6 +300,6 @@ def _give_bolus(w: Engine, lane: int, record: int) -> None:
     if not 0.0 <= dose_property(w, lane, record, FRACTION, 0) < math.inf:
         w.lane[FAILURE, lane] = BAD_DOSE
     for k in range(components(w)):
-        row = w.model.slot[k, w.records.state[record]]
+        row = w.model.event_slot[k, w.records.state[record]]
         if row >= 0:
             w.x[row, lane] += w.records.amount[record] * dose_property(w, lane, record, FRACTION, k)

@@ -77,6 +77,6 @@ def _add_inflow(w: Engine, lane: int, event: Floats) -> None:
         if model.inflow[k, state] < 0:
             continue
         factor = exponent[k]
-        if k > model.directions:
+        if model.factors[k, 1]:
             factor += exponent[model.factors[k, 0]] * exponent[model.factors[k, 1]]
         w.x[model.inflow[k, state], lane] += rate * factor
