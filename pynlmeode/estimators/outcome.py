@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     coordinates: Coordinates  # of the search
     information: NDArray  # the expected Hessian of the objective in theta
     between: list[Units] | None = None  # what ``between_subjects`` gives, if the search has worked that out
+    has_flat_mode: bool = False  # as in ``Evaluation``
 
 
 def failure_messages(status: Status, max_iter: int, nonsmooth: bool) -> list[str]:

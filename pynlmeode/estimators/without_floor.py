@@ -37,7 +37,7 @@ def without_floor(
     report: Report,
 ) -> Outcome:
     """Go on from the ``first`` search. If no minimum is found, its estimates stay, and only the objective is new."""
-    if not (problem.model.mixture or flat_subjects(problem, first).any()):
+    if not first.has_flat_mode:
         return first
     found = first.estimate
     start = Carried(modes_at(problem, first.theta, found.modes_by_class if problem.model.mixture else found.eta))

@@ -5,7 +5,7 @@ Closed forms, linear systems, ODEs and the Kalman filter all look the same from 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
@@ -352,7 +352,11 @@ class Evaluator:
     @cached_property
     def kinked(self) -> list[int]:
         """The random effects in which some prediction has a kink, as it has in a lag time."""
-        return [r for r, direction in enumerate(self.design.eta_direction) if direction in self.system.kinked]
+        return self.effects_along(self.system.kinked)
+
+    def effects_along(self, directions: Container[int]) -> list[int]:
+        """The places in eta of the random effects that move any of these directions."""
+        return [r for r, direction in enumerate(self.design.eta_direction.tolist()) if direction in directions]
 
     def slopes(self) -> tuple[NDArray, NDArray]:
         """Each prediction's derivatives in the free coefficients and residual parameters, and in its subject's eta."""

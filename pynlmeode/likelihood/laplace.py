@@ -26,7 +26,7 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.gradient_differences import GradientDifferences
 from pynlmeode.likelihood.information import without_jumps
 from pynlmeode.likelihood.joint_density import ExpandedDensity, JointDensity
-from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.likelihood.marginal import Evaluation, MarginalLikelihood
 from pynlmeode.likelihood.terms import Expansion
 
 # Steps along the axes, in conditional SDs. The forward one serves where the model is solved without noise.
@@ -228,6 +228,9 @@ class Laplace(MarginalLikelihood):
         if not self._is_smooth:
             ahead, back = np.split(self._changes, 2)
             ahead[:] = list(map(without_jumps, ahead, -back)) if self.nonsmooth else 0.5 * (ahead - back)
+
+    def last_evaluation(self) -> Evaluation:
+        return super().last_evaluation()._replace(has_flat_mode=bool(self._curvature.is_flat.any()))
 
     def _covariances_of_u(self) -> NDArray:
         return self._curvature.inverse

@@ -48,6 +48,7 @@ class Evaluation(NamedTuple):
     prior_scores: NDArray | None = None  # (any, parameters): rows that stand for the priors among the scores
     class_probabilities: NDArray | None = None  # (subjects, classes), for a mixture
     class_eta: NDArray | None = None  # (classes, subjects, effects): the modes in each class
+    has_flat_mode: bool = False  # whether the exact curvature at any mode, in any class, is low enough for a floor
 
 
 class MarginalLikelihood:

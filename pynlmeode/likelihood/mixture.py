@@ -143,6 +143,7 @@ class MixtureLikelihood(MarginalLikelihood):
             remarks=list(dict.fromkeys(remark for one in by_class for remark in one.remarks)),
             class_probabilities=self.probabilities.T.copy(),
             class_eta=class_eta,
+            has_flat_mode=any(one.has_flat_mode for one in by_class),
         )
 
     def refuse_failure(self, when: str) -> None:

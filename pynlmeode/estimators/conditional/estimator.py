@@ -126,7 +126,8 @@ def diagnosed(
         class_eta=_as_tuple(at_optimum.class_eta),
         excess_curvature=excess,
     )
-    return Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
+    outcome = Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
+    return outcome._replace(has_flat_mode=at_optimum.has_flat_mode)
 
 
 def _as_tuple(array: NDArray | None) -> tuple[float, ...]:

@@ -22,8 +22,7 @@ def breakdown(evaluator: Evaluator, outcome: Outcome, method: Method) -> str | N
     problem = evaluator.problem
     if not problem.n_effects or outcome.estimate.status in (Status.NOT_SEARCHED, Status.MAX_ITER):
         return None
-    shifting = [r for r, d in enumerate(problem.design.eta_direction.tolist()) if d in evaluator.system.shifting]
-    if shifting:
+    if shifting := evaluator.effects_along(evaluator.system.shifting):
         root, _ = problem.layout.root(outcome.theta)
         if root[shifting].any():
             return "a random effect moves a change point, such as the end of a lag, past sampling times"

@@ -22,7 +22,8 @@ from pynlmeode.backend.native.jit import Kernel, helper
 from pynlmeode.backend.native.structs import Floats, Floats2, Floats3, Struct
 
 MAX_STEPS = 10
-SETTLED = 0.02  # the gain that a step must promise
+SETTLED = 0.02  # the gain that a step must promise,
+SETTLED_SHARE = 0.01  # or this share of the rise, if that is more
 SINGULAR = 1e-6  # the least eigenvalue of Omega as a share of the largest, below which its inverse is too inexact
 
 
@@ -84,7 +85,7 @@ def _scored(omega: NDArray, modes: NDArray, covariances: NDArray, j: NDArray) ->
         variances = np.maximum(variances + step, 0.0)
         if not math.isfinite(value - first_value):
             return None
-        if promised < SETTLED:
+        if promised < max(SETTLED, SETTLED_SHARE * (value - first_value)):
             return Reassigned(value - promised - first_value, mean, variances)
     return None
 

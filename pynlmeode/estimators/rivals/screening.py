@@ -41,13 +41,13 @@ class Position(NamedTuple):
 
 
 def rough_search(
-    evaluator: Evaluator, new_objective: Callable[[], MarginalLikelihood], rival: Rival, settings: Settings
+    evaluator: Evaluator, restarted_objective: Callable[[], MarginalLikelihood], rival: Rival, settings: Settings
 ) -> Iterator[Position]:
     """The position after each step of the method's own search, until it settles. None is given if the model fails."""
     if settings.estimator.algorithm is Algorithm.LINDSTROM_BATES:
         positions = _lindstrom_bates(evaluator, rival, settings)
     else:
-        positions = _conditional(evaluator, new_objective(), rival)
+        positions = _conditional(evaluator, restarted_objective(), rival)
     for _, position in zip(range(MAX_STEPS), positions, strict=False):
         if not math.isfinite(position.ofv + position.promise):
             return

@@ -142,7 +142,7 @@ class Search:
     def best(self) -> Outcome:
         return self._choice.best(self.outcomes)
 
-    def _new_objective(self) -> MarginalLikelihood:
+    def _restarted_objective(self) -> MarginalLikelihood:
         """A conditional method's objective, with no past. One is in use at a time, so all share their memory."""
         if self._objective is None:
             self._objective = conditional_objective(self.evaluator, self._settings)
@@ -222,7 +222,7 @@ class Search:
         trials: list[tuple[Rival, NDArray | None]] = [(rival, zeros) for rival in self._with_less_noise(own)]
         trials += [(rival, None) for rival in self._with_wider_effects(own)]
         for rival, modes in trials:
-            if self._new_objective().evaluate(rival.theta, modes)[0] < best.estimate.ofv - TIE:
+            if self._restarted_objective().evaluate(rival.theta, modes)[0] < best.estimate.ofv - TIE:
                 with suppress(ModelError):
                     self._finish(rival)
                 if self.best is not best:
@@ -240,7 +240,7 @@ class Search:
         has_modes = self._routine is conditional and self._problem.n_effects
         if start.was_guessed or not has_modes:
             return mended
-        objective = self._new_objective()
+        objective = self._restarted_objective()
 
         def evaluated(rival: Rival) -> tuple[float, Rival]:
             value, _ = objective.evaluate(rival.theta)
@@ -257,7 +257,7 @@ class Search:
         self._tried.append(rival.theta)
         routine = self._routine
         if routine is conditional:
-            routine = partial(conditional, carried=self._carried_to(rival), objective=self._new_objective())
+            routine = partial(conditional, carried=self._carried_to(rival), objective=self._restarted_objective())
         outcome = routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
         if math.isfinite(outcome.estimate.ofv) or not self.outcomes:
             self.outcomes.append(outcome)
@@ -420,7 +420,7 @@ class Search:
             DECISIVE if rival.is_twin else ABOUT_EQUAL
         )
         position = None
-        for latest in rough_search(self.evaluator, self._new_objective, rival, self._settings):
+        for latest in rough_search(self.evaluator, self._restarted_objective, rival, self._settings):
             gained = position.ofv - latest.ofv if position else 0.0
             position = latest
             self._progress.report(position.ofv)
