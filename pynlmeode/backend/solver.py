@@ -59,10 +59,10 @@ def _may_pause(system: System, records: Records) -> bool:
     Then a subject with a long interval does not hold up seven with short ones.
     """
     model = system.tables
-    has_switches = model.guard_count or len(model.thresholds) or model.timed or system.rates_vary
+    doses_follow_time = model.timed or system.rates_vary
     has_cycles = records.steady.any() or records.repeats.max(initial=0) > FEWEST_CYCLES
     actions = np.bitwise_or.reduce(records.action)
-    return not (model.linear or has_switches or has_cycles or actions & engine.GATHER)
+    return not (model.linear or doses_follow_time or has_cycles or actions & engine.GATHER)
 
 
 class Solver:

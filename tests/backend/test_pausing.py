@@ -18,6 +18,9 @@ BINDING = """
     cp = central * (1 + 0.1 * sin(t / 5))
     alag(depot) = lag
 """
+# The second threshold is within rounding of the first dose's entry, on either side.
+THRESHOLDS = BINDING.replace("k * WT / 70", "k * WT / 70 * (1 + (t > 20 * lag) + (3 * t > 3 * (FIRST + lag)))")
+GUARDS = BINDING.replace("k * WT / 70", "k * WT / 70 * (1 + (central > 20 * lag) + (bound < 5))")
 TRANSIT = library.transit(estimate=True) + library.compartments(1) + library.michaelis_menten()
 
 
@@ -32,13 +35,15 @@ def irregular(infusions):
         is_dose = evid > 0
         columns = {"TIME": rng.lognormal(0, 1.5, n).cumsum(), "EVID": evid, "AMT": 50.0 * is_dose, "DV": 1.0}
         columns |= {"RATE": rng.choice([0, 20 * infusions], n) * is_dose, "WT": rng.choice([60, 80], n)}
+        columns["FIRST"] = columns["TIME"][0]
         subjects.append(pd.DataFrame({"ID": subject, **columns, "ADDL": 2 * is_dose, "II": 3.0 * is_dose}))
     return pd.concat(subjects, ignore_index=True)
 
 
-@pytest.mark.parametrize("name", ["binding", "binding, implicit", "transit"])
+@pytest.mark.parametrize("name", ["binding", "binding, implicit", "thresholds", "guards", "transit"])
 def test_pausing_changes_no_bit(name, monkeypatch):
-    equations, varying = (TRANSIT, "MTT + Vmax") if name == "transit" else (BINDING, "kon + lag")
+    equations = {"transit": TRANSIT, "thresholds": THRESHOLDS, "guards": GUARDS}.get(name, BINDING)
+    varying = "MTT + Vmax" if name == "transit" else "kon + lag"
     start = {"ka": 1, "k": 0.2, "kon": 3, "lag": 0.3}
     if name == "transit":
         start = dict.fromkeys(pn.Model("DV ~ cp", equations, start={"V": 1, "Km": 1, "Vmax": 1}).parameters, 3.0)

@@ -30,7 +30,8 @@ SIZING = 11  # whether the states' sizes are to be estimated: one of the three v
 LAST_STEP = 12  # the implicit integrator's last accepted step since the stop
 PAUSED = 13  # 0, or the integrator that has left the lane on its way to the stop, and will go on as if it had not
 AT_WORK = 14  # 1 where the lane has a record in this round
-LANE_ROWS = 15
+GOES_ON = 15  # 1 where that record is the last round's, since the lane was left on its way
+LANE_ROWS = 16
 
 STIFF = -1.0
 IN_EXPLICIT, IN_IMPLICIT = 1.0, 2.0

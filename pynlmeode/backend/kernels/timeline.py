@@ -84,6 +84,7 @@ def _advance(w: Engine, order: int) -> None:
     lane[STEPS] = where(fresh, 0.0, lane[STEPS])
     lane[EXCESS_STEPS] = where(fresh, 0.0, lane[EXCESS_STEPS])
     while some(running(w)):
+        fresh = lane[PAUSED] == 0.0  # as is a lane that has just passed a guard
         lane[SIZING] = where(fresh & running(w) & (lane[SIZING] == SIZES_NEW), SIZES_OLD, lane[SIZING])
         if model.clock >= 0:
             w.x[model.clock] = where(fresh, lane[TIME], w.x[model.clock])
