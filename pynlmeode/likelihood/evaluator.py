@@ -250,12 +250,20 @@ class Evaluator:
         inert = () if self.problem.noise else self.problem.layout.residual_directions
         return [d for d in range(self.basis.directions) if d not in inert]
 
+    @property
+    def smooth(self) -> list[int]:
+        """Those of the ``moving`` directions in which there is no kink."""
+        return [d for d in self.moving if d not in self.system.kinked]
+
     @contextmanager
     def extrapolating(self, steps: NDArray) -> Iterator[None]:
-        """Meanwhile, extrapolate from the last solution, and solve nothing. ``steps`` has a difference by direction."""
+        """Meanwhile, extrapolate from the last solution along the ``smooth`` directions, and solve nothing.
+
+        ``steps`` has a difference for each direction.
+        """
         self._typical_beta = None
         changes = np.outer(steps, alternate_sides(len(self.directions)))  # by direction and run
-        is_small = 0 < len(self.moving) * self.jets.size <= SIDE_BY_SIDE_NUMBERS
+        is_small = 0 < len(self.smooth) * self.jets.size <= SIDE_BY_SIDE_NUMBERS
         solved = self._solve_side_by_side(changes) if is_small and self.is_integrated and self.cost >= COSTLY else {}
 
         def solve_moved(direction: int) -> None:
@@ -267,7 +275,7 @@ class Evaluator:
         columns = self.system.tables.targets
         first_output = self.design.first_output
         self._taylor = TaylorJets(
-            self.basis, self.flat_jets, columns, self.directions, first_output, self.moving, steps, solve_moved
+            self.basis, self.flat_jets, columns, self.directions, first_output, self.smooth, steps, solve_moved
         )
         try:
             yield
@@ -275,11 +283,11 @@ class Evaluator:
             self._taylor = None
 
     def _solve_side_by_side(self, changes: NDArray) -> dict[int, NDArray]:
-        """For each moving direction, ``flat_jets`` after its changes.
+        """For each smooth direction, ``flat_jets`` after its changes.
 
         A run's solutions take the same steps, so in neighbouring lanes none of them waits for another.
         """
-        moving = self.moving
+        moving = self.smooth
         directions = np.repeat(self.directions[None], len(moving), axis=0)
         directions[np.arange(len(moving)), :, moving] += changes[moving]
         directions = np.concatenate(directions)

@@ -77,15 +77,16 @@ class FirstOrder(MarginalLikelihood):
     def without_noise(self, theta: NDArray, steps: NDArray) -> Iterator[bool]:
         """The jets are extrapolated, unless that would take more solutions than it saves."""
         evaluator = self._density.evaluator
-        if evaluator.system.kinked:
+        if self.nonsmooth:
             yield False
             return
-        n_solutions = 1 + len(evaluator.moving)
+        n_solutions = 1 + len(evaluator.smooth)
+        n_parameters = np.count_nonzero(~self.kinked_parameters)
         if evaluator.is_exact:
-            is_cheaper = evaluator.cost >= COSTLY and n_solutions < len(theta)
+            is_cheaper = evaluator.cost >= COSTLY and n_solutions < n_parameters
         else:
-            is_cheaper = n_solutions < 2 * len(theta)
-        n_slopes = len(evaluator.jets) * len(evaluator.moving) * len(evaluator.system.tables.targets)
+            is_cheaper = n_solutions < 2 * n_parameters
+        n_slopes = len(evaluator.jets) * len(evaluator.smooth) * len(evaluator.system.tables.targets)
         if not is_cheaper or n_slopes > MAX_SLOPES:
             yield evaluator.is_exact
             return

@@ -41,15 +41,27 @@ def _change_along(evaluate: Evaluate, theta: NDArray, step: NDArray) -> NDArray:
     return (gradients[high] - gradients[low]) / (high - low)
 
 
-def forward_rows(evaluate: Evaluate, theta: NDArray, steps: NDArray) -> NDArray:
-    """The gradient's derivative in each parameter, by forward differences. ``steps`` would suit central ones.
+def forward_rows(evaluate: Evaluate, theta: NDArray, steps: NDArray, chosen: NDArray | slice = slice(None)) -> NDArray:
+    """The gradient's derivative in each ``chosen`` parameter, by forward differences; the other rows are zero.
 
-    The last point evaluated is ``theta`` itself.
+    ``steps`` would suit central ones. The last point evaluated is ``theta`` itself.
     """
     moved = theta + np.diag(SHORT * steps)
-    gradients = np.array([evaluate(point)[1] for point in moved])
-    changes = gradients - evaluate(theta)[1]
-    return changes / (moved.diagonal() - theta)[:, None]
+    gradients = np.array([evaluate(point)[1] for point in moved[chosen]])
+    rows = np.zeros(moved.shape)
+    rows[chosen] = gradients - evaluate(theta)[1]
+    return rows / (moved.diagonal() - theta)[:, None]
+
+
+def with_central_rows(evaluate: Evaluate, theta: NDArray, steps: NDArray, rows: NDArray, chosen: NDArray) -> NDArray:
+    """``forward_rows``, completed by central differences in the ``chosen`` parameters, which have kinks.
+
+    A long step takes in the curvature of the kinks that it crosses. Such a row then differs from its column by more
+    than an error, so both are given their mean.
+    """
+    rows = rows.copy()
+    rows[chosen] = [_change_along(evaluate, theta, step) / step.sum() for step in np.diag(steps)[chosen]]
+    return np.where(chosen | chosen[:, None], 0.5 * (rows + rows.T), rows)
 
 
 def refined(evaluate: Evaluate, theta: NDArray, steps: NDArray, rows: NDArray) -> NDArray:

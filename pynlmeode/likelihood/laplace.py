@@ -123,7 +123,7 @@ class Laplace(MarginalLikelihood):
             inverse=inverse,
             log_determinant=np.zeros(n),
         )
-        self._is_smooth = density.evaluator.is_exact and not density.evaluator.system.kinked
+        self._is_smooth = density.evaluator.is_exact and not density.evaluator.kinked
         self._by_gradients: GradientDifferences | None = None
         self._has_third_derivatives = False
 
@@ -154,7 +154,7 @@ class Laplace(MarginalLikelihood):
     def _are_gradients_cheaper(self) -> bool:
         """Whether ``GradientDifferences`` saves much. Its long steps must not pass a kink."""
         evaluator = self._density.evaluator
-        if evaluator.cost < COSTLY or evaluator.system.kinked:
+        if evaluator.cost < COSTLY or evaluator.kinked:
             return False
         q = self._density.n_effects
         _, up_to_first, up_to_second = evaluator.system.tables.count

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import rows
-from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined
+from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined, with_central_rows
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
 from pynlmeode.likelihood.kinks import KinkedHessian
@@ -87,6 +87,13 @@ class MarginalLikelihood:
         """Whether the objective jumps, as it does where a random lag or duration moves an event past a sample."""
         return self.may_have_several_modes and bool(self._density.evaluator.kinked)
 
+    @property
+    def kinked_parameters(self) -> NDArray:
+        """Marks the entries of theta in which some prediction has a kink, as it has in a lag time."""
+        evaluator = self._density.evaluator
+        is_kinked = [direction in evaluator.system.kinked for direction in evaluator.design.theta_direction.tolist()]
+        return np.array(is_kinked + [False] * (len(self.theta) - len(is_kinked)), bool)
+
     def evaluate(self, theta: NDArray, start: NDArray | None = None) -> tuple[float, NDArray]:
         """The objective and its gradient; infinity and NaN where the model fails. ``start`` is a u for the modes."""
         if meter := self._density.evaluator.numerics.meter:
@@ -142,17 +149,23 @@ class MarginalLikelihood:
         """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
         if self.own_hessian:
             return self.own_hessian(theta, steps)
+        is_kinked = self.kinked_parameters
         forward = None
-        if len(theta) >= FEWEST_FOR_FORWARD:
+        if np.count_nonzero(~is_kinked) >= FEWEST_FOR_FORWARD:
             with self.without_noise(theta, steps) as is_smooth:
                 if is_smooth:
-                    forward = forward_rows(self.evaluate, theta, steps)
+                    forward = forward_rows(self.evaluate, theta, steps, ~is_kinked)
         if forward is None:
             return differenced(self.evaluate, theta, steps)
+        if is_kinked.any():
+            forward = with_central_rows(self.evaluate, theta, steps, forward, is_kinked)
         return refined(self.evaluate, theta, steps, forward)
 
     def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
-        """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done."""
+        """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done.
+
+        The ``kinked_parameters`` must then stay as they are.
+        """
         return nullcontext(False)
 
     def hessian_between_kinks(self, theta: NDArray, at_theta: Evaluation) -> NDArray:

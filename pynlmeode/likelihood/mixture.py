@@ -72,6 +72,10 @@ class MixtureLikelihood(MarginalLikelihood):
         return any(one.nonsmooth for one in self.classes)
 
     @property
+    def kinked_parameters(self) -> NDArray:
+        return np.logical_or.reduce([one.kinked_parameters for one in self.classes])
+
+    @property
     def class_values(self) -> NDArray:
         """(classes, subjects): -2 log L_k, as last evaluated."""
         return np.where(self._possible, [one.values for one in self.classes], np.inf)

@@ -23,6 +23,10 @@ class Penalised(MarginalLikelihood):
         self.scores = likelihood.scores
         self.evaluations = 0
 
+    @property
+    def kinked_parameters(self) -> NDArray:
+        return self._likelihood.kinked_parameters
+
     def evaluate(self, theta: NDArray, start: NDArray | None = None) -> tuple[float, NDArray]:
         log_density, slope = self._log_prior(theta)
         if not np.isfinite(log_density):

@@ -46,6 +46,8 @@ STUDIES = {
     "saturable": lambda: study(subjects=20),
     "linear": lambda: study(ORAL, "ka + V + CL", subjects=20),
     "steady state": steady_state,
+    "lag": lambda: study(ORAL + "alag(depot) = lag", "ka + V + CL", subjects=20, start={"lag": 0.1}),
+    "saturable, lag": lambda: study(SATURABLE + "alag(depot) = lag", subjects=20, start={"lag": 0.1}),
     "noisy": lambda: study(SATURABLE + "diffusion(central) = w", "V + Vmax", subjects=16, start={"w": 6}),
 }
 
@@ -53,8 +55,8 @@ STUDIES = {
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        *[("saturable", method) for method in ("focei", "foce", "fo")],
-        *[(name, method) for name in ("linear", "steady state") for method in ("focei", "laplace")],
+        *[(name, method) for name in ("saturable", "saturable, lag") for method in ("focei", "foce", "fo")],
+        *[(name, method) for name in ("linear", "steady state", "lag") for method in ("focei", "laplace")],
         ("noisy", "focei"),
     ],
 )

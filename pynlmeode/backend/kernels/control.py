@@ -61,8 +61,8 @@ LEAST_PULSE_STEP = 1e-4
 PULSE_HORIZON = 100.0  # among waves, pulses recur: the interval then counts as at most this many of a wave's steps
 
 # The integrators pause when a lane has waited at its stop for so many steps, and another has so many more to take.
-LONG_WAIT = 3.0
-LONG_WAY = 12.0
+LONG_WAIT = 2.0
+LONG_WAY = 6.0
 
 EMPTYING = 0.1  # what is left of a state that a step would take just below zero
 GUARD_PRECISION = 1e3  # a change of guard is located to within this many least steps
