@@ -154,7 +154,7 @@ class PropagatorCode:
 
 
 class _TableCode:
-    """The same, for some of the tables that are used about equally often."""
+    """Compiles some tables that are used about equally often: quickly at first, and again with LLVM's optimiser."""
 
     def __init__(self, propagator: Propagator, *names: str) -> None:
         tables = {name: getattr(propagator, name) for name in names}
@@ -181,7 +181,8 @@ class _TableCode:
         for name, table in self._tables.items():
             factor = self._factor_row if name == "a_times_x" else None
             listed[name] = ProductTable(table.start.tolist(), table.left.tolist(), table.right.tolist(), factor)
-        module = Module.of_products(listed, optimised=listed if self._modules else ())
+        is_second_time = bool(self._modules)
+        module = Module.of_products(listed, optimised=listed if is_second_time else ())
         self._modules.append(module)
         del self._due[0]
         for name, table in self._tables.items():

@@ -200,7 +200,8 @@ class Evaluator:
             return None
         solver = self._solver(worker)
         work = self.cost + solver.steps_per_run * len(self.directions) * self.system.size
-        if work * min(CHUNK / len(self.eta), 1.0) > SLOW:
+        share_in_a_chunk = min(CHUNK / len(self.eta), 1.0)
+        if work * share_in_a_chunk > SLOW:
             return None
         self._typical_beta = None
         solver.set_tolerance(self._rtol)
@@ -390,7 +391,7 @@ class Evaluator:
         """By how much each observation's deviance, as last solved, exceeds that of a perfect prediction.
 
         That is (y - f)^2 / v(f) + log(v(f) / v(y)), with v the residual variance. It is 0 where y is censored, or where
-        either variance is missing or zero.
+        either variance is missing or zero. The variances in ``jets`` are brought up to date on the way.
         """
         problem = self.problem
         if not self._variances:

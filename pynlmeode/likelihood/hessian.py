@@ -60,7 +60,8 @@ def with_central_rows(evaluate: Evaluate, theta: NDArray, steps: NDArray, rows: 
     than an error, so both are given their mean.
     """
     rows = rows.copy()
-    rows[chosen] = [_change_along(evaluate, theta, step) / step.sum() for step in np.diag(steps)[chosen]]
+    for k in np.flatnonzero(chosen):
+        rows[k] = _change_along(evaluate, theta, np.diag(steps)[k]) / steps[k]
     return np.where(chosen | chosen[:, None], 0.5 * (rows + rows.T), rows)
 
 

@@ -18,6 +18,7 @@ from pynlmeode.likelihood.information import without_jumps
 STEP = 0.3
 MAX_STEP = 0.01
 SAME_SLOPE = 0.2  # a subject's differences ahead and behind have met no kink if they agree to this share
+ROUNDING = 1e-6  # a curvature over a standard error that is no further below 0 belongs to an undetermined parameter
 TINY = 1e-300  # keeps a divisor above zero
 
 
@@ -53,7 +54,17 @@ class KinkedHessian:
         for k in np.flatnonzero(self._meets_kink.any(axis=1)):
             weights = self._meets_kink[k].astype(float)
             rows[k] += expected(weights)[k]
+        hessian = self._with_differenced_residuals(rows)
+        if self._is_minimum(hessian):
+            return hessian
+        whole = expected(None)
+        hessian = self._with_differenced_residuals(whole)
+        return hessian if self._is_minimum(hessian) else whole
+
+    def _with_differenced_residuals(self, rows: NDArray) -> NDArray:
+        rows = rows.copy()
         rows[self._residual, self._residual] = self._of_residuals[self._residual, self._residual]
-        hessian = 0.5 * (rows + rows.T)
-        is_positive = np.linalg.eigvalsh(hessian * np.outer(self._errors, self._errors))[0] > 0
-        return hessian if is_positive else expected(None)
+        return 0.5 * (rows + rows.T)
+
+    def _is_minimum(self, hessian: NDArray) -> bool:
+        return bool(np.linalg.eigvalsh(hessian * np.outer(self._errors, self._errors))[0] > -ROUNDING)

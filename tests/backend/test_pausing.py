@@ -20,7 +20,7 @@ BINDING = """
 """
 # The second threshold is within rounding of the first dose's entry, on either side.
 THRESHOLDS = BINDING.replace("k * WT / 70", "k * WT / 70 * (1 + (t > 20 * lag) + (3 * t > 3 * (FIRST + lag)))")
-GUARDS = BINDING.replace("k * WT / 70", "k * WT / 70 * (1 + (central > 20 * lag) + (bound < 5))")
+GUARDS = BINDING.replace("k * WT / 70", "k * WT / 70 * (1 + (central > 20 * lag) + (bound < 5) + 0.1 * cos(t))")
 TRANSIT = library.transit(estimate=True) + library.compartments(1) + library.michaelis_menten()
 
 

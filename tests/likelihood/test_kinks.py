@@ -29,3 +29,18 @@ def test_with_a_cap_that_some_meet_they_are_near_the_exact_ones():
     model, data = counts(3, subjects=400)
     assert (data["DV"] > 15).mean() > 0.02
     assert errors(model, data, "laplace").to_numpy() == pytest.approx(errors(model, data, "imp").to_numpy(), rel=0.1)
+
+
+@pytest.mark.parametrize("cap", [20, 30, 40, 50])
+def test_an_undetermined_cap_leaves_the_residual_errors_standard_errors_alone(cap):
+    """Its curvature is zero, so rounding must not decide whether the Hessian is taken to be that of a minimum."""
+    equations = "cp = central / V; d/dt(central) = -CL * cp"
+    start = {"CL": 3, "V": 30, "sd(CL)": 0.3, "sd(V)": 0.3, "sigma.add": 0.1, "sigma.prop": 0.1}
+    model = pn.Model(
+        "DV ~ cp", equations, random=pn.PdDiag("CL + V ~ 1"), transform="log", error="combined", start=start
+    )
+    data = pn.simulate(model, pn.regimen(100, [1, 6, 18, 36], subjects=80), seed=cap)
+    capped = model.update(formula="DV ~ min(cp, cap)", start={"cap": cap})
+    with pytest.warns(pn.ConvergenceWarning, match="does not determine cap"):
+        found = errors(capped, data, "focei")
+    assert found.drop("cap").to_numpy() == pytest.approx(errors(model, data, "focei").to_numpy(), rel=0.05)

@@ -15,7 +15,7 @@ from pynlmeode.backend.kernels.engine import (
     no_lanes,
     running,
 )
-from pynlmeode.backend.kernels.stiffness import STIFF_STEP, weigh_explicit_step
+from pynlmeode.backend.kernels.stiffness import STIFF_STEP, share_at_tolerance, weigh_explicit_step
 from pynlmeode.backend.kernels.tolerance import derivative_tolerance, set_tolerance
 from pynlmeode.backend.kernels.transit import update_transit
 from pynlmeode.backend.native.jit import Kernel, inline
@@ -37,6 +37,7 @@ def dormand_prince(w: Engine, order: int) -> int:
     k1, k2, k3, k4, k5, k6, k7 = work.k[0], work.k[1], work.k[2], work.k[3], work.k[4], work.k[5], work.k[6]
     constants = w.constants
     n = model.count[2]
+    stiff_step = STIFF_STEP * share_at_tolerance(w)
     active = running(w) & (w.lane[STIFFNESS] > STIFF)
     resumed = w.lane[PAUSED] == IN_EXPLICIT
     if some(active & ~resumed):
@@ -97,7 +98,7 @@ def dormand_prince(w: Engine, order: int) -> int:
         for i in range(n):
             x[i] = where(accepted, y[i], x[i])
             k1[i] = where(accepted, k7[i], k1[i])
-        weigh_explicit_step(w, active, accepted, h, h * rhs_gap > STIFF_STEP * stage_gap)
+        weigh_explicit_step(w, active, accepted, h, h * rhs_gap > stiff_step * stage_gap)
         active = running(w) & (w.lane[STIFFNESS] > STIFF)
 
     stiff = running(w) & ~active

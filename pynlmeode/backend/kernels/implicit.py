@@ -104,7 +104,7 @@ def radau(w: Engine, order: int) -> int:
             for s in range(STAGES):
                 work.last_z[s, i] = where(accepted, work.z[s, i], where(converged, work.last_z[s, i], 0.0))
         lane[LAST_STEP] = where(accepted, h, lane[LAST_STEP])
-        weigh_implicit_step(w, accepted, h, GAMMA / h)
+        weigh_implicit_step(w, accepted, h, GAMMA)
         active = _own_lanes(w)
     return 0
 

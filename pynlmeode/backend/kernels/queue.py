@@ -30,6 +30,7 @@ from pynlmeode.backend.kernels.engine import (
     UNIT,
     Engine,
 )
+from pynlmeode.backend.kernels.stiffness import begin_trial
 from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import Floats
@@ -271,6 +272,7 @@ def happen(w: Engine, lane: int, at: int) -> None:
     ends = event[ENDS]
     if not ends:
         note_dose(w, lane, record, 0.0)
+        begin_trial(w, lane)
         if in_transit(w, record):
             begin_transit(w, lane, record, event[WHEN])
         elif w.records.rate[record] != 0.0:

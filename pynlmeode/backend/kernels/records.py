@@ -12,7 +12,6 @@ from pynlmeode.backend.kernels.engine import (
     FAILURE,
     FIRST_DIRECTION,
     GATHER,
-    GOES_ON,
     JUMP,
     MAX_PENDING,
     NEEDS_IMPLICIT,
@@ -25,6 +24,7 @@ from pynlmeode.backend.kernels.engine import (
     REGROWS,
     RESET,
     RUNS_SOLVED,
+    SAME_RECORD,
     SECOND_ORDER,
     SIZES_NEW,
     SIZES_OLD,
@@ -111,7 +111,7 @@ def _sort_by_steps(w: Engine, count: int) -> None:
 def _begin_runs(w: Engine, first: int, count: int) -> None:
     """Put the runs from position ``first`` in the lanes. Spare lanes repeat the last run."""
     runs_per_copy = len(w.records.first) - 1
-    w.lane[FAILURE] = w.lane[CROSSED] = w.lane[STIFFNESS] = w.lane[PAUSED] = w.lane[GOES_ON] = 0.0
+    w.lane[FAILURE] = w.lane[CROSSED] = w.lane[STIFFNESS] = w.lane[PAUSED] = w.lane[SAME_RECORD] = 0.0
     w.run_steps[0] = 0.0
     for lane in range(LANES):
         run = w.runs[min(first + lane, count - 1)]
@@ -182,7 +182,7 @@ def _update_constants(w: Engine, needs: int) -> None:
         for k in range(len(model.thresholds)):
             for lane in range(LANES):
                 when = w.constants[model.thresholds[k, 0], lane]
-                if not w.lane[GOES_ON, lane]:  # such a lane passes its thresholds as events
+                if not w.lane[SAME_RECORD, lane]:  # such a lane passes its thresholds as events
                     w.constants[model.first_flag + k, lane] = due(when, w.lane[TIME, lane])
         refresh(w)
 
@@ -207,7 +207,7 @@ def _act(steady: SteadyState, needs: int) -> None:
                 w.lane[TIME, lane] -= records.interval[w.record[lane]]
     invoke(w.travel, w, SECOND_ORDER)
     if w.may_pause:
-        w.lane[GOES_ON] = where(running(w), 1.0, 0.0)
+        w.lane[SAME_RECORD] = where(running(w), 1.0, 0.0)
         w.lane[AT_WORK] = where(running(w), 0.0, w.lane[AT_WORK])
     if w.model.timed:
         w.constants[NOW_ROW] = w.lane[TARGET]

@@ -87,7 +87,7 @@ def _advance(w: Engine, order: int) -> None:
         fresh = lane[PAUSED] == 0.0  # as is a lane that has just passed a guard
         lane[SIZING] = where(fresh & running(w) & (lane[SIZING] == SIZES_NEW), SIZES_OLD, lane[SIZING])
         if model.clock >= 0:
-            w.x[model.clock] = where(fresh, lane[TIME], w.x[model.clock])
+            w.x[model.clock] = where(fresh & running(w), lane[TIME], w.x[model.clock])
         if model.guard_count:
             _set_guards(w)
         invoke(w.advance, w, order)
