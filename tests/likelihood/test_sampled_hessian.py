@@ -6,7 +6,8 @@ import pytest
 import pynlmeode as pn
 from pynlmeode import library
 from pynlmeode.estimators.conditional.estimator import with_penalty
-from pynlmeode.estimators.em.hessian import SampledHessian
+from pynlmeode.estimators.em import importance
+from pynlmeode.estimators.em.hessian import ROUGH_REPLICATES, SampledHessian
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
@@ -88,3 +89,16 @@ def test_a_saddle_along_the_directions_is_not_believed(monkeypatch):
     found = fit()
     assert found.converged
     np.testing.assert_allclose(found.estimates["se"], expected, rtol=0.03)
+
+
+def test_a_noisy_hessian_costs_the_search_little_and_is_owned_up_to_in_the_standard_errors(monkeypatch):
+    model, data = study(ORAL, "V + CL", subjects=20)
+    monkeypatch.setattr(importance, "SEARCH_SE_ERROR", 1e-9)
+    monkeypatch.setattr(importance, "SE_ERROR", 1e-9)
+    replicates = []
+    by_group = SampledHessian._by_group
+    monkeypatch.setattr(SampledHessian, "_by_group", lambda *a, **k: replicates.append(1) or by_group(*a, **k))
+    assert pn.fit(model, data, "imp", covariance=None, multistart=0).converged
+    assert len(replicates) == ROUGH_REPLICATES
+    with pytest.warns(pn.ConvergenceWarning, match="a standard error has a Monte Carlo error"):
+        pn.fit(model, data, "imp", multistart=0)

@@ -21,6 +21,9 @@ from pynlmeode.likelihood.marginal import MarginalLikelihood
 
 FIRST_DRAWS = 4000  # effective ones in a replicate, of all the subjects together
 MOST_REPLICATES = 6
+ROUGH_REPLICATES = (
+    2  # at most, for a Hessian that only guides a search: more could cost many times what the search does
+)
 GROWTH = 4  # of the replicates, if so many would be too few; but they stay within the size of the search's
 
 # Forward differences, as shares of the step for a central one.
@@ -38,10 +41,10 @@ class SampledHessian:
         self._steps = steps
         self._by_directions = all(one.has_fewer_directions for one in exact.classes)
 
-    def mean(self, known: NDArray, error: float) -> tuple[NDArray, float]:
+    def mean(self, known: NDArray, error: float, is_rough: bool = False) -> tuple[NDArray, float]:
         """The mean over enough replicates for this relative ``error`` in each standard error, and the error left.
 
-        ``known`` is the information for known draws.
+        ``known`` is the information for known draws. If it ``is_rough``, few draws are made, whatever error is left.
         """
         in_one = self._exact.effective_draws / SEARCH_REPLICATES
         share = min(2.0 ** round(math.log2(FIRST_DRAWS / in_one)), 1.0)
@@ -52,7 +55,7 @@ class SampledHessian:
         rows = self._solved(hessian)
         missing = np.max(np.sum(rows @ known * rows, axis=1), initial=1.0) - 1  # for any parameter
         noise = missing / math.sqrt(share * in_one)
-        while noise > error:
+        while noise > error and not (is_rough and len(replicates) == ROUGH_REPLICATES):
             if share < 1 and len(replicates) > 1 and len(replicates) * (noise / error) ** 2 > MOST_REPLICATES:
                 share = min(GROWTH * share, 1.0)
                 replicates = [self._by_group(share, is_new=False)]

@@ -45,7 +45,9 @@ LEAST_SIZE = 1e-150  # keeps a divisor above zero
 MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
-MISSED = 4.0  # a fit says so if the objective's error is this many times what was aimed for
+MISSED = (
+    4.0  # a fit says so if the error of its objective, or of a standard error, is this many times what was aimed for
+)
 
 
 class _Objective:
@@ -57,7 +59,7 @@ class _Objective:
         self.evaluate = self.marginal.evaluate
         self.accept = self.marginal.accept
         self._steps = np.zeros(0)  # of the last Hessian,
-        self._noise = 0.0  # and the relative noise that it gives a standard error
+        self.se_noise = 0.0  # and the relative noise that it gives the noisiest standard error
 
     def information(self) -> NDArray:
         """That for known draws."""
@@ -78,18 +80,19 @@ class _Objective:
         root = axes / np.sqrt(np.maximum(np.abs(curvatures), FLATTEST)) / sizes[:, None]
         return self._exact.refine_scores(root @ root.T, slack * NOISE_COST * len(root))
 
-    def hessian(self, theta: NDArray, steps: NDArray, error: float = SEARCH_SE_ERROR) -> NDArray:
-        """With at most this relative ``error`` in each standard error, if the draws that are allowed can give that."""
+    def hessian(self, theta: NDArray, steps: NDArray, is_rough: bool = True) -> NDArray:
+        """One that guides the search; or else one for standard errors, as precise as the draws allowed can make it."""
         self.evaluate(theta)
         self._steps = steps
-        hessian, self._noise = SampledHessian(self._exact, self.marginal, theta, steps).mean(self.information(), error)
+        sampled = SampledHessian(self._exact, self.marginal, theta, steps)
+        hessian, self.se_noise = sampled.mean(self.information(), SEARCH_SE_ERROR if is_rough else SE_ERROR, is_rough)
         return hessian
 
     def with_precise_hessian(self, optimum: Optimum) -> Optimum:
         """The optimum, with a Hessian that is good enough for standard errors. It is left evaluated there."""
-        if optimum.hessian is None or self._noise <= SE_ERROR:
+        if optimum.hessian is None or self.se_noise <= SE_ERROR:
             return optimum
-        hessian = self.hessian(optimum.theta, self._steps, SE_ERROR)
+        hessian = self.hessian(optimum.theta, self._steps, is_rough=False)
         return optimum._replace(hessian=hessian, hessian_at=(optimum.theta, self.evaluate(optimum.theta)[1]))
 
 
@@ -149,9 +152,13 @@ def maximise(
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
     at_optimum = objective.marginal.last_evaluation()
-    at_optimum = at_optimum._replace(
-        values=integral.values, covariances=integral.covariances, remarks=_remarks(exact, integral, noise, settings)
-    )
+    remarks = _remarks(exact, integral, noise, settings)
+    if settings.covariance and optimum.hessian is not None and objective.se_noise > MISSED * SE_ERROR:
+        remarks.append(
+            f"Importance sampling is imprecise: a standard error has a Monte Carlo error of {objective.se_noise:.0%}. "
+            "Compare a fit with another seed, or use a bootstrap."
+        )
+    at_optimum = at_optimum._replace(values=integral.values, covariances=integral.covariances, remarks=remarks)
     value = float(integral.values.sum() + at_optimum.penalty)
     history = (*optimum.history[:-1], optimum.history[-1]._replace(objective=value))
     optimum = optimum._replace(value=value, history=history)
@@ -175,7 +182,7 @@ def sampled_objective(
     _evaluated(objective, theta)
     objective.refine()
     _evaluated(objective, theta)
-    objective.marginal.own_hessian = partial(objective.hessian, error=SE_ERROR)
+    objective.marginal.own_hessian = partial(objective.hessian, is_rough=False)
     return objective.marginal
 
 
