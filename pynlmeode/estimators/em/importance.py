@@ -81,11 +81,17 @@ class _Objective:
         return self._exact.refine_scores(root @ root.T, slack * NOISE_COST * len(root))
 
     def hessian(self, theta: NDArray, steps: NDArray, is_rough: bool = True) -> NDArray:
-        """One that guides the search; or else one for standard errors, as precise as the draws allowed can make it."""
+        """One that guides the search; or else one for standard errors, as precise as the draws allowed can make it.
+
+        Noise would send a search along false valleys. So if a rough one has too much, its expectation takes its place.
+        """
         self.evaluate(theta)
         self._steps = steps
         sampled = SampledHessian(self._exact, self.marginal, theta, steps)
         hessian, self.se_noise = sampled.mean(self.information(), SEARCH_SE_ERROR if is_rough else SE_ERROR, is_rough)
+        if is_rough and self.se_noise > SEARCH_SE_ERROR:
+            self.evaluate(theta)
+            return self.marginal.expected_hessian()
         return hessian
 
     def with_precise_hessian(self, optimum: Optimum) -> Optimum:
