@@ -288,13 +288,13 @@ class Evaluator:
 
         A run's solutions take the same steps, so in neighbouring lanes none of them waits for another.
         """
-        moving = self.smooth
-        directions = np.repeat(self.directions[None], len(moving), axis=0)
-        directions[np.arange(len(moving)), :, moving] += changes[moving]
+        smooth = self.smooth
+        directions = np.repeat(self.directions[None], len(smooth), axis=0)
+        directions[np.arange(len(smooth)), :, smooth] += changes[smooth]
         directions = np.concatenate(directions)
-        results = np.zeros((len(moving), *self.flat_jets.shape))
+        results = np.zeros((len(smooth), *self.flat_jets.shape))
         failures = np.zeros((len(directions), 2))
-        first_runs = len(self.directions) * np.arange(len(moving))
+        first_runs = len(self.directions) * np.arange(len(smooth))
 
         def job(worker: int, subjects: NDArray) -> None:
             runs = np.add.outer(self._directions.update(worker, subjects), first_runs).ravel()
@@ -303,7 +303,7 @@ class Evaluator:
             solver.solve(len(runs))
 
         self.pool.run(job)
-        return dict(zip(moving, results, strict=True))
+        return dict(zip(smooth, results, strict=True))
 
     def evaluate(self, theta: NDArray, eta: NDArray | float = 0.0, roughly: bool = False) -> NDArray:
         """Fill ``jets`` for all the subjects, and return it. ``roughly`` lets an integrator work to ROUGH_RTOL."""

@@ -126,8 +126,14 @@ def diagnosed(
         class_eta=_as_tuple(at_optimum.class_eta),
         excess_curvature=excess,
     )
-    outcome = Outcome(estimate, optimum.theta, found.doubtful, coordinates, at_optimum.information)
-    return outcome._replace(has_flat_mode=at_optimum.has_flat_mode)
+    return Outcome(
+        estimate,
+        optimum.theta,
+        found.doubtful,
+        coordinates,
+        at_optimum.information,
+        has_flat_mode=at_optimum.has_flat_mode,
+    )
 
 
 def _as_tuple(array: NDArray | None) -> tuple[float, ...]:

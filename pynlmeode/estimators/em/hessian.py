@@ -21,9 +21,7 @@ from pynlmeode.likelihood.marginal import MarginalLikelihood
 
 FIRST_DRAWS = 4000  # effective ones in a replicate, of all the subjects together
 MOST_REPLICATES = 6
-ROUGH_REPLICATES = (
-    2  # at most, for a Hessian that only guides a search: more could cost many times what the search does
-)
+ROUGH_REPLICATES = 2  # at most, for a Hessian that only guides a search; more could outweigh the search
 GROWTH = 4  # of the replicates, if so many would be too few; but they stay within the size of the search's
 
 # Forward differences, as shares of the step for a central one.

@@ -45,9 +45,7 @@ LEAST_SIZE = 1e-150  # keeps a divisor above zero
 MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
-MISSED = (
-    4.0  # a fit says so if the error of its objective, or of a standard error, is this many times what was aimed for
-)
+MISSED = 4.0  # a fit says so if a Monte Carlo error is this many times what was aimed for
 
 
 class _Objective:
