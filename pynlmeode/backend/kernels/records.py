@@ -33,6 +33,7 @@ from pynlmeode.backend.kernels.engine import (
     STIFFNESS,
     TARGET,
     TIME,
+    TRIAL_LEFT,
     UPDATE,
     Engine,
     SteadyState,
@@ -112,7 +113,7 @@ def _begin_runs(w: Engine, first: int, count: int) -> None:
     """Put the runs from position ``first`` in the lanes. Spare lanes repeat the last run."""
     runs_per_copy = len(w.records.first) - 1
     w.lane[FAILURE] = w.lane[CROSSED] = w.lane[STIFFNESS] = w.lane[PAUSED] = w.lane[SAME_RECORD] = 0.0
-    w.run_steps[0] = 0.0
+    w.lane[TRIAL_LEFT] = w.run_steps[0] = 0.0
     for lane in range(LANES):
         run = w.runs[min(first + lane, count - 1)]
         original = run % runs_per_copy

@@ -26,6 +26,7 @@ from pynlmeode.backend.kernels.engine import (
     TIME,
     TRANSIT_COUNT,
     TRANSIT_RATE,
+    TRIAL_LEFT,
     Engine,
     SteadyState,
     copy,
@@ -75,7 +76,7 @@ def steady_state(w: SteadyState, unused: int) -> int:
         w.kind[0, lane] = records.steady[record] if wanted else 0.0
         w.period[0, lane] = _period(main, lane, record) if wanted else 0.0
     chosen = w.period[0] > 0.0
-    cycles.lane[FAILURE] = 0.0
+    cycles.lane[FAILURE] = cycles.lane[TRIAL_LEFT] = 0.0
     cycles.lane[STIFFNESS] = main.lane[STIFFNESS]
     for i in range(len(w.guess)):
         w.guess[i] = main.constants[model.initial[i]]

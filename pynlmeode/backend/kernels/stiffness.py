@@ -61,8 +61,10 @@ def weigh_implicit_step(w: Engine, accepted: Mask, h: Lanes, gamma: float) -> No
     on_trial = accepted & (lane[TRIAL_LEFT] > 0.0)
     if some(on_trial):
         is_stable = h * _fastest_rate(w, gamma / h) < STABLE_STEP * share_at_tolerance(w)
-        lane[STIFFNESS] = where(on_trial & is_stable & (lane[TRIAL_LEFT] == 1.0), 0.0, lane[STIFFNESS])
-        lane[TRIAL_LEFT] = where(on_trial, where(is_stable, lane[TRIAL_LEFT] - 1.0, 0.0), lane[TRIAL_LEFT])
+        has_passed = on_trial & is_stable & (lane[TRIAL_LEFT] == 1.0)
+        lane[STIFFNESS] = where(has_passed, 0.0, lane[STIFFNESS])
+        still_to_take = where(is_stable, lane[TRIAL_LEFT] - 1.0, 0.0)  # one unstable step ends the trial
+        lane[TRIAL_LEFT] = where(on_trial, still_to_take, lane[TRIAL_LEFT])
 
 
 @inline
