@@ -128,6 +128,17 @@ def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any,
     return builder.gep(data, [offset], inbounds=True), shape[len(indices) :]
 
 
+def _typed(access: Any, element: Any) -> Any:
+    """Mark a load or a store with its array's type of element, for LLVM's type-based alias analysis.
+
+    No memory is both integers and numbers. So a loop that stores numbers need not read its indices again each time.
+    """
+    module = access.module
+    kind = module.add_metadata([element.name, module.add_metadata(["pynlmeode arrays"]), _WORD(0)])
+    access.set_metadata("tbaa", module.add_metadata([kind, kind, _WORD(0)]))
+    return access
+
+
 def _is_view(a: Any) -> bool:
     return isinstance(a, ViewType)
 
@@ -142,7 +153,8 @@ def _get(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     pointer, shape = _locate(context, builder, signature, args)
     if isinstance(signature.return_type, ViewType):
         return cgutils.pack_struct(builder, [pointer, *shape])
-    return builder.load(builder.bitcast(pointer, context.get_value_type(signature.return_type).as_pointer()), align=8)
+    pointer = builder.bitcast(pointer, context.get_value_type(signature.return_type).as_pointer())
+    return _typed(builder.load(pointer, align=8), signature.args[0].element)
 
 
 @lower_builtin(operator.setitem, ViewType, types.Any, types.Any)
@@ -153,7 +165,7 @@ def _set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = as_lanes(context, builder, args[2], given)
     else:
         value = context.cast(builder, args[2], given, view.element)
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=8)
+    _typed(builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=8), view.element)
     return context.get_dummy_value()
 
 
@@ -171,7 +183,7 @@ def _zero_for(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def _row_of_lane(builder: Any, rows: Any, lane: int) -> Any:
-    return builder.load(builder.gep(builder.extract_value(rows, 0), [_WORD(lane)]))
+    return _typed(builder.load(builder.gep(builder.extract_value(rows, 0), [_WORD(lane)])), types.int64)
 
 
 def _flat_place(context: Any, builder: Any, kind: ViewType, view: Any, row: Any, width: Any, column: Any) -> Any:
@@ -196,7 +208,7 @@ def _read_lanes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         row = _row_of_lane(builder, rows, lane)
         row = builder.select(builder.icmp_signed("<", row, _WORD(0)), _WORD(0), row)
         place = _flat_place(context, builder, signature.args[0], view, row, width, column)
-        vector = builder.insert_element(vector, builder.load(place), _WORD(lane))
+        vector = builder.insert_element(vector, _typed(builder.load(place), types.float64), _WORD(lane))
     return vector
 
 
@@ -207,7 +219,7 @@ def _write_lanes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         row = _row_of_lane(builder, rows, lane)
         with builder.if_then(builder.icmp_signed(">=", row, _WORD(0)), likely=True):
             place = _flat_place(context, builder, signature.args[0], view, row, width, column)
-            builder.store(builder.extract_element(vector, _WORD(lane)), place)
+            _typed(builder.store(builder.extract_element(vector, _WORD(lane)), place), types.float64)
     return context.get_dummy_value()
 
 
