@@ -40,13 +40,14 @@ _LIBM = ("sin", "cos", "atan", "expm1", "log1p", "log2", "log10", "erfc")  # cal
 class ProductTable(NamedTuple):
     """out[i] is the sum of x[left[k]] inputs[right[k]], for k from start[i] up to the next.
 
-    With a ``factor``, it is constants[i] + inputs[factor] times that sum.
+    With a ``factor``, it is x[factor] times that sum; plus constants[i], if i is among the ``added``.
     """
 
     start: Sequence[int]
     left: Sequence[int]
     right: Sequence[int]
-    factor: int | None
+    factor: int | None = None
+    added: Container[int] = ()
 
 
 @cache
@@ -281,7 +282,8 @@ def _sums_of_products(table: ProductTable) -> _Body:
         for k in range(begin, end):
             total = f.call("fmuladd", f.load((X, table.left[k])), f.load((INPUTS, table.right[k])), total)
         if table.factor is not None:
-            total = f.call("fmuladd", f.load((INPUTS, table.factor)), total, f.load((CONSTANTS, row)))
+            addend = f.load((CONSTANTS, row)) if row in table.added else "zeroinitializer"
+            total = f.call("fmuladd", f.load((X, table.factor)), total, addend)
         f.store(total, row)
         f.end_long_block()
     return f

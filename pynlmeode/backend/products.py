@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.codegen import Module, ProductTable
 from pynlmeode.backend.jets import Basis, Jet, Key, splits
-from pynlmeode.backend.kernels.engine import Products, Propagator
+from pynlmeode.backend.kernels.engine import SERIES_ROW, Products, Propagator
 from pynlmeode.backend.native.machine import LOCK
 from pynlmeode.model.language.expression import Expr
 
@@ -159,7 +159,8 @@ class _TableCode:
     def __init__(self, propagator: Propagator, *names: str) -> None:
         tables = {name: getattr(propagator, name) for name in names}
         self._tables = {name: table for name, table in tables.items() if 0 < len(table.left) <= MAX_GENERATED_PRODUCTS}
-        self._factor_row = len(propagator.x_directions)  # where the series keeps the factor of a_times_x
+        # Taylor's series adds x to each product with A; or the identity, of which only the diagonal need be read.
+        self._added = {"a_times_x": range(len(propagator.x_directions)), "a_times_p": propagator.diagonal.tolist()}
         self._uses = 0
         self._modules: list[Module] = []  # all are kept, since another thread may still be in an earlier one
         self._due = []  # the uses after which each module is to be compiled
@@ -179,8 +180,9 @@ class _TableCode:
     def _compile(self) -> None:
         listed = {}
         for name, table in self._tables.items():
-            factor = self._factor_row if name == "a_times_x" else None
-            listed[name] = ProductTable(table.start.tolist(), table.left.tolist(), table.right.tolist(), factor)
+            listed[name] = ProductTable(table.start.tolist(), table.left.tolist(), table.right.tolist())
+            if name in self._added:
+                listed[name] = listed[name]._replace(factor=SERIES_ROW, added=self._added[name])
         is_second_time = bool(self._modules)
         module = Module.of_products(listed, optimised=listed if is_second_time else ())
         self._modules.append(module)

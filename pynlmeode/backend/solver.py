@@ -212,6 +212,9 @@ class Solver:
             max_norm, terms = EXACT_SERIES
             counts = np.zeros(engine.N_COUNTS, np.int64)
             counts[engine.LIVE_POWER_ROWS] = model.propagator.count
+            identity = rows(model.propagator.count + 1)
+            like_power = rows(2, len(identity))
+            identity[model.propagator.diagonal] = identity[-1] = like_power[:, -1] = 1.0
             main.exponential = Exponential(
                 max_norm=max_norm,
                 terms=terms,
@@ -219,9 +222,9 @@ class Solver:
                 powers=rows(LEVELS + MAX_SHIFT, model.propagator.count + 1),
                 diagonal_less_one=rows(n),
                 column_sums=rows(n),
-                matrix_term=rows(model.propagator.count),
-                partial_sums=rows(2, system.size + 1),
-                product=rows(system.size),
+                identity=identity,
+                like_power=like_power,
+                like_x=rows(2, system.size),
                 first_power=rows(1),
                 counts=counts,
                 live_rows=np.arange(system.size),

@@ -34,6 +34,7 @@ MAX_LINEAR_WORK = 100_000
 LARGEST_CARRIED_SIZE = ONE
 
 RECORD_TIME = symbol(("time of the record approached",))
+SERIES_FACTOR = symbol(("series factor",))  # holds a row for the matrix exponential, and is in no expression
 # A rate that is read at entry may be zero, and then nothing enters. The engine, which refuses zero, is given this.
 NEGLIGIBLE_RATE = 1e-100
 
@@ -73,7 +74,7 @@ class System:
 
         # The engine writes the first rows of the constants. ``_row`` adds those that setup computes.
         flags = [*self.switches.thresholds, *self.switches.guards]
-        self._inputs = [ZERO, ONE, TIME, RECORD_TIME, *dynamics.directions, *dynamics.covariates, *flags]
+        self._inputs = [ZERO, ONE, TIME, RECORD_TIME, SERIES_FACTOR, *dynamics.directions, *dynamics.covariates, *flags]
         self._rows = {expr: row for row, expr in enumerate(self._inputs)}
         self._dose_properties = [_dose_properties(dosing) for dosing in dynamics.dosing]
         self._sort_covariates()

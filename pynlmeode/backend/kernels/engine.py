@@ -39,7 +39,7 @@ IN_EXPLICIT, IN_IMPLICIT = 1.0, 2.0
 SIZES_OLD, SIZES_DUE, SIZES_NEW = 0.0, 1.0, 2.0
 
 # The first rows of Engine.constants. The directions, covariates and flags follow, and then what setup computes.
-ZERO_ROW, ONE_ROW, NOW_ROW, RECORD_TIME_ROW, FIRST_DIRECTION = range(5)
+ZERO_ROW, ONE_ROW, NOW_ROW, RECORD_TIME_ROW, SERIES_ROW, FIRST_DIRECTION = range(6)
 
 # Bits of Records.action.
 JUMP = 1  # the state is discarded, so there is no need to reach this time
@@ -249,9 +249,9 @@ class Exponential(Struct):
     powers: Blocks  # (levels, rows of P + 1): exp(A h 2^level / first_power)
     diagonal_less_one: Rows  # (states,): of the highest power so far
     column_sums: Rows  # (states,): of |A|
-    matrix_term: Rows  # (rows of P,): A times a partial sum of Taylor's series
-    partial_sums: Blocks  # (2, like x + 1): of Taylor's series for exp(A h) x, and the next term's factor
-    product: Rows  # like x: a power times x
+    identity: Rows  # like a power: exp(0)
+    like_power: Blocks  # (2, rows of P + 1): for the partial sums of Taylor's series
+    like_x: Blocks  # (2, like x): the same, and for a power times x
     first_power: Rows  # (1,): 2^level, for the level at which each lane's powers begin
     counts: Ints
     live_rows: Ints  # of x

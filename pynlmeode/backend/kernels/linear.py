@@ -19,6 +19,7 @@ from pynlmeode.backend.kernels.engine import (
     MATRICES,
     NOT_FINITE,
     POWERS_VALID,
+    SERIES_ROW,
     STOP,
     TIME,
     Engine,
@@ -29,7 +30,7 @@ from pynlmeode.backend.kernels.engine import (
 from pynlmeode.backend.kernels.live import find_live_powers, find_live_states
 from pynlmeode.backend.native.jit import Kernel, helper, inline
 from pynlmeode.backend.native.lanes import LANES, Lanes, floor, larger, smaller, some, spread, where
-from pynlmeode.backend.native.structs import Ints, Rows, generated
+from pynlmeode.backend.native.structs import Blocks, Ints, Rows, generated
 
 # The greatest norm of A h, and the terms of the series. The first pair is exact to rounding, and the second to 1e-6.
 EXACT_SERIES = (1 / 8, 10)
@@ -64,6 +65,7 @@ def propagate(w: Engine, order: int) -> int:
         n = find_live_states(w, n)
     else:
         w.exponential.counts[INTERVALS] += 1
+    _copy_inputs(w.model.propagator.a_times_x, w.x, w.exponential.like_x)
     if some(rest > 0.0):
         _apply_series(w, n, rest)
     _apply_powers(w, n, where(usable, steps * w.exponential.first_power[0], 0.0))
@@ -81,36 +83,49 @@ def _multiply(products: Products, listed: Ints, n: int, a: Rows, b: Rows, out: R
 
 
 @inline
-def _apply_series(w: Engine, n: int, span: Lanes) -> None:
-    """Multiply the first n live rows of x by exp(A span), by Horner's rule. The span is less than the base step."""
-    x = w.x
-    live = w.exponential.live_rows
-    products = w.model.propagator.a_times_x
-    partial_sum = w.exponential.partial_sums[0]
-    next_sum = w.exponential.partial_sums[1]
-    for i in range(len(x)):
-        partial_sum[i] = next_sum[i] = x[i]
+def _copy_inputs(products: Products, source: Rows, pair: Blocks) -> None:
+    """Give both of the pair the rows that these products read and never write."""
+    for row in range(len(products.start) - 1, len(source)):
+        pair[0, row] = pair[1, row] = source[row]
+
+
+@inline
+def _series(w: Engine, products: Products, listed: Ints, n: int, span: Lanes, b: Rows, sums: Blocks) -> None:
+    """exp(A span) b by Horner's rule, in the first n ``listed`` rows of ``sums[1]``. ``products`` multiply A and b.
+
+    That is b + span A s, and s is left in ``sums[0]``.
+    """
+    partial_sum = b
     for term in range(w.exponential.terms, 0, -1):
-        length = span * (1.0 / term)
+        next_sum = sums[term % 2]
+        length = w.constants[SERIES_ROW] = span * (1.0 / term)
         if products.code and n == len(products.start) - 1:
-            partial_sum[len(x)] = length
-            generated(products.code, w.constants, partial_sum, x, next_sum)
+            generated(products.code, w.constants, partial_sum, b, next_sum)
         else:
             for k in range(n):
-                row = live[k]
-                next_sum[row] = x[row] + length * total(products, row, w.constants, partial_sum)
-        partial_sum, next_sum = next_sum, partial_sum
+                row = listed[k]
+                next_sum[row] = b[row] + length * total(products, row, w.constants, partial_sum)
+        partial_sum = next_sum
+
+
+@inline
+def _apply_series(w: Engine, n: int, span: Lanes) -> None:
+    """Multiply the first n live rows of x by exp(A span). The span is less than the base step."""
+    live = w.exponential.live_rows
+    sums = w.exponential.like_x
+    _series(w, w.model.propagator.a_times_x, live, n, span, w.x, sums)
     for k in range(n):
         row = live[k]
-        x[row] = where(span > 0.0, partial_sum[row], x[row])
+        w.x[row] = where(span > 0.0, sums[1, row], w.x[row])
 
 
 @inline
 def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
     """Multiply the first n live rows of x by the power for each binary digit of ``steps`` that is 1."""
-    x = w.x
     live = w.exponential.live_rows
-    product = w.exponential.product
+    x = w.x
+    product = w.exponential.like_x[0]
+    is_in_place = True  # the product and x change places after each multiplication
     level = 0
     while some(steps > 0.0):
         if level == w.valid[POWERS_VALID]:
@@ -119,11 +134,15 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
         odd = steps > 2.0 * half
         if some(odd):
             _multiply(w.model.propagator.p_times_x, live, n, w.exponential.powers[level], x, product)
-            for k in range(n):
+            for k in range(n if some(~odd) else 0):
                 row = live[k]
-                x[row] = where(odd, product[row], x[row])
+                product[row] = where(odd, product[row], x[row])
+            x, product = product, x
+            is_in_place = not is_in_place
         steps = half
         level += 1
+    for k in range(0 if is_in_place else n):
+        w.x[live[k]] = x[live[k]]
 
 
 @helper
@@ -168,18 +187,12 @@ def _add_power(w: Engine, level: int) -> None:
     power[propagator.count] = 1.0
     if level == 0:
         work.counts[MATRICES] += 1 - work.counts[IS_SPARSE]
+        base = work.base[0]
+        _series(w, propagator.a_times_p, live, n, base, work.identity, work.like_power)
         for k in range(n):
-            power[live[k]] = 0.0
+            power[live[k]] = work.like_power[1, live[k]]
         for j in range(len(diagonal)):
-            power[diagonal[j]] = 1.0
-        for term in range(w.exponential.terms, 0, -1):
-            length = work.base[0] * (1.0 / term)
-            _multiply(propagator.a_times_p, live, n, w.constants, power, work.matrix_term)
-            for k in range(n):
-                power[live[k]] = length * work.matrix_term[live[k]]
-            for j in range(len(diagonal)):
-                less_one[j] = power[diagonal[j]]
-                power[diagonal[j]] += 1.0
+            less_one[j] = base * total(propagator.a_times_p, diagonal[j], w.constants, work.like_power[0])
     else:
         last = work.powers[level - 1]
         waiting = work.first_power[0] >= float(1 << min(level, MAX_SHIFT + 1))  # these lanes keep their first power
