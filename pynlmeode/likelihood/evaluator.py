@@ -65,6 +65,11 @@ def copies_at_once(problem: Problem, order: int, wanted: int) -> int:
     return max(-(-wanted // batches), 1)
 
 
+def _not_finite(table: NDArray) -> NDArray:
+    """Marks the rows with a number that is not finite. On such short rows a sum is far quicker than NumPy's ``all``."""
+    return ~np.isfinite(np.einsum("jc->j", table))
+
+
 class Evaluator:
     """Solves a problem at a ``theta`` and each subject's ``eta``, with derivatives up to ``order``.
 
@@ -414,7 +419,7 @@ class Evaluator:
         ``among`` says which outputs to look at.
         """
         values = self.jets[:, MEAN] if self._has_variance else self.jets[:, :, 0]
-        failed = np.asarray(~np.isfinite(values).all(axis=1) & among)
+        failed = np.asarray(_not_finite(values) & among)
         if failed.any():
             first = int(np.argmax(failed))
             run = int(np.searchsorted(self.design.first_output, first, side="right")) - 1
@@ -449,7 +454,7 @@ class Evaluator:
         if self._variances:
             self._variances.run(0, np.arange(len(self.directions)))
         variance = self.jets[:, VARIANCE]
-        failed = ~((variance[:, 0] > 0) & np.isfinite(variance).all(axis=1))
+        failed = ~(variance[:, 0] > 0) | _not_finite(variance)
         for response in self.problem.responses:  # these have requirements of their own
             failed &= np.tile(self.problem.observations.endpoint[self.problem.rows] != response.endpoint, self.copies)
         if failed.any():

@@ -58,8 +58,11 @@ def travel(w: Engine, order: int) -> int:
         w.doses_given[i] = math.nan
     while True:
         events = 0
+        lane[STOP] = lane[TARGET]
         for i in range(LANES):
-            events += _find_next_event(w, i)
+            w.next_event[i] = NO_EVENT
+            if w.pending[i] or len(w.model.thresholds):
+                events += _find_next_event(w, i)
         holds_others_up = some(lane[PAUSED] > 0.0) and some(waiting(w))
         if not holds_others_up:
             _advance(w, order)
@@ -112,7 +115,7 @@ def _postpone_events(w: Engine) -> int:
 
 @helper
 def _find_next_event(w: Engine, lane: int) -> int:
-    """Set the lane's stop, and give 1 if an event waits there."""
+    """If an event is due by the lane's target, make that its stop and give 1."""
     model = w.model
     target = w.lane[TARGET, lane]
     soonest = math.inf
@@ -127,9 +130,9 @@ def _find_next_event(w: Engine, lane: int) -> int:
             soonest = w.queue[lane, at, WHEN]
             event = at
     if w.lane[FAILURE, lane] or not due(soonest, target):
-        event = NO_EVENT
+        return 0
     w.next_event[lane] = event
-    w.lane[STOP, lane] = target if event == NO_EVENT else min(soonest, target)
+    w.lane[STOP, lane] = min(soonest, target)
     return int(event != NO_EVENT)
 
 
