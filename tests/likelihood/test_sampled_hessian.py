@@ -6,7 +6,7 @@ import pytest
 import pynlmeode as pn
 from pynlmeode import library
 from pynlmeode.estimators.conditional.estimator import with_penalty
-from pynlmeode.estimators.em import importance
+from pynlmeode.estimators.em import importance, search
 from pynlmeode.estimators.em.hessian import ROUGH_REPLICATES, SampledHessian
 from pynlmeode.likelihood.evaluator import Numerics
 from pynlmeode.likelihood.hessian import differenced
@@ -89,6 +89,29 @@ def test_a_saddle_along_the_directions_is_not_believed(monkeypatch):
     found = fit()
     assert found.converged
     np.testing.assert_allclose(found.estimates["se"], expected, rtol=0.03)
+
+
+def test_a_false_saddle_costs_the_search_no_hessian_of_the_whole_sample(monkeypatch):
+    model, data = study(ORAL, "V + CL", subjects=20)
+    expected = pn.fit(model, data, "imp", covariance=None, multistart=0)
+    shares = []
+    by_group = SampledHessian._by_group
+    monkeypatch.setattr(
+        SampledHessian, "_by_group", lambda self, share, is_new: shares.append(share) or -by_group(self, share, is_new)
+    )
+    found = pn.fit(model, data, "imp", covariance=None, multistart=0)
+    assert found.converged
+    assert found.ofv == pytest.approx(expected.ofv, abs=0.05)
+    assert shares
+    assert None not in shares
+
+
+def test_imprecision_alone_brings_no_second_search(monkeypatch):
+    model, data = study(ORAL, "V + CL", subjects=20)
+    monkeypatch.setattr(importance, "SE_ERROR", 1e-9)
+    monkeypatch.setattr(search, "_annealed", lambda *arguments: pytest.fail("searched again"))
+    with pytest.warns(pn.ConvergenceWarning, match="a standard error has a Monte Carlo error"):
+        assert pn.fit(model, data, "imp").converged
 
 
 def test_a_noisy_hessian_costs_the_search_little_and_is_owned_up_to_in_the_standard_errors(monkeypatch):

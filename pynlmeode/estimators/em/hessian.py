@@ -49,7 +49,7 @@ class SampledHessian:
         replicates = [self._by_group(share, is_new=False)]
         hessian = replicates[0].sum(axis=0)
         if not self._is_positive(hessian):
-            return self._of_whole_sample(), 0.0
+            return self._in_place_of(hessian, is_rough)
         rows = self._solved(hessian)
         missing = np.max(np.sum(rows @ known * rows, axis=1), initial=1.0) - 1  # for any parameter
         noise = missing / math.sqrt(share * in_one)
@@ -62,7 +62,7 @@ class SampledHessian:
             replicates.append(self._by_group(share, is_new=True))
             hessian = np.sum(np.mean(replicates, axis=0), axis=0)
             if not self._is_positive(hessian):
-                return self._of_whole_sample(), 0.0
+                return self._in_place_of(hessian, is_rough)
             rows = self._solved(hessian)
             changes = 0.5 * np.sum(rows @ replicates * rows, axis=-1)
             noise = math.sqrt(np.max(changes.var(axis=0, ddof=1).sum(axis=0), initial=0.0) / len(replicates))
@@ -78,6 +78,21 @@ class SampledHessian:
     def _is_positive(self, hessian: NDArray) -> bool:
         scaled = hessian * np.outer(self._steps, self._steps)
         return bool(np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > 0)
+
+    def _in_place_of(self, saddle: NDArray, is_rough: bool) -> tuple[NDArray, float]:
+        """What ``mean`` gives where a few draws show a saddle. To a search, one that is false is only too noisy."""
+        if is_rough and self._curves_upwards(saddle):
+            return saddle, math.inf
+        return self._of_whole_sample(), 0.0
+
+    def _curves_upwards(self, saddle: NDArray) -> bool:
+        """Whether the whole sample's objective does so along the eigenvector with the least curvature."""
+        scaled = saddle * np.outer(self._steps, self._steps)
+        if not np.isfinite(scaled).all():
+            return False
+        step = self._steps * np.linalg.eigh(scaled)[1][:, 0]
+        ahead, behind = (self._marginal.evaluate(self._theta + side * step)[1] for side in (1, -1))
+        return bool(step @ (ahead - behind) > 0)
 
     def _of_whole_sample(self) -> NDArray:
         """That of the very function that is searched, so that noise alone cannot make a saddle of its minimum.

@@ -46,6 +46,7 @@ MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
 MISSED = 4.0  # a fit says so if a Monte Carlo error is this many times what was aimed for
+IMPRECISE = "Importance sampling is imprecise"  # how each such message begins
 
 
 class _Objective:
@@ -156,12 +157,8 @@ def maximise(
 
     integral = exact.integrate(optimum.theta, settings.ofv_error)
     at_optimum = objective.marginal.last_evaluation()
-    remarks = _remarks(exact, integral, noise, settings)
-    if settings.covariance and optimum.hessian is not None and objective.se_noise > MISSED * SE_ERROR:
-        remarks.append(
-            f"Importance sampling is imprecise: a standard error has a Monte Carlo error of {objective.se_noise:.0%}. "
-            "Compare a fit with another seed, or use a bootstrap."
-        )
+    se_noise = objective.se_noise if settings.covariance and optimum.hessian is not None else 0.0
+    remarks = [*_remarks(exact, integral, noise, settings), *_remarks_on_errors(se_noise)]
     at_optimum = at_optimum._replace(values=integral.values, covariances=integral.covariances, remarks=remarks)
     value = float(integral.values.sum() + at_optimum.penalty)
     history = (*optimum.history[:-1], optimum.history[-1]._replace(objective=value))
@@ -207,6 +204,16 @@ def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings:
     place = problem.observations.columns.place(problem.rows[worst])
     of_estimates = f", and the estimates may be {noise**0.5:.2g} standard errors from the maximum" if noise else ""
     return [
-        f"Importance sampling is imprecise: the objective's Monte Carlo error is {integral.error:.2g}{of_estimates}. "
+        f"{IMPRECISE}: the objective's Monte Carlo error is {integral.error:.2g}{of_estimates}. "
         f"The hardest subject is at {place}. Compare a fit with another seed, or use fewer random effects."
+    ]
+
+
+def _remarks_on_errors(se_noise: float) -> list[str]:
+    """The same for the standard errors, of which the noisiest has this relative noise."""
+    if se_noise <= MISSED * SE_ERROR:
+        return []
+    return [
+        f"{IMPRECISE}: a standard error has a Monte Carlo error of {se_noise:.0%}. "
+        "Compare a fit with another seed, or use a bootstrap."
     ]
