@@ -51,3 +51,20 @@ def test_changing_integrators_leaves_a_subject_independent_of_its_neighbours():
     for subject in range(7):
         evaluator.solve_some(0, np.array([subject]))
     assert np.array_equal(evaluator.jets, together)
+
+
+def test_a_stiff_steady_state_does_not_depend_on_what_was_solved_before():
+    start = START | {"tlag": 0.05}
+    equations = f"{EQUATIONS}\nlag(depot) = tlag"
+    model = pn.Model("DV ~ central", equations, random=pn.PdDiag("ka + Vmax ~ 1"), transform="log", start=start)
+    data = pn.regimen(100, [1, 4, PERIOD + 1], every=PERIOD, count=2, subjects=5).assign(DV=1.0)
+    data = data.assign(SS=data.EVID, II=PERIOD * data.EVID)
+    evaluator = Evaluator(Problem(model, data), 1, Numerics(1e-8, threads=1), variance=False)
+    theta = np.ones(evaluator.theta.shape)
+    theta[:4] = np.log([start[c.name] for c in evaluator.problem.parameters.fixed])
+    together = evaluator.evaluate(theta, np.outer(np.arange(5), [0.3, -0.2])).copy()
+    assert evaluator.system.has_been_stiff
+    assert np.isfinite(together).all()
+    for subject in (3, 0, 4, 1, 2):
+        evaluator.solve_some(0, np.array([subject]))
+    assert np.array_equal(evaluator.jets, together)

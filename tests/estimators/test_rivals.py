@@ -19,7 +19,7 @@ from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.work import WorkMeter
 from pynlmeode.problem.problem import Problem
 from tests.benchmarks import optimum
-from tests.benchmarks.optimum_models import ORAL, ORAL_TWO, cases
+from tests.benchmarks.optimum_models import ORAL, ORAL_TWO, cases, population
 from tests.models import theoph
 
 CASES = cases()
@@ -154,6 +154,17 @@ def test_a_start_in_a_smaller_model_or_at_a_kink_reaches_the_optimum(name, start
     model, data = study(name, seed=102)
     best = quietly(model, data, multistart=0)
     assert quietly(model.update(start=start), data).ofv < best.ofv + 0.1
+
+
+def test_three_phases_that_share_the_curve_in_a_worse_way_are_shared_out_again():
+    equations = library.infusion() + library.compartments(3) + library.linear_elimination()
+    truth = {"CL": 8.4, "V": 8.2, "Q": 13, "VP": 61, "Q2": 1.5, "VP2": 240}
+    model = population(equations, truth, {"CL": 0.3, "V": 0.2, "Q": 0.3, "VP2": 0.5})
+    data = pn.simulate(model, pn.regimen(100, np.geomspace(0.15, 65, 12), subjects=24, duration=0.25), seed=64)
+    trapped = model.update(start={"CL": 8.7, "V": 8.25, "Q": 15, "VP": 58, "Q2": 1.04, "VP2": 30.7})
+    best = quietly(model, data, multistart=0)
+    assert quietly(trapped, data, multistart=0).ofv > best.ofv + 10
+    assert quietly(trapped, data).ofv < best.ofv + 0.1
 
 
 def test_a_guess_that_is_far_harder_to_solve_than_the_start_fails_early():
