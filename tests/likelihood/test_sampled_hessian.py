@@ -91,7 +91,8 @@ def test_a_saddle_along_the_directions_is_not_believed(monkeypatch):
     np.testing.assert_allclose(found.estimates["se"], expected, rtol=0.03)
 
 
-def test_a_false_saddle_costs_the_search_no_hessian_of_the_whole_sample(monkeypatch):
+def test_with_many_parameters_a_false_saddle_costs_the_search_no_hessian_of_the_whole_sample(monkeypatch):
+    monkeypatch.setattr("pynlmeode.estimators.em.hessian.MANY_PARAMETERS", 3)
     model, data = study(ORAL, "V + CL", subjects=20)
     expected = pn.fit(model, data, "imp", covariance=None, multistart=0)
     shares = []

@@ -23,6 +23,7 @@ FIRST_DRAWS = 4000  # effective ones in a replicate, of all the subjects togethe
 MOST_REPLICATES = 6
 ROUGH_REPLICATES = 2  # at most, for a Hessian that only guides a search; more could outweigh the search
 GROWTH = 4  # of the replicates, if so many would be too few; but they stay within the size of the search's
+MANY_PARAMETERS = 100  # as in a full random effects model (FREM) with over ten covariates
 
 # Forward differences, as shares of the step for a central one.
 FORWARD_STEP = 0.3
@@ -80,8 +81,12 @@ class SampledHessian:
         return bool(np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > 0)
 
     def _in_place_of(self, saddle: NDArray, is_rough: bool) -> tuple[NDArray, float]:
-        """What ``mean`` gives where a few draws show a saddle. To a search, one that is false is only too noisy."""
-        if is_rough and self._curves_upwards(saddle):
+        """What ``mean`` gives where a few draws show a saddle.
+
+        The whole sample's Hessian is the better guide in a flat valley. But it can take two evaluations for each
+        parameter, so a search with very many is only told that a false saddle is too noisy.
+        """
+        if is_rough and len(saddle) > MANY_PARAMETERS and self._curves_upwards(saddle):
             return saddle, math.inf
         return self._of_whole_sample(), 0.0
 
