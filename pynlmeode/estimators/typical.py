@@ -111,13 +111,11 @@ class TypicalSubject:
         beta: NDArray,
         free: NDArray,
         extra: Sequence[float] | NDArray = (),
-        distance: float = 0.0,
     ) -> NDArray:
         """Fixed effects near ``beta`` that make the residuals least, by moving the directions ``free``.
 
         ``residuals`` takes the directions, and any further unknowns, whose starts are ``extra``. A positive parameter
         that is not a logarithm already is moved by factors, since rates and volumes combine as products.
-        ``distance`` is how far some logarithm is known to have to move.
         """
         (origin,) = self.directions(beta)
         logarithms = self.logarithms()
@@ -131,7 +129,7 @@ class TypicalSubject:
         def of_unknowns(unknowns: NDArray) -> NDArray:
             return residuals(moved(unknowns[:, : len(free)]), unknowns[:, len(free) :])
 
-        shifts = gauss_newton(of_unknowns, np.concatenate([np.zeros(len(free)), extra]), LONGEST_STEP + distance)
+        shifts = gauss_newton(of_unknowns, np.concatenate([np.zeros(len(free)), extra]))
         solved = beta.copy()
         for d, shift, is_factor in zip(free, shifts, by_factor, strict=False):
             own = self._direction_of == d
@@ -145,7 +143,7 @@ class TypicalSubject:
         return bool(np.any(beta == self._limits))
 
 
-def gauss_newton(residuals: Residuals, start: NDArray, longest_step: float) -> NDArray:
+def gauss_newton(residuals: Residuals, start: NDArray) -> NDArray:
     """The best point that Gauss-Newton steps of least norm reach. It ignores residuals that start as NaN or inf."""
     differences = DIFFERENCE * np.eye(len(start) + 1, len(start), -1)
     point = best = start
@@ -171,7 +169,7 @@ def gauss_newton(residuals: Residuals, start: NDArray, longest_step: float) -> N
         length = np.abs(step).max()
         if length < SOLVED:
             return point + step
-        point = point + step * min(1.0, longest_step / length)
+        point = point + step * min(1.0, LONGEST_STEP / length)
     return best
 
 

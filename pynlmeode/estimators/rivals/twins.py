@@ -111,7 +111,7 @@ class Phases:
             table[:, len(wanted) :] *= CURVE_WEIGHT
             return table
 
-        solved = subject.solve(residuals, beta, subject.movable, distance=abs(math.log(wanted[0] / own[0])))
+        solved = subject.solve(residuals, beta, subject.movable)
         if not errors[-1] < EXACT or subject.is_at_bound(solved):
             residuals(subject.directions(solved), solved)
         return Twin(solved, self.is_linear and bool(errors[-1] < EXACT), len(own)) if errors[-1] < NEARLY else None
