@@ -26,7 +26,7 @@ LONGEST_STEP = 3.0  # in any logarithm
 SOLVED = 1e-4  # residuals are logarithms of ratios, so this is a relative error
 NEGLIGIBLE = 1e-7  # residuals of this size need no further step
 STALLED = 0.9  # a step makes progress if it leaves less than this share of the least residual so far
-PATIENCE = 2  # steps without progress
+PATIENCE = 4  # steps without progress
 SINGULAR = 1e-5  # a direction with so small a share of the largest singular value is left alone
 
 # From (points, unknowns) to (points, residuals), so that one call gives all the differences.

@@ -13,7 +13,7 @@ from pynlmeode import library
 from pynlmeode.estimators import progress
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
-from pynlmeode.estimators.rivals.twins import phases_of
+from pynlmeode.estimators.rivals.twins import SAME_RATE, phases_of
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.work import WorkMeter
@@ -63,6 +63,31 @@ def test_a_two_compartment_twin_has_the_same_curve_by_the_matrix_exponential(tra
     (twin,) = twins(pn.Model("DV ~ cp", ORAL_TWO, transform=transform, start=start), pn.regimen(100, TIMES))
     assert twin["ka"] < 0.4
     assert curve(**twin) == pytest.approx(curve(**start), rel=1e-3)
+
+
+def test_every_twin_of_a_three_compartment_model_is_found():
+    """One exists wherever a peripheral compartment's emptying rate lies between each two of the new phases."""
+
+    def rates(ka, CL, V, Q, VP, Q2, VP2):
+        into_central = [ka, -(CL + Q + Q2) / V, Q / VP, Q2 / VP2]
+        return np.array([[-ka, 0, 0, 0], into_central, [0, Q / V, -Q / VP, 0], [0, Q2 / V, 0, -Q2 / VP2]])
+
+    def curve(values):
+        return [expm(rates(**values) * time)[1, 0] / values["V"] for time in TIMES]
+
+    equations = library.oral() + library.compartments(3) + library.linear_elimination()
+    usual = {"ka": 2, "CL": 8, "V": 15, "Q": 20, "VP": 30, "Q2": 4, "VP2": 90}
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        start = {name: value * np.exp(rng.uniform(-1.5, 1.5)) for name, value in usual.items()}
+        matrix = rates(**start)
+        phases = np.sort(-np.linalg.eigvals(matrix[1:, 1:]).real)
+        traded = phases[np.searchsorted(np.sort(-matrix.diagonal()[2:]), start["ka"])]
+        if abs(np.log(traded / start["ka"])) < SAME_RATE:
+            continue
+        (twin,) = twins(pn.Model("DV ~ cp", equations, transform="log", start=start), pn.regimen(100, TIMES))
+        assert twin["ka"] == pytest.approx(traded, rel=1e-3)
+        assert curve(twin) == pytest.approx(curve(start), rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -84,31 +84,39 @@ class Phases:
         own = rates[trade.rates]
         if not (np.isfinite(own).all() and own.min() > 0):
             return
+        k_out = self._emptying_rates(trade)
+        kept = self.kinetics.table(k_out, self.subject.directions(beta))[0] if k_out else np.zeros(0)
         for k in range(1, len(own)):
             if abs(math.log(own[k] / own[0])) < SAME_RATE:
                 continue
             wanted = own.copy()
             wanted[[0, k]] = own[[k, 0]]
             wanted[1:].sort()
-            if self._may_have(wanted[1:], trade, beta) and (twin := self._solved(trade, beta, own, wanted)):
+            if _interlace(wanted[1:], kept) and (twin := self._solved(trade, beta, own, wanted, kept)):
                 yield twin
 
-    def _may_have(self, phases: NDArray, trade: Trade, beta: NDArray) -> bool:
-        """False if no twin can have these phases. That saves solving for one."""
-        return True
+    def _emptying_rates(self, trade: Trade) -> list[Expr]:
+        """The rates at which the trade's peripheral compartments empty, if the curve fixes them; otherwise none."""
+        return []
 
-    def _solved(self, trade: Trade, beta: NDArray, own: NDArray, wanted: NDArray) -> Twin | None:
+    def _solved(self, trade: Trade, beta: NDArray, own: NDArray, wanted: NDArray, kept: NDArray) -> Twin | None:
+        """The twin with the ``wanted`` rates. Holding its emptying rates at those ``kept`` guides the steps to it."""
         subject = self.subject
+        k_out = self._emptying_rates(trade)
+        all_wanted = np.concatenate([wanted, kept])
         curves = []  # at each point that is tried. The first is the one to be matched
         errors = []
 
         def residuals(directions: NDArray, _: NDArray) -> NDArray:
             rates, curve = self.rates_and_curve(directions, own)
             curves.append(curve[0])
-            in_rates = np.log(rates[:, trade.rates] / wanted)
-            table = np.concatenate([in_rates, (curve - curves[0])[:, np.isfinite(curves[0])]], axis=1)
+            rates = rates[:, trade.rates]
+            if k_out:
+                rates = np.concatenate([rates, self.kinetics.table(k_out, directions)], axis=1)
+            in_curve = (curve - curves[0])[:, np.isfinite(curves[0])]
+            table = np.concatenate([np.log(rates / all_wanted), in_curve], axis=1)
             errors.append(np.abs(table[0]).max())
-            table[:, len(wanted) :] *= CURVE_WEIGHT
+            table[:, len(all_wanted) :] *= CURVE_WEIGHT
             return table
 
         solved = subject.solve(residuals, beta, subject.movable)
@@ -154,6 +162,12 @@ class Phases:
             f"Flip-flop: {fault}. The twin solution, with these rates swapped and the volume rescaled, has the same "
             "typical curve; start with faster absorption, and multistart=0, to reach it."
         ]
+
+
+def _interlace(phases: NDArray, k_out: NDArray) -> bool:
+    """Whether one of these emptying rates lies between each two phases, as it must in a twin; true if there are none."""
+    between = np.sort(k_out)
+    return not len(between) or bool(np.all(phases[:-1] < between) and np.all(between < phases[1:]))
 
 
 def phases_of(problem: Problem, beta: NDArray) -> Phases:
@@ -218,15 +232,11 @@ class _SystemPhases(Phases):
         is_term = bool(of_gain) and of_gain.isdisjoint(parameters_of(minus_ka + gain))
         return is_multiple or is_term
 
-    def _may_have(self, phases: NDArray, trade: Trade, beta: NDArray) -> bool:
-        """The curve fixes the rates at which peripheral compartments empty, and one lies between each two phases."""
+    def _emptying_rates(self, trade: Trade) -> list[Expr]:
         compartments = self.kinetics.compartments
         block = [compartments.drug[k] for k in self._blocks[2 * self.trades.index(trade) + 1]]
         k_out = [one.k_out for one in compartments.peripherals if one.state in block]
-        if not (k_out and compartments.is_linear and len(k_out) == len(block) - 1):
-            return True
-        between = np.sort(self.kinetics.table(k_out, self.subject.directions(beta))[0])
-        return bool(np.all(phases[:-1] < between) and np.all(between < phases[1:]))
+        return k_out if compartments.is_linear and len(k_out) == len(block) - 1 else []
 
     def rates(self, directions: NDArray) -> NDArray:
         return self._rates_of(self.kinetics.matrix(directions)) if self.trades else super().rates(directions)
