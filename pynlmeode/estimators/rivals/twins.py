@@ -165,7 +165,7 @@ class Phases:
 
 
 def _interlace(phases: NDArray, k_out: NDArray) -> bool:
-    """Whether one of these emptying rates lies between each two phases, as it must in a twin; true if there are none."""
+    """Whether one of these emptying rates lies between each two phases, as in any twin; true if there are none."""
     between = np.sort(k_out)
     return not len(between) or bool(np.all(phases[:-1] < between) and np.all(between < phases[1:]))
 
