@@ -213,8 +213,9 @@ class Solver:
             counts = np.zeros(engine.N_COUNTS, np.int64)
             counts[engine.LIVE_POWER_ROWS] = model.propagator.count
             identity = rows(model.propagator.count + 1)
-            like_power = rows(2, len(identity))
-            identity[model.propagator.diagonal] = identity[-1] = like_power[:, -1] = 1.0
+            identity[model.propagator.diagonal] = 1.0
+            power_buffers = rows(2, len(identity))
+            identity[-1] = power_buffers[:, -1] = 1.0  # the last row is an input's own entry
             main.exponential = Exponential(
                 max_norm=max_norm,
                 terms=terms,
@@ -223,8 +224,8 @@ class Solver:
                 diagonal_less_one=rows(n),
                 column_sums=rows(n),
                 identity=identity,
-                like_power=like_power,
-                like_x=rows(2, system.size),
+                power_buffers=power_buffers,
+                x_buffers=rows(2, system.size),
                 first_power=rows(1),
                 counts=counts,
                 live_rows=np.arange(system.size),

@@ -39,6 +39,7 @@ IN_EXPLICIT, IN_IMPLICIT = 1.0, 2.0
 SIZES_OLD, SIZES_DUE, SIZES_NEW = 0.0, 1.0, 2.0
 
 # The first rows of Engine.constants. The directions, covariates and flags follow, and then what setup computes.
+# SERIES_ROW holds the factor of the present term in a matrix exponential's series.
 ZERO_ROW, ONE_ROW, NOW_ROW, RECORD_TIME_ROW, SERIES_ROW, FIRST_DIRECTION = range(6)
 
 # Bits of Records.action.
@@ -250,8 +251,8 @@ class Exponential(Struct):
     diagonal_less_one: Rows  # (states,): of the highest power so far
     column_sums: Rows  # (states,): of |A|
     identity: Rows  # like a power: exp(0)
-    like_power: Blocks  # (2, rows of P + 1): for the partial sums of Taylor's series
-    like_x: Blocks  # (2, like x): the same, and for a power times x
+    power_buffers: Blocks  # (2, rows of P + 1): for the partial sums of Taylor's series
+    x_buffers: Blocks  # (2, like x): the same, and for a power times x
     first_power: Rows  # (1,): 2^level, for the level at which each lane's powers begin
     counts: Ints
     live_rows: Ints  # of x

@@ -65,7 +65,7 @@ def propagate(w: Engine, order: int) -> int:
         n = find_live_states(w, n)
     else:
         w.exponential.counts[INTERVALS] += 1
-    _copy_inputs(w.model.propagator.a_times_x, w.x, w.exponential.like_x)
+    _copy_inputs(w)
     if some(rest > 0.0):
         _apply_series(w, n, rest)
     _apply_powers(w, n, where(usable, steps * w.exponential.first_power[0], 0.0))
@@ -83,22 +83,25 @@ def _multiply(products: Products, listed: Ints, n: int, a: Rows, b: Rows, out: R
 
 
 @inline
-def _copy_inputs(products: Products, source: Rows, pair: Blocks) -> None:
-    """Give both of the pair the rows that these products read and never write."""
-    for row in range(len(products.start) - 1, len(source)):
-        pair[0, row] = pair[1, row] = source[row]
+def _copy_inputs(w: Engine) -> None:
+    """Copy the infusion rates and the constant 1 from x to both of its buffers. Products read them, and write none."""
+    buffers = w.exponential.x_buffers
+    for row in range(len(w.model.propagator.a_times_x.start) - 1, len(w.x)):
+        buffers[0, row] = buffers[1, row] = w.x[row]
 
 
 @inline
 def _series(w: Engine, products: Products, listed: Ints, n: int, span: Lanes, b: Rows, sums: Blocks) -> None:
-    """exp(A span) b by Horner's rule, in the first n ``listed`` rows of ``sums[1]``. ``products`` multiply A and b.
+    """exp(A span) b by Horner's rule: s = b, and then s = b + (span / k) A s for k from the last term down to 1.
 
-    That is b + span A s, and s is left in ``sums[0]``.
+    ``products`` multiply A and s, and only the first n ``listed`` rows are computed. The result is left in ``sums[1]``,
+    and the s before it in ``sums[0]``.
     """
     partial_sum = b
     for term in range(w.exponential.terms, 0, -1):
         next_sum = sums[term % 2]
-        length = w.constants[SERIES_ROW] = span * (1.0 / term)
+        length = span * (1.0 / term)
+        w.constants[SERIES_ROW] = length  # where the generated code reads it
         if products.code and n == len(products.start) - 1:
             generated(products.code, w.constants, partial_sum, b, next_sum)
         else:
@@ -112,7 +115,7 @@ def _series(w: Engine, products: Products, listed: Ints, n: int, span: Lanes, b:
 def _apply_series(w: Engine, n: int, span: Lanes) -> None:
     """Multiply the first n live rows of x by exp(A span). The span is less than the base step."""
     live = w.exponential.live_rows
-    sums = w.exponential.like_x
+    sums = w.exponential.x_buffers
     _series(w, w.model.propagator.a_times_x, live, n, span, w.x, sums)
     for k in range(n):
         row = live[k]
@@ -124,7 +127,7 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
     """Multiply the first n live rows of x by the power for each binary digit of ``steps`` that is 1."""
     live = w.exponential.live_rows
     x = w.x
-    product = w.exponential.like_x[0]
+    product = w.exponential.x_buffers[0]
     is_in_place = True  # the product and x change places after each multiplication
     level = 0
     while some(steps > 0.0):
@@ -134,15 +137,17 @@ def _apply_powers(w: Engine, n: int, steps: Lanes) -> None:
         odd = steps > 2.0 * half
         if some(odd):
             _multiply(w.model.propagator.p_times_x, live, n, w.exponential.powers[level], x, product)
-            for k in range(n if some(~odd) else 0):
-                row = live[k]
-                product[row] = where(odd, product[row], x[row])
+            if some(~odd):  # those lanes keep their x
+                for k in range(n):
+                    row = live[k]
+                    product[row] = where(odd, product[row], x[row])
             x, product = product, x
             is_in_place = not is_in_place
         steps = half
         level += 1
-    for k in range(0 if is_in_place else n):
-        w.x[live[k]] = x[live[k]]
+    if not is_in_place:
+        for k in range(n):
+            w.x[live[k]] = x[live[k]]
 
 
 @helper
@@ -188,11 +193,11 @@ def _add_power(w: Engine, level: int) -> None:
     if level == 0:
         work.counts[MATRICES] += 1 - work.counts[IS_SPARSE]
         base = work.base[0]
-        _series(w, propagator.a_times_p, live, n, base, work.identity, work.like_power)
+        _series(w, propagator.a_times_p, live, n, base, work.identity, work.power_buffers)
         for k in range(n):
-            power[live[k]] = work.like_power[1, live[k]]
+            power[live[k]] = work.power_buffers[1, live[k]]
         for j in range(len(diagonal)):
-            less_one[j] = base * total(propagator.a_times_p, diagonal[j], w.constants, work.like_power[0])
+            less_one[j] = base * total(propagator.a_times_p, diagonal[j], w.constants, work.power_buffers[0])
     else:
         last = work.powers[level - 1]
         waiting = work.first_power[0] >= float(1 << min(level, MAX_SHIFT + 1))  # these lanes keep their first power

@@ -50,7 +50,7 @@ class SampledHessian:
         replicates = [self._by_group(share, is_new=False)]
         hessian = replicates[0].sum(axis=0)
         if not self._is_positive(hessian):
-            return self._in_place_of(hessian, is_rough)
+            return self._resolve_saddle(hessian, is_rough)
         rows = self._solved(hessian)
         missing = np.max(np.sum(rows @ known * rows, axis=1), initial=1.0) - 1  # for any parameter
         noise = missing / math.sqrt(share * in_one)
@@ -63,7 +63,7 @@ class SampledHessian:
             replicates.append(self._by_group(share, is_new=True))
             hessian = np.sum(np.mean(replicates, axis=0), axis=0)
             if not self._is_positive(hessian):
-                return self._in_place_of(hessian, is_rough)
+                return self._resolve_saddle(hessian, is_rough)
             rows = self._solved(hessian)
             changes = 0.5 * np.sum(rows @ replicates * rows, axis=-1)
             noise = math.sqrt(np.max(changes.var(axis=0, ddof=1).sum(axis=0), initial=0.0) / len(replicates))
@@ -80,18 +80,18 @@ class SampledHessian:
         scaled = hessian * np.outer(self._steps, self._steps)
         return bool(np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > 0)
 
-    def _in_place_of(self, saddle: NDArray, is_rough: bool) -> tuple[NDArray, float]:
-        """What ``mean`` gives where a few draws show a saddle.
+    def _resolve_saddle(self, saddle: NDArray, is_rough: bool) -> tuple[NDArray, float]:
+        """The Hessian and its noise, when that of a few draws shows a saddle.
 
-        The whole sample's Hessian is the better guide in a flat valley. But it can take two evaluations for each
-        parameter, so a search with very many is only told that a false saddle is too noisy.
+        The whole sample's Hessian takes its place, and counts as free of noise. But that can take two evaluations for
+        each parameter. So in a search with very many, a saddle that proves false is given back with infinite noise.
         """
         if is_rough and len(saddle) > MANY_PARAMETERS and self._curves_upwards(saddle):
             return saddle, math.inf
         return self._of_whole_sample(), 0.0
 
     def _curves_upwards(self, saddle: NDArray) -> bool:
-        """Whether the whole sample's objective does so along the eigenvector with the least curvature."""
+        """Whether the whole sample's objective curves upwards along the eigenvector with the least curvature."""
         scaled = saddle * np.outer(self._steps, self._steps)
         if not np.isfinite(scaled).all():
             return False

@@ -210,7 +210,7 @@ def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings:
 
 
 def _remarks_on_errors(se_noise: float) -> list[str]:
-    """The same for the standard errors, of which the noisiest has this relative noise."""
+    """Say so if ``se_noise``, the largest relative Monte Carlo error of a standard error, is far above the aim."""
     if se_noise <= MISSED * SE_ERROR:
         return []
     return [

@@ -85,25 +85,28 @@ class Phases:
         if not (np.isfinite(own).all() and own.min() > 0):
             return
         k_out = self._emptying_rates(trade)
-        kept = self.kinetics.table(k_out, self.subject.directions(beta))[0] if k_out else np.zeros(0)
+        values = self.kinetics.table(k_out, self.subject.directions(beta))[0] if k_out else np.zeros(0)
+        held = dict(zip(k_out, values, strict=True))
         for k in range(1, len(own)):
             if abs(math.log(own[k] / own[0])) < SAME_RATE:
                 continue
             wanted = own.copy()
             wanted[[0, k]] = own[[k, 0]]
             wanted[1:].sort()
-            if _interlace(wanted[1:], kept) and (twin := self._solved(trade, beta, own, wanted, kept)):
+            if _interlace(wanted[1:], values) and (twin := self._solved(trade, beta, own, wanted, held)):
                 yield twin
 
     def _emptying_rates(self, trade: Trade) -> list[Expr]:
         """The rates at which the trade's peripheral compartments empty, if the curve fixes them; otherwise none."""
         return []
 
-    def _solved(self, trade: Trade, beta: NDArray, own: NDArray, wanted: NDArray, kept: NDArray) -> Twin | None:
-        """The twin with the ``wanted`` rates. Holding its emptying rates at those ``kept`` guides the steps to it."""
+    def _solved(
+        self, trade: Trade, beta: NDArray, own: NDArray, wanted: NDArray, held: dict[Expr, float]
+    ) -> Twin | None:
+        """The twin with the ``wanted`` rates. Keeping the emptying rates at their ``held`` values guides the steps."""
         subject = self.subject
-        k_out = self._emptying_rates(trade)
-        all_wanted = np.concatenate([wanted, kept])
+        k_out = list(held)
+        all_wanted = np.array([*wanted, *held.values()])
         curves = []  # at each point that is tried. The first is the one to be matched
         errors = []
 
