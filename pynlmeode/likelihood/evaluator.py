@@ -44,7 +44,7 @@ SIDE_BY_SIDE_NUMBERS = 5_000_000  # in the jets of all the Hessian's solutions, 
 # Solving is costly, beside Python's overhead and the compiling of a cheaper system, if the records times the rows of
 # the system come to so many. An integrator's rows count several times.
 COSTLY = 20_000
-INTEGRATOR_COST = 5
+INTEGRATOR_COST = 10
 SLOW = 1000 * COSTLY  # after each solution of a chunk that costs so much, Python has a turn, so that Ctrl-C is answered
 
 

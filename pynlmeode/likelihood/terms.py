@@ -17,6 +17,8 @@ from pynlmeode.backend.jets import Basis, Jet, Key, jacobian, propagate
 from pynlmeode.likelihood.censoring import SIDE
 from pynlmeode.likelihood.observation_loop import Program, Result, Source
 from pynlmeode.likelihood.observation_model import ENDPOINT, Component, Prediction, Y, with_log_factorial
+from pynlmeode.likelihood.secant import secant_curvature
+from pynlmeode.model.distributions import Normal
 from pynlmeode.model.distributions.base import Information
 from pynlmeode.model.language.expression import ONE, ZERO, Expr, apply, leaves
 from pynlmeode.model.language.functions import ifelse, less
@@ -161,10 +163,26 @@ class Terms:
         return [self._deviance.get((v,), ZERO) for v in range(len(self._inputs))]
 
     def _second_partials(self) -> Matrix:
-        return [
+        matrix = [
             [self._deviance.get((min(v, w), max(v, w)), ZERO) for w in range(len(self._inputs))]
             for v in range(self.n_random_inputs)
         ]
+        if self.gauss_newton:
+            for v, leaf in enumerate(list(self._inputs)[: self.n_random_inputs]):
+                matrix[v][v] = self._with_secant(leaf, matrix[v][v])
+        return matrix
+
+    def _with_secant(self, leaf: Expr, exact: Expr) -> Expr:
+        """D_vv for this input; but a secant's slope where it is a normal measurement's mean, and the SD follows it."""
+        curvature = exact
+        for applies, distribution, arguments, censoring in self.components:
+            own = exact
+            if type(distribution) is Normal and arguments[0] is leaf and leaf in leaves(arguments[1:]):
+                ((own,),) = self._values([[secant_curvature(Y, leaf, distribution.variance(*arguments))]])
+                if censoring.one_sided:
+                    own = ifelse(SIDE, exact, own)
+            curvature = ifelse(applies, own, curvature)
+        return curvature
 
     def gradient(self) -> Result:
         """D_d = sum_v D_v v_d, for each direction d."""
