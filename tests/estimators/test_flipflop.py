@@ -16,15 +16,21 @@ BOLUS = "cp = A / V; d/dt(A) = -CLiv * cp;"
 EFFECT = "d/dt(ce) = ke0 * (cp - ce); y = E0 + Emax * ce / (EC50 + ce)"
 
 
-def reported(equations, **changes):
+def phases_and_coefficients(equations, **changes):
     names = pn.Model("DV ~ y", equations).data_names()
     start = {name: value for name, value in VALUES.items() if name in names}
     model = pn.Model("DV ~ y", equations, start=start, transform="log", **changes)
-    problem = Problem(model, pn.regimen(100, [1, 2, 4]).assign(DV=1.0))
+    problem = Problem(model, pn.regimen(100, [1, 2, 4]).assign(DV=1.0, FOOD=1))
     parameters = problem.parameters
     beta = np.array([coefficient.value for coefficient in parameters.free[: parameters.n_fixed]])
     with np.errstate(all="ignore"):
-        return bool(phases_of(problem, beta).flip_flop(beta))
+        return phases_of(problem, beta), beta
+
+
+def reported(equations, **changes):
+    phases, beta = phases_and_coefficients(equations, **changes)
+    with np.errstate(all="ignore"):
+        return bool(phases.flip_flop(beta))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +41,7 @@ def reported(equations, **changes):
         "d/dt(depot) = -(ka + kd) * depot; input = ka * depot;" + CENTRAL,
         "d/dt(depot) = -ka * depot; d/dt(y) = ka * depot / V - CL / V * y",
         "d/dt(depot) = -ka * depot; input = ka * depot; alag(depot) = kd;" + CENTRAL,
+        "input = (FOOD == 1) * ka * depot; d/dt(depot) = -input; d/dt(y) = input / V - (FOOD == 1) * CL / V * y",
     ],
 )
 def test_slow_absorption_is_reported_however_it_is_written(equations):
@@ -55,6 +62,13 @@ def test_slow_absorption_is_reported_however_it_is_written(equations):
 )
 def test_an_effect_that_follows_an_injection_is_not_absorption(equations):
     assert not reported(equations)
+
+
+@pytest.mark.parametrize("transit", ["ka * depot - ka * gut", "ka * (depot - gut)", "-(gut - depot) * ka"])
+def test_a_transit_compartment_has_no_twin_however_it_is_written(transit):
+    equations = f"d/dt(depot) = -ka * depot; d/dt(gut) = {transit}; input = ka * gut;" + CENTRAL
+    phases, _ = phases_and_coefficients(equations)
+    assert not phases.trades
 
 
 def test_there_is_no_twin_if_the_parameters_keep_absorption_the_slower():

@@ -24,7 +24,7 @@ from pynlmeode.backend.dynamics import Dynamics
 from pynlmeode.backend.jets import jacobian
 from pynlmeode.estimators.compartments import LinearKinetics, compartments_in, compartments_of, phase_rates
 from pynlmeode.estimators.typical import TypicalSubject, outputs_by_endpoint
-from pynlmeode.model.language.expression import ZERO, Expr, leaves, substitute, walk
+from pynlmeode.model.language.expression import ZERO, Expr, evaluate, leaves, substitute, walk
 from pynlmeode.model.language.functions import exp
 from pynlmeode.problem.problem import Problem
 
@@ -123,7 +123,7 @@ class Phases:
             return table
 
         solved = subject.solve(residuals, beta, subject.movable)
-        if not errors[-1] < EXACT or subject.is_at_bound(solved):
+        if not errors[-1] < (EXACT if self.is_linear else NEARLY) or subject.is_at_bound(solved):
             residuals(subject.directions(solved), solved)
         return Twin(solved, self.is_linear and bool(errors[-1] < EXACT), len(own)) if errors[-1] < NEARLY else None
 
@@ -294,7 +294,7 @@ def _trading_pairs(dynamics: Dynamics, dosed: tuple[int, ...], outputs: tuple[Ex
 
     blocks = [np.flatnonzero(row) for row in reaches & reaches.T]  # the one that each state is in
     # A chain of transit compartments has one rate, which no other can replace in one of them alone.
-    losses = [compartments.rates[state][state] for state in drug]
+    losses = _at_arbitrary_point([compartments.rates[state][state] for state in drug])
     in_chain = [losses.count(loss) > 1 for loss in losses]
     is_single = [len(block) == 1 and not in_chain[k] for k, block in enumerate(blocks)]
     leaders = [k for k, block in enumerate(blocks) if block[0] == k == losses.index(losses[k]) and shows_in[:, k].any()]
@@ -308,6 +308,12 @@ def _trading_pairs(dynamics: Dynamics, dosed: tuple[int, ...], outputs: tuple[Ex
         elif is_single[b] and (not in_chain[a] or len(leaders) > 2):  # as ka is, between transits and disposition
             pairs.append((b, blocks[a]))
     return pairs
+
+
+def _at_arbitrary_point(rates: list[Expr]) -> list[tuple[set[Expr], str]]:
+    """What each rate depends on, and its rounded value. Equal rates agree in both, however each is written."""
+    point = {leaf: math.sqrt(k + math.pi) for k, leaf in enumerate(leaves(rates))}
+    return [(set(leaves([rate])), f"{evaluate(rate, point.__getitem__):.12g}") for rate in rates]
 
 
 class _CurvePhases(Phases):
