@@ -81,7 +81,7 @@ class FirstOrder(MarginalLikelihood):
             yield False
             return
         n_solutions = 1 + len(evaluator.smooth)
-        n_parameters = np.count_nonzero(~self.kinked_parameters)
+        n_parameters = np.count_nonzero(self._differenced_parameters & ~self.kinked_parameters)
         if evaluator.is_exact:
             is_cheaper = evaluator.cost >= COSTLY and n_solutions < n_parameters
         else:

@@ -18,11 +18,21 @@ from numpy.typing import NDArray
 
 from pynlmeode.backend.native.lanes import LANES
 from pynlmeode.backend.native.structs import rows
-from pynlmeode.likelihood.hessian import FEWEST_FOR_FORWARD, differenced, forward_rows, refined, with_central_rows
+from pynlmeode.errors import ModelError
+from pynlmeode.likelihood.covariate_rows import CovariateRows, covariate_rows
+from pynlmeode.likelihood.hessian import (
+    FEWEST_FOR_FORWARD,
+    central_rows,
+    forward_rows,
+    refined,
+    symmetric,
+    with_kinked_rows,
+)
 from pynlmeode.likelihood.information import MarginalInformation, marginal_information
 from pynlmeode.likelihood.joint_density import JointDensity, Loop
 from pynlmeode.likelihood.kinks import KinkedHessian
 from pynlmeode.likelihood.modes import Job, Modes
+from pynlmeode.likelihood.newton import FAILED
 from pynlmeode.likelihood.omega_information import OmegaInformation, omega_information, omega_memory
 from pynlmeode.likelihood.scores import Scoring, for_one_thread, subject_scores
 from pynlmeode.likelihood.terms import Expansion, Terms
@@ -57,6 +67,7 @@ class MarginalLikelihood:
     mode_tolerance: float  # of the search for modes
     exact_hessian: bool  # whether H is made from the deviance's Hessian, and not from its expectation
     has_l = True  # whether a subject's objective is l at its mode plus something
+    follows_directions = True  # whether the coefficients act only through each subject's directions
     has_gradient = True  # until ``forgo_gradient``
     own_hessian: Callable[[NDArray, NDArray], NDArray] | None = None  # an estimator's, to take the place of differences
 
@@ -149,17 +160,36 @@ class MarginalLikelihood:
         """The objective's Hessian at the best point, by differences of its gradient. The steps suit central ones."""
         if self.own_hessian:
             return self.own_hessian(theta, steps)
+        covariates = self._covariate_rows
         is_kinked = self.kinked_parameters
-        forward = None
-        if np.count_nonzero(~is_kinked) >= FEWEST_FOR_FORWARD:
+        is_differenced = self._differenced_parameters
+
+        def evaluate(point: NDArray) -> tuple[float, NDArray]:
+            value, gradient = self.evaluate(point)
+            return value, covariates.with_weighted_scores(gradient, self.scores)
+
+        rows = None
+        if np.count_nonzero(is_differenced & ~is_kinked) >= FEWEST_FOR_FORWARD:
             with self.without_noise(theta, steps) as is_smooth:
                 if is_smooth:
-                    forward = forward_rows(self.evaluate, theta, steps, ~is_kinked)
-        if forward is None:
-            return differenced(self.evaluate, theta, steps)
+                    rows = covariates.completed(forward_rows(evaluate, theta, steps, is_differenced & ~is_kinked))
+        if rows is None:
+            return symmetric(covariates.completed(central_rows(evaluate, theta, steps, is_differenced)))
         if is_kinked.any():
-            forward = with_central_rows(self.evaluate, theta, steps, forward, is_kinked)
-        return refined(self.evaluate, theta, steps, forward)
+            central = covariates.completed(central_rows(evaluate, theta, steps, is_differenced & is_kinked))
+            rows = with_kinked_rows(rows, central, is_kinked)
+        return refined(self.evaluate, theta, steps, rows)
+
+    @cached_property
+    def _covariate_rows(self) -> CovariateRows:
+        return covariate_rows(self._density.problem.design, self.follows_directions)
+
+    @property
+    def _differenced_parameters(self) -> NDArray:
+        """Marks the entries of theta that the Hessian takes evaluations for."""
+        is_differenced = np.ones(len(self.theta), bool)
+        is_differenced[self._covariate_rows.places] = False
+        return is_differenced
 
     def without_noise(self, theta: NDArray, steps: NDArray) -> AbstractContextManager[bool]:
         """Meanwhile, make the objective smooth to rounding next to the best point. Gives whether that can be done.
@@ -209,6 +239,15 @@ class MarginalLikelihood:
     def refuse_failure(self, when: str) -> None:
         """Raise an error that says where and why, if the model failed in the last evaluation."""
         self._density.refuse_failure(when)
+        problem = self._density.problem
+        has_no_mode = self._modes.state.phase[problem.subject] == FAILED  # by observation
+        if has_no_mode.any():
+            raise ModelError(
+                f"The likelihood or its curvature is not finite {when}, for the subjects of "
+                f"{problem.observations.columns.place(problem.rows[has_no_mode])}. That happens where an observation "
+                "is very many SDs from its prediction. Check those observations and the parameters' values, or give "
+                "the residual error an additive part."
+            )
 
     # For subclasses
 

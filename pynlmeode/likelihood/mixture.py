@@ -51,6 +51,8 @@ class MixtureLikelihood(MarginalLikelihood):
     L_k is zero where a class is not ``possible``, whatever stands in for the subject there; see ``each_class``.
     """
 
+    follows_directions = False  # the shares may have coefficients of their own
+
     def __init__(self, classes: Sequence[MarginalLikelihood], possible: NDArray | bool = True) -> None:
         self._possible = possible
         self.classes = classes

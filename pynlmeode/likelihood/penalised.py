@@ -14,6 +14,8 @@ from pynlmeode.likelihood.penalty import LogPrior
 class Penalised(MarginalLikelihood):
     """A likelihood with the penalty -2 log p(theta). The subjects' ``values`` and ``scores`` stay the data's alone."""
 
+    follows_directions = False  # a prior is on a coefficient itself
+
     def __init__(self, likelihood: MarginalLikelihood, log_prior: LogPrior) -> None:
         self._likelihood = likelihood
         self._log_prior = log_prior

@@ -63,6 +63,51 @@ STUDIES = {
 def test_standard_errors_equal_those_of_central_differences(name, method):
     model, data = STUDIES[name]()
     fit = pn.fit(model, data, method, multistart=0)
+    ours, exact, evaluations = variances_two_ways(fit)
+    assert ours == pytest.approx(exact, rel=1e-3)
+    assert evaluations < 2 * len(exact)
+
+
+def with_covariates(name):
+    """WT and SEX are constant within a subject, and CRCL is not."""
+    model, data = STUDIES[name]()
+    rng = np.random.default_rng(0)
+    subject = data["ID"].factorize()[0]
+    data = data.assign(WT=rng.lognormal(4.2, 0.2, 20)[subject], SEX=subject % 2, CRCL=rng.normal(0, 0.1, len(data)))
+    return model, data
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "fixed"),
+    [
+        *[("linear", method, ["V ~ log(WT / 70) + SEX", "CL ~ WT"]) for method in ("focei", "foce", "fo", "laplace")],
+        ("saturable", "focei", ["V ~ log(WT / 70)", "Km ~ SEX"]),
+        ("linear", "focei", "CL ~ CRCL + SEX"),
+        ("linear", "focei", "V ~ factor(SEX) * log(WT / 70)"),
+        ("lag", "focei", ["lag ~ SEX", "V ~ log(WT / 70)"]),
+    ],
+)
+def test_so_do_those_of_covariates_effects(name, method, fixed):
+    model, data = with_covariates(name)
+    ours, exact, _ = variances_two_ways(pn.fit(model.update(fixed=fixed), data, method, multistart=0))
+    assert ours == pytest.approx(exact, rel=1e-3)
+
+
+def test_covariates_that_are_constant_within_subjects_take_no_evaluations():
+    model, data = with_covariates("linear")
+    with_effects = model.update(fixed=["V ~ log(WT / 70) + SEX", "CL ~ log(WT / 70) + SEX"])
+    plain, with_four = (variances_two_ways(pn.fit(one, data, multistart=0))[2] for one in (model, with_effects))
+    assert with_four == plain
+
+
+def test_a_prior_on_a_covariates_effect_is_in_its_standard_error():
+    model, data = with_covariates("linear")
+    fit = pn.fit(model.update(fixed="V ~ SEX"), data, priors={"V.SEX": pn.Normal(0, 0.001)}, covariance="hessian")
+    assert fit.estimates.loc["V.SEX", "se"] == pytest.approx(0.001, rel=1e-3)
+
+
+def variances_two_ways(fit):
+    """The estimates' variances by ``hessian`` and by tight central differences, and the evaluations for the first."""
     theta = fit.estimate.history[-1].theta
 
     def objective(rtol):
@@ -76,9 +121,8 @@ def test_standard_errors_equal_those_of_central_differences(name, method):
     steps = np.minimum(0.05 / np.sqrt(np.diag(ours.information())), 0.01)
     before = ours.evaluations
     hessian = ours.hessian(theta, steps)
-    assert ours.evaluations - before < 2 * len(theta)
     exact = differenced(objective(1e-10).evaluate, theta, 0.1 * steps)
-    assert np.diag(np.linalg.inv(hessian)) == pytest.approx(np.diag(np.linalg.inv(exact)), rel=1e-3)
+    return np.diag(np.linalg.inv(hessian)), np.diag(np.linalg.inv(exact)), ours.evaluations - before
 
 
 @pytest.mark.parametrize("method", ["focei", "foce"])

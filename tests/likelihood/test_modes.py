@@ -112,3 +112,11 @@ def test_a_usual_subject_that_fits_its_samples_badly_is_searched_again():
     np.testing.assert_allclose(
         fit.random_effects["ID"][EFFECTS].iloc[0], best_of_many_starts(start, times, y), atol=0.01
     )
+
+
+def test_a_subject_whose_mode_cannot_be_found_is_named():
+    model = with_wide_effects(sd=0.3, sigma=0.15).update(error="proportional")
+    data = pn.simulate(model, pn.regimen(100, [1, 2, 4, 8], subjects=6), seed=1)
+    data.loc[(data["ID"] == 3) & (data["TIME"] == 4), "DV"] = 1e120
+    with pytest.raises(pn.ModelError, match=r"not finite .* starting values, for the subjects of rows .*\(ID 3\)"):
+        pn.fit(model, data, multistart=0)

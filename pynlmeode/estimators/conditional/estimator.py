@@ -156,7 +156,7 @@ def _search(
         objective.refuse_failure("in the search for the subjects' modes at the starting values")
         raise ModelError(
             f'The objective of method="{settings.method}" is not finite at the start: a subject has no smooth '
-            'mode there. Start from other values, such as those of a fit by "focei".'
+            "mode there. Start from other values, such as those of a fit by another method."
         )
     review = ModeReview(objective, thorough=settings.multistart > 1)
     search_settings = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.likelihood.hessian import differenced
+from pynlmeode.likelihood.hessian import change_along, differenced
 from pynlmeode.likelihood.importance.curvature import group_sums
 from pynlmeode.likelihood.importance.exact import ExactLikelihood
 from pynlmeode.likelihood.importance.likelihood import SEARCH_REPLICATES
@@ -96,8 +96,7 @@ class SampledHessian:
         if not np.isfinite(scaled).all():
             return False
         step = self._steps * np.linalg.eigh(scaled)[1][:, 0]
-        ahead, behind = (self._marginal.evaluate(self._theta + side * step)[1] for side in (1, -1))
-        return bool(step @ (ahead - behind) > 0)
+        return bool(step @ change_along(self._marginal.evaluate, self._theta, step) > 0)
 
     def _of_whole_sample(self) -> NDArray:
         """That of the very function that is searched, so that noise alone cannot make a saddle of its minimum.
