@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     information: NDArray  # the expected Hessian of the objective in theta
     between: list[Units] | None = None  # what ``between_subjects`` gives, if the search has worked that out
     has_flat_mode: bool = False  # as in ``Evaluation``
+    on_precision: tuple[str, ...] = ()  # those of the estimate's messages that say only that draws were too few
 
 
 def failure_messages(status: Status, max_iter: int, nonsmooth: bool) -> list[str]:

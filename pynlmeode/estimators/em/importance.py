@@ -46,7 +46,6 @@ MORE_DRAWS = 1.2  # a sample that has grown by less is not searched again
 MAX_ROUGH_SEARCHES = 20
 ROUGH_ITERATIONS = 10  # on one set of draws
 MISSED = 4.0  # a fit says so if a Monte Carlo error is this many times what was aimed for
-IMPRECISE = "Importance sampling is imprecise"  # how each such message begins
 
 
 class _Objective:
@@ -170,7 +169,7 @@ def maximise(
         phases=approach.phases,
         eta_means=tuple(integral.means.ravel().tolist()),
     )
-    return outcome._replace(estimate=estimate)
+    return outcome._replace(estimate=estimate, on_precision=tuple(remarks))
 
 
 def sampled_objective(
@@ -204,7 +203,7 @@ def _remarks(exact: ExactLikelihood, integral: Integral, noise: float, settings:
     place = problem.observations.columns.place(problem.rows[worst])
     of_estimates = f", and the estimates may be {noise**0.5:.2g} standard errors from the maximum" if noise else ""
     return [
-        f"{IMPRECISE}: the objective's Monte Carlo error is {integral.error:.2g}{of_estimates}. "
+        f"Importance sampling is imprecise: the objective's Monte Carlo error is {integral.error:.2g}{of_estimates}. "
         f"The hardest subject is at {place}. Compare a fit with another seed, or use fewer random effects."
     ]
 
@@ -214,6 +213,6 @@ def _remarks_on_errors(se_noise: float) -> list[str]:
     if se_noise <= MISSED * SE_ERROR:
         return []
     return [
-        f"{IMPRECISE}: a standard error has a Monte Carlo error of {se_noise:.0%}. "
+        f"Importance sampling is imprecise: a standard error has a Monte Carlo error of {se_noise:.0%}. "
         "Compare a fit with another seed, or use a bootstrap."
     ]

@@ -40,7 +40,7 @@ def second_stage(
     problem: Problem, evaluator: Evaluator, first: Outcome, settings: Settings, progress: FitProgress
 ) -> Outcome:
     """Go on from a conditional fit, which used this ``evaluator``, to the exact maximum."""
-    from pynlmeode.estimators.em.importance import IMPRECISE, Approach, maximise
+    from pynlmeode.estimators.em.importance import Approach, maximise
     from pynlmeode.estimators.em.saem import saem_of
     from pynlmeode.likelihood.importance.exact import ExactLikelihood
 
@@ -54,7 +54,7 @@ def second_stage(
     approach = Approach(first.theta, [first.estimate.modes_by_class], history, phases=(len(history),))
     found = maximise(exact, approach, first.coordinates, settings, progress.report)
     messages = (*first.estimate.messages, *found.estimate.messages)
-    doubts = [message for message in messages if not message.startswith(IMPRECISE)]  # another start is no more precise
+    doubts = [message for message in messages if message not in found.on_precision]  # another start is no more precise
     is_in_doubt = bool(doubts) and found.estimate.status is not Status.MAX_ITER
     if not (is_in_doubt and settings.multistart and settings.max_iter):
         return found
