@@ -159,6 +159,6 @@ def test_a_slope_on_a_random_effect_does_not_lead_the_start_astray():
     data = pd.DataFrame({"ID": np.tile(range(60), 3), "DVID": np.repeat([1, 1, 2], 60)})
     data["DV"] = np.r_[*readings, outcome]
     models = pn.Model("DV ~ u", random="u ~ 1", start={"u": 1}), pn.Model("DV ~ c + s * u", start={"c": 0, "s": 1})
-    draws = pn.sequential.sample(*models, data, "SIM", draws=200, seed=1).draws
+    draws = pn.sequential.sample(*models, data, "SIM", draws=2000, seed=1).draws
     by_moments = np.cov(readings.mean(axis=0), outcome)[0, 1] / np.cov(readings)[0, 1]
     np.testing.assert_allclose(draws["s"].groupby("chain").median(), by_moments, rtol=0.15)
