@@ -157,11 +157,16 @@ class Block:
         return len(self._basis if self._free is None else self._free)
 
     def correlation(self, entries: NDArray) -> NDArray:
-        """The symmetric matrix with ones on its diagonal, and these entries for the ``pairs``."""
-        matrix = np.eye(self.size, dtype=np.result_type(entries, float))
-        for (i, j), value in zip(self.pairs, entries, strict=True):
-            matrix[i, j] = matrix[j, i] = value
+        """The symmetric matrix with ones on its diagonal, and these entries for the ``pairs``; or one for each row."""
+        matrix = np.zeros((*entries.shape[:-1], self.size, self.size), entries.dtype) + np.eye(self.size)
+        i, j = self._pair_places
+        matrix[..., i, j] = matrix[..., j, i] = entries
         return matrix
+
+    @cached_property
+    def _pair_places(self) -> NDArray:
+        """(2, pairs): the row and the column of each."""
+        return np.array(self.pairs, int).reshape(-1, 2).T
 
     def least_eigenvalue(self, correlations: NDArray) -> float:
         """The least eigenvalue of the correlation matrix with these entries; below zero, there is no such matrix."""
@@ -210,7 +215,7 @@ class Block:
         return weights / weights.sum(axis=1, keepdims=True)
 
     def _angles(self, correlation: NDArray) -> NDArray:
-        """The matrix of angles from which ``_correlation_root`` gives this correlation matrix."""
+        """The matrix of angles from which ``_correlation_roots`` gives this correlation matrix."""
         angles = np.arcsin(correlation)
         if self._vine:
             in_vine_order = np.ix_(self._vine, self._vine)
@@ -220,16 +225,17 @@ class Block:
             angles[in_vine_order] = lower + lower.T
         return angles
 
-    def _correlation_root(self, angles: NDArray) -> NDArray:
-        """A square root of the correlation matrix, from the symmetric matrix of angles a.
+    def _correlation_roots(self, angles: NDArray) -> NDArray:
+        """A square root of the correlation matrix, from each of these symmetric matrices of angles a.
 
         In a vine, sin a_ij is a partial correlation, and root_ij = sin a_ij prod_{k<j} cos a_ik with a_ii = pi / 2.
         """
         if not self._vine:
-            return cholesky(np.where(np.eye(self.size), 1, np.sin(angles)))
-        ordered = np.tril(angles[np.ix_(self._vine, self._vine)], -1) + np.pi / 2 * np.eye(self.size)
-        earlier_cosines = np.cumprod(np.c_[np.ones(self.size), np.cos(ordered[:, :-1])], axis=1)
-        return (np.sin(ordered) * earlier_cosines)[np.argsort(self._vine)]
+            return np.array([cholesky(one) for one in np.where(np.eye(self.size), 1, np.sin(angles))])
+        ordered = np.tril(angles[:, self._vine][:, :, self._vine], -1) + np.pi / 2 * np.eye(self.size)
+        roots = np.sin(ordered)
+        roots[:, :, 1:] *= np.cumprod(np.cos(ordered[:, :, :-1]), axis=2)
+        return roots[:, np.argsort(self._vine)]
 
     def limits(self) -> list[Limits]:
         """The lower and upper bound of each of the block's parameters."""
@@ -246,16 +252,18 @@ class Block:
             found.append((low, high))
         return found
 
-    def _constrained_root(self, theta: NDArray) -> NDArray:
-        """L from the free SDs and angles, which may be complex."""
+    def _constrained_roots(self, thetas: NDArray) -> NDArray:
+        """L for each row of free SDs and angles, which are complex."""
         assert self._free is not None
-        sds_and_angles = np.r_[self.given[: self.size], np.arcsin(self.given[self.size :])].astype(theta.dtype)
-        sds_and_angles[~self.held] = theta[np.searchsorted(self._free, self._leader[~self.held])]
-        sd = sds_and_angles[: self.size]
+        sds_and_angles = np.empty((len(thetas), len(self.names)), complex)
+        sds_and_angles[:] = np.concatenate([self.given[: self.size], np.arcsin(self.given[self.size :])])
+        sds_and_angles[:, ~self.held] = thetas[:, np.searchsorted(self._free, self._leader[~self.held])]
+        sd = sds_and_angles[:, : self.size, None]
         if self._ignores_sd_signs:
             sd = np.where(sd.real < 0, -sd, sd)  # abs() would lose the complex step
-        angles = self.correlation(sds_and_angles[self.size :])
-        return sd[:, None] * self._correlation_root(angles)
+        if not self.pairs:
+            return sd * np.eye(self.size)
+        return sd * self._correlation_roots(self.correlation(sds_and_angles[:, self.size :]))
 
     def root(self, theta: NDArray) -> tuple[NDArray, NDArray]:
         """L, as (size, size), and its derivatives in the block's parameters ``theta``, as (count, size, size)."""
@@ -263,10 +271,9 @@ class Block:
         if self._free is None:
             flat_root = theta @ self._basis.reshape(len(theta), -1)
             return flat_root.reshape(shape), self._basis
-        derivatives = np.empty((len(theta), *shape))
-        for k, unit in enumerate(np.eye(len(theta))):
-            derivatives[k] = self._constrained_root(theta + 1j * _COMPLEX_STEP * unit).imag / _COMPLEX_STEP
-        return self._constrained_root(theta), derivatives
+        steps = 1j * _COMPLEX_STEP * np.eye(len(theta) + 1, len(theta))  # one in each parameter, and then none
+        roots = self._constrained_roots(theta + steps)
+        return roots[-1].real, roots[:-1].imag / _COMPLEX_STEP
 
     def values(self, theta: NDArray) -> tuple[NDArray, NDArray]:
         """The entries, and their Jacobian in the block's parameters, as (entries, count).
