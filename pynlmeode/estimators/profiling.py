@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,10 @@ _UPPER = 1
 # The search for one limit. It solves sqrt(rise in the objective) = a normal quantile.
 _ROOT_TOLERANCE = 2e-3  # in that square root, which is in standard errors
 _BRACKET_TOLERANCE = 1e-4  # a bracket this narrow, relative to its distance, is on a jump in the profile
-_MAX_FITS = 40
-_MAX_EXTRAPOLATIONS = 8  # after so many steps outward without passing the target, the profile counts as flat
+_MAX_FITS = 100  # a limit that is not found in so many counts as not converged
+_ENDLESS = 1e6  # the profile is flat if it stays low for so many first steps; or, on a log scale, over such a factor
 _MAX_GROWTH = 3  # of the distance, in one step outward
-_SECANT_FRACTIONS = (0.05, 0.98)  # a step stays in this part of the bracket, so that the bracket always narrows
+_LEAST_PROGRESS = 0.5  # unless a point has at most this share of the last one's miss, the bracket is halved next
 _EDGE_MARGIN = 1e-6  # relative; nothing can be held at the very edge of its range
 _STEP_WITHOUT_SE = 0.1  # the first distance, relative to the estimate, when there is no standard error
 _MAX_SCALED_SE = 2  # a larger SE on the log or atanh scale means an estimate at its edge, where that scale is useless
@@ -40,7 +40,9 @@ class _Point(NamedTuple):
     """A point of the profile."""
 
     distance: float  # from the estimate, on the scale of the search
+    value: float  # of the parameter
     root: float  # the square root of the rise in the objective
+    fit: Fit | None  # None where the model cannot be fitted
 
 
 def profile(fit: Fit, parameters: str | Sequence[str] | None = None, level: float = 0.95) -> pd.DataFrame:
@@ -100,10 +102,7 @@ def _profiled_names(fit: Fit, asked: str | Sequence[str] | None) -> list[str]:
 
 
 def _limit(fit: Fit, name: str, side: int, target: float) -> float:
-    """Solve sqrt(rise) = target by secants: on a suitable scale, that root is nearly linear in the parameter.
-
-    The search begins at the Wald limit, goes outward until it has passed the target, and then narrows the bracket.
-    """
+    """Solve sqrt(rise) = target, from the Wald limit. On a suitable scale, that root is nearly a straight line."""
     estimate, se = fit.estimates.loc[name, ["estimate", "se"]]
     parameters = fit.problem.parameters
     own_scale = parameters.scales[parameters.names.index(name)]
@@ -112,36 +111,75 @@ def _limit(fit: Fit, name: str, side: int, target: float) -> float:
     scale = own_scale if suits_own_scale else IDENTITY
     centre = scale.forward(estimate)
     with np.errstate(all="ignore"):
-        furthest = side * (scale.forward(np.float64(edge)) - centre) * (1 - _EDGE_MARGIN)
+        to_edge = side * (scale.forward(np.float64(edge)) - centre) * (1 - _EDGE_MARGIN)
     step_without_se = _STEP_WITHOUT_SE * max(abs(centre), _STEP_WITHOUT_SE)
-    distance = target * se / scale.slope(centre) if se > 0 else step_without_se
+    first = target * se / scale.slope(centre) if se > 0 else step_without_se
+    endless = _ENDLESS * first if scale in (IDENTITY, FOLDED) else math.log(_ENDLESS)
+    if name in fit.estimate.at_zero:  # such an estimate says nothing of the parameter's units
+        endless = math.inf
 
-    root_tolerance = _ROOT_TOLERANCE + fit.estimate.ofv_error / target  # sampling blurs the rise
-    inside = _Point(0.0, 0.0)  # the furthest point short of the target
-    outside: _Point | None = None  # the nearest point past it
-    for attempt in range(_MAX_FITS):
-        distance = min(distance, furthest)
+    def point_at(distance: float, near: _Point) -> _Point:
         value = float(scale.inverse(centre + side * distance))
-        rise, converged = _rise(fit, name, value)
-        point = _Point(distance, math.sqrt(max(rise, 0)))
-        is_at_jump = outside is not None and outside.distance - inside.distance < _BRACKET_TOLERANCE * distance
-        if abs(point.root - target) < root_tolerance or is_at_jump:
-            if not converged:
-                warn(f"The fit with {name} held at {value:.4g} has not converged.", ConvergenceWarning)
-            return value
-        if point.root < target:
-            inside = point
-        else:
-            outside = point
+        held = _held(near.fit or fit, name, value)
+        return _Point(distance, value, _root_of_rise(fit, held, f"{name} = {value:.4g}"), held)
 
-        if outside is not None:
-            fraction = np.clip((target - inside.root) / (outside.root - inside.root), *_SECANT_FRACTIONS)
-            distance = inside.distance + (outside.distance - inside.distance) * fraction
-        elif distance >= furthest or attempt >= _MAX_EXTRAPOLATIONS:
-            return edge
+    tolerance = _ROOT_TOLERANCE + fit.estimate.ofv_error / target  # sampling blurs the rise
+    found = _crossing(point_at, _Point(0.0, estimate, 0.0, fit), first, min(to_edge, endless), target, tolerance)
+    if found is None:
+        return edge
+    if found.fit is None or not found.fit.converged:
+        warn(f"The fit with {name} held at {found.value:.4g} has not converged.", ConvergenceWarning)
+    return found.value
+
+
+def _crossing(
+    point_at: Callable[[float, _Point], _Point],
+    origin: _Point,
+    distance: float,
+    furthest: float,
+    target: float,
+    tolerance: float,
+) -> _Point | None:
+    """The point where the root passes the target; None if it is still short of that at the ``furthest`` distance.
+
+    The steps are secants. Once past the target they stay within a bracket, as in Dekker (1969). Each fit starts from
+    the furthest one that is short of the target, and so follows the same valley.
+    """
+    inside = last = origin  # that furthest point, and the point before the present one
+    outside: _Point | None = None  # the nearest point past the target
+    for _ in range(_MAX_FITS):
+        point = point_at(min(distance, furthest), inside)
+        if abs(point.root - target) < tolerance:
+            return point
+        if point.root > target:
+            outside = point
         else:
-            distance *= min(target / point.root, _MAX_GROWTH) if point.root else _MAX_GROWTH
-    return math.nan
+            inside = point
+            if outside and outside.distance <= point.distance:  # its earlier fit had only missed the valley
+                outside = None
+
+        by_secant = _on_secant(last, point, target)
+        is_closing_in = abs(point.root - target) <= _LEAST_PROGRESS * abs(last.root - target)
+        last = point
+        if outside is None:
+            if point.distance >= furthest:
+                return None
+            distance = min(by_secant, _MAX_GROWTH * point.distance)
+        elif outside.distance - inside.distance < _BRACKET_TOLERANCE * outside.distance:
+            if point is outside:  # even from next to it, so the profile does jump here
+                return point
+            distance = outside.distance
+        elif is_closing_in and inside.distance < by_secant < outside.distance:
+            distance = by_secant
+        else:
+            distance = (inside.distance + outside.distance) / 2
+    return last._replace(fit=None)
+
+
+def _on_secant(a: _Point, b: _Point, target: float) -> float:
+    """The distance at which the line through two points meets the target; infinite unless that line rises."""
+    slope = (b.root - a.root) / (b.distance - a.distance) if b.distance != a.distance else 0.0
+    return b.distance + (target - b.root) / slope if 0 < slope < math.inf else math.inf
 
 
 def _edge(fit: Fit, name: str, side: int, scale: Transform) -> float:
@@ -158,21 +196,24 @@ def _edge(fit: Fit, name: str, side: int, scale: Transform) -> float:
     return max(low, scale.low) if side == _LOWER else min(high, scale.high)
 
 
-def _rise(fit: Fit, name: str, value: float) -> tuple[float, bool]:
-    """How much the objective rises with the parameter held at this value, and whether that fit converged.
-
-    The rise is infinite if the model cannot be fitted there.
-    """
+def _held(earlier: Fit, name: str, value: float) -> Fit | None:
+    """The fit with the parameter held at this value, from an earlier one; None if the model cannot be fitted there."""
     with (
         warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
         warnings.catch_warnings(action="ignore", category=DataWarning),
     ):
         try:
-            model = fit.model.update(hold={name: value}).following(fit.problem.model.old_rules)
-            held = fit_like(fit, model, fit.data, covariance=None, progress=False)
-            rise = held.ofv - fit.ofv
+            model = earlier.model.update(hold={name: value}).following(earlier.problem.model.old_rules)
+            return fit_like(earlier, model, earlier.data, covariance=None, progress=False)
         except ModelError:
-            return math.inf, False
+            return None
+
+
+def _root_of_rise(fit: Fit, held: Fit | None, where: str) -> float:
+    """The square root of the objective's rise from ``fit`` to ``held``; infinite if there is no such fit."""
+    if held is None:
+        return math.inf
+    rise = held.ofv - fit.ofv
     if rise < -(_OFV_NOISE + _ERRORS * fit.estimate.ofv_error) and fit.settings.estimator.minimises_ofv:
-        raise ModelError(f"The objective is {-rise:.3g} lower at {name} = {value:.4g}. Fit again from there first.")
-    return rise, held.converged
+        raise ModelError(f"The objective is {-rise:.3g} lower at {where}. Fit again from there first.")
+    return math.sqrt(max(rise, 0))

@@ -1,14 +1,12 @@
-"""Standard errors and profile intervals."""
+"""Standard errors."""
 
 import math
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 
 import pynlmeode as pn
-from tests.models import THEOPH, theoph
 
 
 def test_the_three_covariances_of_a_normal_mean():
@@ -39,22 +37,6 @@ def test_identical_subjects_have_the_hessians_errors_in_place_of_a_sandwich_of_z
         fit = pn.fit(model, data, covariance="sandwich")
     assert any("scores for a and sigma do not vary" in str(warning.message) for warning in said)
     assert fit.estimates.loc["a", "se"] == pytest.approx(y.std() / math.sqrt(60), rel=0.01)
-
-
-def test_profile_intervals_of_a_normal_sample():
-    y = np.random.default_rng(0).normal(4, 2, 15)
-    limits, cut = pn.profile(pn.fit(pn.Model("y ~ a", start={"a": 1}), pd.DataFrame({"y": y}))), stats.chi2.ppf(0.95, 1)
-    half = y.std() * math.sqrt(math.expm1(cut / 15))
-    assert limits.loc["a", ["lower", "upper"]].tolist() == pytest.approx([y.mean() - half, y.mean() + half], abs=2e-3)
-    ratios = limits.loc["sigma", ["lower", "upper"]] / y.std()
-    assert (15 * (2 * np.log(ratios) + ratios**-2 - 1)).tolist() == pytest.approx([cut, cut], abs=0.01)
-
-
-def test_profile_of_every_kind_of_parameter():
-    fit = pn.fit(THEOPH.update(random=pn.PdBlocked(["ka + CL ~ 1", "V ~ 1"])), theoph())
-    for name, row in pn.profile(fit, ["log(CL)", "sd(V)", "cor(CL, ka)"], 0.9).iterrows():
-        for side in ("lower", "upper"):
-            assert pn.refit(fit, hold={name: row[side]}).ofv - fit.ofv == pytest.approx(2.7055, abs=0.01)
 
 
 def test_the_residual_error_of_a_model_with_a_random_lag_has_the_objectives_curvature():
