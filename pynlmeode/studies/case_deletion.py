@@ -126,12 +126,13 @@ def _after_one_step(optimum: AtOptimum) -> list[list[float]]:
 
 
 def _task(fit: Fit, first: int) -> Callable[[], Any]:
-    job = _after_searches if has_objective(fit.settings) else _after_fits
+    # An SD at zero has no gradient, whoever is left out, so a plain search would never move it.
+    job = _after_searches if has_objective(fit.settings) and not fit.estimate.at_zero else _after_fits
     return partial(job, fit, range(first, min(first + TASK, fit.problem.n_subjects)))
 
 
 def _after_fits(fit: Fit, subjects: range) -> list[list[float]]:
-    """A worker's job, for a method that minimises no one function: fit the data without each of these subjects."""
+    """A worker's job: fit the data anew without each of these subjects."""
     problem = fit.problem
     model = fit.model.following(fit.model_for(None).old_rules)
     codes = group_codes(fit.data, problem.observations.grouping[:1])
@@ -152,12 +153,14 @@ def _after_searches(fit: Fit, subjects: range) -> list[list[float]]:
     """A worker's job: search from the fit's estimates and modes, without each of these subjects."""
     optimum = AtOptimum(fit)
     settings = replace(NONSMOOTH_SEARCH if optimum.objective.nonsmooth else SEARCH, max_iter=fit.settings.max_iter)
+    excess = fit.estimate.excess_curvature
+    curvature = np.reshape(excess, optimum.information.shape) if excess else None
     rows = []
     with np.errstate(all="ignore"):
         for subject in subjects:
             others = _Without(optimum.objective, subject)
             first = others.evaluate(optimum.theta, optimum.modes)
-            found = minimize(others, optimum.theta, optimum.coordinates, settings, first=first)
+            found = minimize(others, optimum.theta, optimum.coordinates, settings, first=first, curvature=curvature)
             rows.append(_row(optimum, found.theta, first[0] - found.value, found.converged))
     return rows
 

@@ -1,6 +1,7 @@
 """Each subject's influence, against fits of the data without that subject."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import pynlmeode as pn
@@ -50,3 +51,15 @@ def test_one_step_is_close_in_a_large_study_and_finds_an_outlier():
 def test_it_needs_standard_errors():
     with pytest.raises(pn.ModelError, match="needs standard errors"):
         pn.influence(pn.fit(THEOPH, theoph(), covariance=None))
+
+
+@pytest.mark.filterwarnings("ignore:At zero")
+def test_an_sd_at_zero_may_grow_without_a_subject():
+    """The groups' means vary a little too little for their SD to be above zero, until the middle one has gone."""
+    means = np.array([-1, -1, 0, 1, 1]) * 1.05
+    data = pd.DataFrame({"ID": np.repeat(range(5), 2), "y": (means[:, None] + [-1, 1]).ravel()})
+    fit = pn.fit(pn.Model("y ~ a", random="a ~ 1", start={"a": 1}), data)
+    assert fit.estimate.at_zero == ("sd(a)",)
+    with_sd = 4 * np.log(2) + 4 * np.log(2 * 1.05**2) + 8  # the least objective of the other four, in closed form
+    fall = fit.ofv - fit.subject_ofv[2] - with_sd
+    assert pn.influence(fit).at[2, "delta_ofv"] == pytest.approx(fall, abs=1e-3)
