@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -15,14 +14,12 @@ from pynlmeode.estimators.compartments import phase_rates
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.guesses import times_after_dose
 from pynlmeode.estimators.outcome import Outcome
-from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.reassigned import with_independent_effects
 from pynlmeode.estimators.rivals.twins import Phases
 from pynlmeode.estimators.starts import SCATTER, SD_SCALE, Start
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.likelihood.moments import MEAN, VARIANCE
 from pynlmeode.model.language.expression import leaves
-from pynlmeode.model.transforms import FOLDED, Kind
 
 # Signs that the first search has lost part of the model. Sizes are in the search's scales, where 1 is a large step.
 WEAK = 0.7  # a standard error: a log-normal parameter is then not known within a factor of four
@@ -42,9 +39,6 @@ SHORTEST_LAG = 0.7  # times that of the first sample
 MAX_PERIPHERALS = 3  # to be tried in each other's places. More are organs, with volumes and flows of their own
 WEAKEST = 3  # so many weak parameters are each started again, above and below their guesses
 SCATTERED = 3  # starts, after all others
-VANISHING_SD = 1e-3  # as a share of its usual start: a random effect that is as good as absent, and can still grow
-OTHER_DIFFUSION = (5.0, 0.2)  # times the start
-OTHER_SHAPE = (2.0, -2.0)  # scales from the start, for a correlation or a variance function
 ALIKE = 0.75  # a share of the observations
 ENOUGH_OBSERVATIONS = 160  # to judge that share by,
 ENOUGH_SUBJECTS = 12  # if they are from at least so many subjects
@@ -346,46 +340,3 @@ class Proposals:
         rng = np.random.default_rng(0)
         for _ in range(SCATTERED if thorough else 0):
             yield self.from_beta(self._start.scattered(given, self._scale, rng))
-
-    # Variances
-
-    def vanished_variances(self, outcome: Outcome, first: Rival) -> Iterator[Rival]:
-        """The outcome, with each random effect's SD that has gone to zero put back to where it was at ``first``.
-
-        An SD can shrink while the residual error is still too large, and zero may then be a shallow minimum.
-        """
-        least = AT_ZERO * outcome.coordinates.scale * outcome.coordinates.folded
-        has_vanished = (np.abs(outcome.theta) < least) & (np.abs(first.theta) > least)
-        has_vanished[: len(self._parameters.free)] = False
-        if has_vanished.any():
-            theta = np.where(has_vanished, first.theta, outcome.theta)
-            yield Rival(theta, outcome.coordinates, eta=outcome.estimate.eta)
-
-    def other_variances(self, first: Rival, in_trouble: bool) -> Iterator[Rival]:
-        """Starts that share the variation out in another way.
-
-        Random effects, correlated residuals and system noise all make a subject's residuals alike, and each can take
-        another's place. So a model with two of them is also started from the nested fit without random effects.
-        After trouble, so is one with a variance function; and the noise, correlation and function get other starts.
-        """
-        parameters = self._parameters
-        theta, coordinates = first.theta, first.coordinates
-        kinds = np.array([c.kind for c in parameters.free] + [Kind.SD] * (parameters.size - len(parameters.free)))
-        is_diffusion = np.zeros(parameters.size, bool)
-        is_diffusion[: self._p] = [c.transform is FOLDED for c in parameters.free[: self._p]]
-        is_correlation = kinds == Kind.RESIDUAL_CORRELATION
-        is_shape = (kinds == Kind.VARIANCE_FUNCTION) & ~coordinates.folded
-        is_spread = (kinds == Kind.SD) & coordinates.folded
-
-        competing = is_diffusion.any() or is_correlation.any()
-        if is_spread.any() and (competing or (in_trouble and is_shape.any())):
-            nested = np.clip(np.where(is_spread, VANISHING_SD * theta, theta), *coordinates.limits)
-            held = replace(coordinates, limits=np.where(kinds == Kind.SD, nested, coordinates.limits))
-            yield Rival(nested, coordinates, is_close=not in_trouble, held_first=held)
-        if not in_trouble:
-            return
-        others = [np.where(is_diffusion, factor * theta, theta) for factor in OTHER_DIFFUSION if is_diffusion.any()]
-        for chosen in (is_correlation, is_shape):
-            others += [theta + step * coordinates.scale * chosen for step in OTHER_SHAPE if chosen.any()]
-        for other in others:
-            yield Rival(np.clip(other, *coordinates.limits), coordinates)

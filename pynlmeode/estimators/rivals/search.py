@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.carrying import NOTHING, Carried, carried_from, modes_at
 from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
@@ -23,12 +22,18 @@ from pynlmeode.estimators.rivals.choice import ABOUT_EQUAL, DECISIVE, TIE, Choic
 from pynlmeode.estimators.rivals.proposals import Proposals, Rival
 from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, rough_search
 from pynlmeode.estimators.rivals.twins import phases_of
-from pynlmeode.estimators.starts import SD_SCALE, Start
+from pynlmeode.estimators.rivals.variances import (
+    other_additive_errors,
+    other_variances,
+    vanished_variances,
+    with_less_noise,
+    with_wider_effects,
+)
+from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
-from pynlmeode.model.transforms import FOLDED
-from pynlmeode.problem.noise import noise_scales
+from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
 from pynlmeode.results.fit import Fit
@@ -47,10 +52,6 @@ WORST_PROMISE = 10.0  # the last step's gain stands for the next one's, up to so
 VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
-
-LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
-WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewise
-WIDE_ENOUGH = 2.0  # times their usual start: SDs that have been tried so large are made no larger
 
 MANY_ITERATIONS = 30  # a first search that took more has wandered, and may have strayed
 SAME_START = 0.1  # two starts count as one if no parameter differs by this much, where 1 is a large step
@@ -175,41 +176,13 @@ class Search:
                 with suppress(ModelError):  # in two coordinates, a linear correlation need not be positive definite
                     self._first = Rival(theta, start.coordinates)
                     self._finish(self._first)
-        for rival in self._with_less_noise(as_given):
+        for rival in with_less_noise(self._problem, as_given):
             if not self.outcomes:
                 with suppress(ModelError):
                     self._first = rival
                     self._finish(rival)
         if not self.outcomes:
             raise failures[0]
-
-    def _with_less_noise(self, rival: Rival) -> Iterator[Rival]:
-        """The same start with each share in ``LESS_NOISE`` of its system noise, if the model has any.
-
-        An extended Kalman filter with too much noise overshoots, as to a negative amount whose logarithm is measured.
-        It then fails, or its objective is rough and has false optima. With less it stays closer to the ODE's curve.
-        """
-        scales = noise_scales(self._problem.model)
-        places = [k for k, c in enumerate(self._problem.parameters.free) if c.owner in scales and c.transform is FOLDED]
-        for share in LESS_NOISE if places else ():
-            theta = rival.theta.copy()
-            theta[places] *= share
-            yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
-
-    def _with_wider_effects(self, rival: Rival) -> Iterator[Rival]:
-        """The same start with its random effects' SDs times each of ``WIDER_EFFECTS``, if a filter can diverge.
-
-        Small SDs hold a subject near the typical one, where its filter may diverge, and that is a false optimum too.
-        """
-        first = len(self._problem.parameters.free)
-        is_narrow = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
-        usual = rival.coordinates.scale / SD_SCALE
-        theta = rival.theta
-        for factor in WIDER_EFFECTS if can_diverge(self._problem.dynamics) else ():
-            if is_narrow.any():
-                theta = np.where(is_narrow, factor * rival.theta, theta)
-                yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
-            is_narrow &= np.abs(theta) < WIDE_ENOUGH * usual
 
     def _relieve_filter_if_better(self) -> None:
         """Search again if the best outcome is beaten by its own estimates with less system noise or wider effects."""
@@ -219,8 +192,8 @@ class Search:
             return
         # With less noise the filter stays near the curve, so one start serves for the modes. With None, many are tried.
         zeros = np.zeros(best.estimate.eta.shape)
-        trials: list[tuple[Rival, NDArray | None]] = [(rival, zeros) for rival in self._with_less_noise(own)]
-        trials += [(rival, None) for rival in self._with_wider_effects(own)]
+        trials: list[tuple[Rival, NDArray | None]] = [(rival, zeros) for rival in with_less_noise(self._problem, own)]
+        trials += [(rival, None) for rival in with_wider_effects(self._problem, own)]
         for rival, modes in trials:
             if self._restarted_objective().evaluate(rival.theta, modes)[0] < best.estimate.ofv - TIE:
                 with suppress(ModelError):
@@ -303,7 +276,11 @@ class Search:
     def _rivals(self) -> Iterator[tuple[str, Iterator[Rival]]]:
         """Each kind of rival is made from the best outcome at the time, and only if there is still a reason for it."""
         proposals = self._proposals
+        parameters = self._problem.parameters
+        additive_errors = partial(other_additive_errors, self._problem)
         if self._on_branch and not self._has_new_parameters():
+            if any(c.kind is Kind.ADDITIVE and np.isnan(c.value) for c in parameters.free):  # so it was at zero
+                yield from self._until_no_better("another additive error", additive_errors)
             if handicap(self.best) and self._p:
                 yield "another start", proposals.restarts(self._given, thorough=False)
             return
@@ -312,8 +289,8 @@ class Search:
         # From far off, a count's or a probability's likelihood can be flat to rounding, and stop a search in doubt.
         is_sound = not handicap(first) if self._problem.responses else first.estimate.converged
         if is_sound and self._start.has_one_optimum:
-            yield "other variances", proposals.other_variances(self._first, self._has_strayed())
-            yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
+            yield "other variances", other_variances(parameters, self._first, self._has_strayed())
+            yield "a vanished variance revived", vanished_variances(parameters, self.best, self._first)
             return
 
         if self._as_given and self._is_poor:
@@ -324,9 +301,10 @@ class Search:
         yield from self._until_no_better(
             "a collapsed part revived", lambda best: proposals.revived(best, self._weak(best))
         )
-        yield "a vanished variance revived", proposals.vanished_variances(self.best, self._first)
+        yield "a vanished variance revived", vanished_variances(parameters, self.best, self._first)
+        yield from self._until_no_better("another additive error", additive_errors)
         yield "other phases", proposals.redistributed(self.best)
-        yield "other variances", proposals.other_variances(self._first, self._in_trouble())
+        yield "other variances", other_variances(parameters, self._first, self._in_trouble())
         if self._p and self._in_trouble():
             yield "another start", proposals.restarts(self._given, thorough=True)
         if not self._on_branch and (self.best is not first or handicap(first)):

@@ -1,0 +1,127 @@
+"""Rival starts that keep the typical curve, and change the random effects, the residual error or the system noise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pynlmeode.backend.kalman import can_diverge
+from pynlmeode.estimators.outcome import Outcome
+from pynlmeode.estimators.rivals.choice import AT_ZERO
+from pynlmeode.estimators.rivals.proposals import Rival
+from pynlmeode.estimators.starts import SD_SCALE
+from pynlmeode.model.transforms import FOLDED, Kind
+from pynlmeode.problem.noise import noise_scales
+from pynlmeode.problem.parameters import Parameters
+from pynlmeode.problem.problem import Problem
+
+VANISHING_SD = 1e-3  # as a share of its usual start: a random effect that is as good as absent, and can still grow
+OTHER_DIFFUSION = (5.0, 0.2)  # times the start
+OTHER_SHAPE = (2.0, -2.0)  # scales from the start, for a correlation or a variance function
+
+# The additive part of a combined error
+LARGE_ADDITIVE = 0.05  # as a share of the mean observation
+SMALL_ADDITIVE = 0.15  # as a share of the least one
+MOST_SDS_BELOW_ZERO = 3.0  # for a negative one
+OTHER_SIZE = 2.5  # two count as different if their ratio is more than this
+
+LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
+WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewise
+WIDE_ENOUGH = 2.0  # times their usual start: SDs that have been tried so large are made no larger
+
+
+def vanished_variances(parameters: Parameters, outcome: Outcome, first: Rival) -> Iterator[Rival]:
+    """The outcome, with each random effect's SD that has gone to zero put back to where it was at ``first``.
+
+    An SD can shrink while the residual error is still too large, and zero may then be a shallow minimum.
+    """
+    least = AT_ZERO * outcome.coordinates.scale * outcome.coordinates.folded
+    has_vanished = (np.abs(outcome.theta) < least) & (np.abs(first.theta) > least)
+    has_vanished[: len(parameters.free)] = False
+    if has_vanished.any():
+        theta = np.where(has_vanished, first.theta, outcome.theta)
+        yield Rival(theta, outcome.coordinates, eta=outcome.estimate.eta)
+
+
+def other_additive_errors(problem: Problem, outcome: Outcome) -> Iterator[Rival]:
+    """The outcome with a large additive part in a combined error, and with one that is small beside every observation.
+
+    A subject can meet a very low observation by its random effects, or leave it to the additive error. So the objective
+    may have a minimum with either. A negative observation needs an additive error of about its own size.
+    """
+    endpoint = problem.observations.endpoint[problem.rows]
+    for k, coefficient in enumerate(problem.parameters.free):
+        if coefficient.kind is not Kind.ADDITIVE:
+            continue
+        y = problem.y[endpoint == coefficient.endpoint]
+        large = LARGE_ADDITIVE * np.abs(y).mean()
+        small = max(SMALL_ADDITIVE * np.abs(y[y != 0]).min(initial=np.inf), -y.min() / MOST_SDS_BELOW_ZERO)
+        estimate = max(abs(outcome.theta[k]), small)
+        for sd in (large, small) if large > OTHER_SIZE * small else ():
+            if max(sd / estimate, estimate / sd) > OTHER_SIZE:
+                theta = outcome.theta.copy()
+                scale = outcome.coordinates.scale.copy()
+                theta[k] = np.clip(sd, *coefficient.limits)
+                scale[k] = SD_SCALE * sd
+                yield Rival(theta, replace(outcome.coordinates, scale=scale), eta=outcome.estimate.eta)
+
+
+def other_variances(parameters: Parameters, first: Rival, in_trouble: bool) -> Iterator[Rival]:
+    """Starts that share the variation out in another way.
+
+    Random effects, correlated residuals and system noise all make a subject's residuals alike, and each can take
+    another's place. So a model with two of them is also started from the nested fit without random effects.
+    After trouble, so is one with a variance function; and the noise, correlation and function get other starts.
+    """
+    theta, coordinates = first.theta, first.coordinates
+    kinds = np.array([c.kind for c in parameters.free] + [Kind.SD] * (parameters.size - len(parameters.free)))
+    is_diffusion = np.zeros(parameters.size, bool)
+    is_diffusion[: parameters.n_fixed] = [c.transform is FOLDED for c in parameters.free[: parameters.n_fixed]]
+    is_correlation = kinds == Kind.RESIDUAL_CORRELATION
+    is_shape = (kinds == Kind.VARIANCE_FUNCTION) & ~coordinates.folded
+    is_spread = (kinds == Kind.SD) & coordinates.folded
+
+    competing = is_diffusion.any() or is_correlation.any()
+    if is_spread.any() and (competing or (in_trouble and is_shape.any())):
+        nested = np.clip(np.where(is_spread, VANISHING_SD * theta, theta), *coordinates.limits)
+        held = replace(coordinates, limits=np.where(kinds == Kind.SD, nested, coordinates.limits))
+        yield Rival(nested, coordinates, is_close=not in_trouble, held_first=held)
+    if not in_trouble:
+        return
+    others = [np.where(is_diffusion, factor * theta, theta) for factor in OTHER_DIFFUSION if is_diffusion.any()]
+    for chosen in (is_correlation, is_shape):
+        others += [theta + step * coordinates.scale * chosen for step in OTHER_SHAPE if chosen.any()]
+    for other in others:
+        yield Rival(np.clip(other, *coordinates.limits), coordinates)
+
+
+def with_less_noise(problem: Problem, rival: Rival) -> Iterator[Rival]:
+    """The same start with each share in ``LESS_NOISE`` of its system noise, if the model has any.
+
+    An extended Kalman filter with too much noise overshoots, as to a negative amount whose logarithm is measured.
+    It then fails, or its objective is rough and has false optima. With less it stays closer to the ODE's curve.
+    """
+    scales = noise_scales(problem.model)
+    places = [k for k, c in enumerate(problem.parameters.free) if c.owner in scales and c.transform is FOLDED]
+    for share in LESS_NOISE if places else ():
+        theta = rival.theta.copy()
+        theta[places] *= share
+        yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+
+
+def with_wider_effects(problem: Problem, rival: Rival) -> Iterator[Rival]:
+    """The same start with its random effects' SDs times each of ``WIDER_EFFECTS``, if a filter can diverge.
+
+    Small SDs hold a subject near the typical one, where its filter may diverge, and that is a false optimum too.
+    """
+    first = len(problem.parameters.free)
+    is_narrow = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
+    usual = rival.coordinates.scale / SD_SCALE
+    theta = rival.theta
+    for factor in WIDER_EFFECTS if can_diverge(problem.dynamics) else ():
+        if is_narrow.any():
+            theta = np.where(is_narrow, factor * rival.theta, theta)
+            yield rival._replace(theta=np.clip(theta, *rival.coordinates.limits))
+        is_narrow &= np.abs(theta) < WIDE_ENOUGH * usual

@@ -1,0 +1,47 @@
+"""With very low observations, a combined error has an optimum with a small additive part and one with a large one."""
+
+import numpy as np
+import pytest
+
+import pynlmeode as pn
+from tests.benchmarks.designs import ORAL, VALUES, study
+
+pytestmark = pytest.mark.filterwarnings("ignore:At zero")
+LADDER = (1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+
+
+def simulated(varying, times, subjects, additive, seed):
+    """A model with a combined error and no start for it, and data from which negative values have been dropped."""
+    model, design = study(ORAL, varying, subjects, np.array(times))
+    model = model.update(error="combined", start={"sigma": None})
+    truth = {name: VALUES[name] for name in ("ka", "V", "CL")} | {"sigma.add": additive, "sigma.prop": 0.15}
+    data = pn.simulate(model.update(start=truth), design.drop(columns="DV"), seed=seed)
+    return model, data[~(data["DV"] < 0)]
+
+
+def first_attempts(model, data):
+    return [pn.fit(model.update(start={"sigma.add": sd}), data, "focei", multistart=0).ofv for sd in LADDER]
+
+
+@pytest.mark.parametrize(
+    ("varying", "times", "subjects", "additive", "seed"),
+    [
+        ("V + CL", [0.5, 2, 6, 24, 48], 40, 1e-30, 2),
+        ("ka + V + CL", [0.5, 1, 2, 4, 8, 24, 72], 10, 1e-30, 1),
+        ("ka + V + CL", [0.5, 1, 2, 4, 8, 24, 72], 40, 0.002, 7),
+    ],
+)
+def test_every_start_ends_at_the_best_of_the_optima(varying, times, subjects, additive, seed):
+    model, data = simulated(varying, times, subjects, additive, seed)
+    optima = first_attempts(model, data)
+    assert np.ptp(optima) > 4
+    for start in ({}, *({"sigma.add": sd} for sd in LADDER)):
+        assert pn.fit(model.update(start=start), data, "focei").ofv < min(optima) + 0.01
+
+
+def test_a_refit_from_an_additive_error_of_zero_ends_no_higher_than_it_starts():
+    model, data = simulated("V + CL", [0.5, 2, 6, 24, 48], 10, 1e-30, 23)
+    fit = pn.fit(model, data, "focei")
+    assert fit.estimate.at_zero == ("sigma.add",)
+    for subject, share in fit.subject_ofv.items():
+        assert pn.refit(fit, data[data["ID"] != subject]).ofv < fit.ofv - share + 0.001
