@@ -25,6 +25,7 @@ from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.rivals.variances import (
     other_additive_errors,
     other_variances,
+    proportional_errors,
     vanished_variances,
     with_less_noise,
     with_wider_effects,
@@ -303,6 +304,7 @@ class Search:
         )
         yield "a vanished variance revived", vanished_variances(parameters, self.best, self._first)
         yield from self._until_no_better("another additive error", additive_errors)
+        yield "a proportional error", proportional_errors(self._problem, self._first)
         yield "other phases", proposals.redistributed(self.best)
         yield "other variances", other_variances(parameters, self._first, self._in_trouble())
         if self._p and self._in_trouble():

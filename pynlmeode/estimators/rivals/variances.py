@@ -13,6 +13,7 @@ from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.starts import SD_SCALE
 from pynlmeode.model.transforms import FOLDED, Kind
+from pynlmeode.model.variance import FITTED, VarConstPower, VarPower
 from pynlmeode.problem.noise import noise_scales
 from pynlmeode.problem.parameters import Parameters
 from pynlmeode.problem.problem import Problem
@@ -26,6 +27,10 @@ LARGE_ADDITIVE = 0.05  # as a share of the mean observation
 SMALL_ADDITIVE = 0.15  # as a share of the least one
 MOST_SDS_BELOW_ZERO = 3.0  # for a negative one
 OTHER_SIZE = 2.5  # two count as different if their ratio is more than this
+
+# An error that is a power of the prediction
+LOW_OBSERVATION = 0.1  # as a share of the mean
+USUAL_CV = 0.3
 
 LESS_NOISE = (0.5, 0.1, 0.01)  # shares of the system noise, to try in turn where a filter may have diverged
 WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewise
@@ -66,6 +71,26 @@ def other_additive_errors(problem: Problem, outcome: Outcome) -> Iterator[Rival]
                 theta[k] = np.clip(sd, *coefficient.limits)
                 scale[k] = SD_SCALE * sd
                 yield Rival(theta, replace(outcome.coordinates, scale=scale), eta=outcome.estimate.eta)
+
+
+def proportional_errors(problem: Problem, first: Rival) -> Iterator[Rival]:
+    """The first start with a proportional error, for each endpoint whose error is a power of the prediction.
+
+    A low power is the usual start. It hardly weighs the low observations, and may lead to a curve that ignores them.
+    """
+    of_observation = problem.observations.endpoint[problem.rows]
+    for number, endpoint in enumerate(problem.model.endpoints):
+        y = problem.y[of_observation == number]
+        if not (isinstance(endpoint.error, VarPower | VarConstPower) and endpoint.error.covariates[0] is FITTED):
+            continue
+        if not 0 < y.min() < LOW_OBSERVATION * y.mean():
+            continue
+        values = {"sigma": USUAL_CV, "error.power": 1.0, "error.const": y.min()}
+        theta = first.theta.copy()
+        for k, coefficient in enumerate(problem.parameters.free):
+            if coefficient.endpoint == number:
+                theta[k] = np.clip(coefficient.transform.forward(values[coefficient.stem]), *coefficient.limits)
+        yield Rival(theta, first.coordinates)
 
 
 def other_variances(parameters: Parameters, first: Rival, in_trouble: bool) -> Iterator[Rival]:

@@ -1,9 +1,12 @@
-"""With very low observations, a combined error has an optimum with a small additive part and one with a large one."""
+"""Very low observations can be met by the random effects or left to the error, and either may be an optimum."""
+
+import warnings
 
 import numpy as np
 import pytest
 
 import pynlmeode as pn
+from pynlmeode.estimators.rivals.choice import TIE
 from tests.benchmarks.designs import ORAL, VALUES, study
 
 pytestmark = pytest.mark.filterwarnings("ignore:At zero")
@@ -45,3 +48,15 @@ def test_a_refit_from_an_additive_error_of_zero_ends_no_higher_than_it_starts():
     assert fit.estimate.at_zero == ("sigma.add",)
     for subject, share in fit.subject_ofv.items():
         assert pn.refit(fit, data[data["ID"] != subject]).ofv < fit.ofv - share + 0.001
+
+
+@pytest.mark.parametrize("error", [pn.VarPower(), pn.VarConstPower()])
+def test_a_power_error_fits_no_worse_than_the_proportional_one_that_it_includes(error):
+    model = pn.Model("DV ~ cp", ORAL, random=pn.PdDiag("V + CL ~ 1"), transform="log", error="proportional")
+    truth = {"ka": 1.3, "V": 30, "CL": 3.5, "sd(V)": 0.15, "sd(CL)": 0.3, "sigma": 0.18}
+    for seed in range(12):
+        data = pn.simulate(model.update(start=truth), pn.regimen(100, [1, 6, 30], subjects=12), seed=seed)
+        proportional = pn.fit(model, data, "focei")
+        with warnings.catch_warnings(action="ignore", category=pn.ConvergenceWarning):  # the constant is not determined
+            assert pn.fit(model.update(error=error), data, "focei").ofv < proportional.ofv + TIE
+            assert pn.refit(proportional, error=error).ofv < proportional.ofv + TIE
