@@ -34,6 +34,7 @@ class Position(NamedTuple):
     ofv: float
     promise: float  # what the next step is expected to gain
     next_theta: NDArray  # and where it leads
+    eta: NDArray  # (subjects, effects): the modes at theta
 
     @property
     def settled(self) -> bool:
@@ -65,14 +66,16 @@ def _conditional(evaluator: Evaluator, objective: MarginalLikelihood, rival: Riv
         return
     search = NONSMOOTH_SEARCH if objective.nonsmooth else SMOOTH_SEARCH
     region = TrustRegion(objective, coordinates, theta, first, scoring_gain=search.scoring_gain, noise=search.noise)
+    eta = evaluator.eta.copy()
     while region.is_finite:
         wide = region.propose(max(region.radius, WIDE_RADIUS))
         next_theta = np.clip(coordinates.theta(coordinates.x(region.theta) + wide.step), *coordinates.limits)
-        yield Position(region.theta, region.value, wide.gain, next_theta)
+        yield Position(region.theta, region.value, wide.gain, next_theta, eta)
         proposal = wide if wide.length <= region.radius else region.propose(region.radius)
         if not proposal.gain > search.gain_tolerance:
             return
-        region.attempt(proposal)
+        if region.attempt(proposal):
+            eta = evaluator.eta.copy()
 
 
 def _lindstrom_bates(evaluator: Evaluator, rival: Rival, settings: Settings) -> Iterator[Position]:
@@ -82,4 +85,4 @@ def _lindstrom_bates(evaluator: Evaluator, rival: Rival, settings: Settings) -> 
     steps = Steps(evaluator, rival.theta, rival.coordinates, settings.reml, rival.eta)
     alternation = Alternation(steps, rival.coordinates, MAX_STEPS, report=lambda _: None)
     for fit in alternation.plain_rounds():
-        yield Position(steps.point.theta, fit.value, fit.distance, steps.point.theta)
+        yield Position(steps.point.theta, fit.value, fit.distance, steps.point.theta, steps.point.eta)

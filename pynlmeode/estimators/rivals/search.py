@@ -366,7 +366,7 @@ class Search:
             nested = self._follow(rival._replace(coordinates=rival.held_first))
             if nested is None:
                 return
-            rival = rival._replace(theta=nested.theta)
+            rival = rival._replace(theta=nested.theta, eta=nested.eta)
         position = self._follow(rival)
         if position is None:
             return
@@ -379,7 +379,7 @@ class Search:
             self._seen.append(OtherOptimum(position.next_theta, position.ofv - position.promise, is_twin=True))
 
     def _finish_leader(self, rival: Rival, position: Position) -> None:
-        leader = rival._replace(theta=position.theta, eta=None)
+        leader = rival._replace(theta=position.theta, eta=position.eta)
         before = self.best
         if self._is_clearly_ahead(position):
             self._leader = leader

@@ -87,10 +87,13 @@ def proportional_errors(problem: Problem, first: Rival) -> Iterator[Rival]:
             continue
         values = {"sigma": USUAL_CV, "error.power": 1.0, "error.const": y.min()}
         theta = first.theta.copy()
+        limits = first.coordinates.limits.copy()  # of the nested model, which is fitted first
         for k, coefficient in enumerate(problem.parameters.free):
             if coefficient.endpoint == number:
                 theta[k] = np.clip(coefficient.transform.forward(values[coefficient.stem]), *coefficient.limits)
-        yield Rival(theta, first.coordinates)
+                if coefficient.kind is not Kind.SIGMA:
+                    limits[:, k] = theta[k]
+        yield Rival(theta, first.coordinates, held_first=replace(first.coordinates, limits=limits))
 
 
 def other_variances(parameters: Parameters, first: Rival, in_trouble: bool) -> Iterator[Rival]:
