@@ -41,6 +41,8 @@ from pynlmeode.results.prediction import (
 from pynlmeode.results.signs import SignCheck
 
 DRAWS = 2048  # of the random effects, for an interval
+_EFFECTIVE_DRAWS = 700  # the least that weighted ones should be worth: so many give a probability of 0.9 to about 0.01
+_MANY_DRAWS = 64 * DRAWS  # where they are worth less, as along a thin, curved ridge of the patient's density
 _MODE_TOLERANCE = 1e-10  # one patient is cheap, so their mode is found more finely than in a fit
 _FAR_STARTS = (4, -4, 8, -8)  # in SDs. A level far below its prediction pulls too weakly to be followed from nearby
 _IMPLAUSIBLE = 1e-6  # the share of the population whose measurements are so far from the model that a dose is in doubt
@@ -329,7 +331,12 @@ class Individual:
         sampled = ImportanceSampled(JointDensity(Evaluator(self._problem, 2, self.predictor.numerics)), rng)
         with np.errstate(all="ignore"):
             sampled.adapt(self.predictor.theta, self._modes.u)
-            _, u, log_weights = sampled.weighted_draws(self.predictor.theta, DRAWS)
+            for count in (DRAWS, _MANY_DRAWS):
+                _, u, log_weights = sampled.weighted_draws(self.predictor.theta, count)
+                weights = np.exp(log_weights - log_weights.max())
+                effective_count = weights.sum() ** 2 / (weights @ weights)  # Kish, Survey Sampling, 1965
+                if effective_count >= _EFFECTIVE_DRAWS:
+                    break
         # The order is random, or these evenly spread draws would be in step with those of u.
         draws = rng.permutation(sobol_normals(len(u), problem.n_effects, rng)) @ omega_root.T
         conditional_draws = u @ self._modes.density.omega.root.T
@@ -337,7 +344,6 @@ class Individual:
         is_measured = own_place >= 0
         draws[:, is_measured] = conditional_draws[:, own_place[is_measured]]
 
-        weights = np.exp(log_weights - log_weights.max())
         kept = weights > _NEGLIGIBLE_WEIGHT
         return draws[kept], weights[kept]
 

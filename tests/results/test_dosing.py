@@ -92,6 +92,27 @@ def test_the_probability_is_the_posteriors(patient):
     assert chance(-2, eta_at(safe.amount, 15)) == pytest.approx(0.9, abs=0.01)
 
 
+@pytest.mark.parametrize("level", [0.15, 0.184])
+def test_the_probability_holds_where_the_posterior_is_a_thin_curved_ridge(level):
+    """One very low level means a large volume or a quick elimination. The oracle is a grid over both effects."""
+    ka, sds, correlation = 1.9, np.array([0.89, 0.77]), -0.14
+    start = {"CL": 2.45, "V": 40, "sd(CL)": sds[0], "sd(V)": sds[1], "cor(CL,V)": correlation, "sigma": 0.17}
+    equations = ORAL.replace("1.1", str(ka))
+    model = pn.Model("DV ~ cp", equations, random="CL + V ~ 1", transform="log", error="proportional", start=start)
+    patient = model.individualize(pd.DataFrame({"TIME": [0, 2], "AMT": [100, 0], "DV": [None, level]}))
+    dose = patient.dose_for(trough=1, every=12, probability=0.9)
+
+    etas = np.dstack(np.meshgrid(*2 * [np.linspace(-7, 7, 701)]))
+    volume = 40 * np.exp(etas[..., 1])
+    k = 2.45 * np.exp(etas[..., 0]) / volume
+    predicted = 100 / volume * ka / (ka - k) * (np.exp(-2 * k) - np.exp(-2 * ka))
+    omega = np.outer(sds, sds) * [[1, correlation], [correlation, 1]]
+    weights = stats.norm.pdf(level, predicted, 0.17 * predicted) * stats.multivariate_normal(cov=omega).pdf(etas)
+    with np.errstate(over="ignore"):
+        troughs = dose.amount / volume * ka / (ka - k) * (1 / np.expm1(12 * k) - 1 / np.expm1(12 * ka))
+    assert weights[troughs >= 1].sum() / weights.sum() == pytest.approx(dose.probability, abs=0.02)
+
+
 def test_further_doses_build_on_the_history(patient, k):
     dose = patient.dose_for(trough=15, every=12, count=2)
     left = 1000 / V * (np.exp(-k * 48) + np.exp(-k * 36))
