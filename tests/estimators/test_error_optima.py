@@ -42,6 +42,18 @@ def test_every_start_ends_at_the_best_of_the_optima(varying, times, subjects, ad
         assert pn.fit(model.update(start=start), data, "focei").ofv < min(optima) + 0.01
 
 
+@pytest.mark.parametrize("transform", ["log", "identity"])
+def test_a_stated_sd_of_the_same_form_ends_at_the_same_optimum(transform):
+    model, data = simulated("ka + V + CL", [0.5, 1, 2, 4, 8, 24, 72], 10, 1e-30, 1)
+    expected = pn.fit(model, data, "focei").ofv
+    transforms = {"ka": "log", "V": "log", "CL": "log", "a": transform, "b": transform}
+    formula = "DV ~ Normal(cp, sqrt(a^2 + (b * cp)^2))"
+    for sd in LADDER:
+        start = {**model.start, "a": sd, "b": 0.2}
+        stated = pn.Model(formula, ORAL, random=model.random, transform=transforms, start=start)
+        assert pn.fit(stated, data, "focei").ofv == pytest.approx(expected, abs=0.01)
+
+
 def test_a_refit_from_an_additive_error_of_zero_ends_no_higher_than_it_starts():
     model, data = simulated("V + CL", [0.5, 2, 6, 24, 48], 10, 1e-30, 23)
     fit = pn.fit(model, data, "focei")

@@ -12,7 +12,10 @@ from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.starts import SD_SCALE
-from pynlmeode.model.transforms import FOLDED, Kind
+from pynlmeode.model.distributions import Normal, StudentT
+from pynlmeode.model.language.expression import ZERO, evaluate, leaves, names, substitute
+from pynlmeode.model.model import Endpoint
+from pynlmeode.model.transforms import FOLDED, LOG, LOGIT, Kind
 from pynlmeode.model.variance import FITTED, VarConstPower, VarPower
 from pynlmeode.problem.noise import noise_scales
 from pynlmeode.problem.parameters import Parameters
@@ -56,21 +59,43 @@ def other_additive_errors(problem: Problem, outcome: Outcome) -> Iterator[Rival]
     A subject can meet a very low observation by its random effects, or leave it to the additive error. So the objective
     may have a minimum with either. A negative observation needs an additive error of about its own size.
     """
-    endpoint = problem.observations.endpoint[problem.rows]
-    for k, coefficient in enumerate(problem.parameters.free):
-        if coefficient.kind is not Kind.ADDITIVE:
-            continue
-        y = problem.y[endpoint == coefficient.endpoint]
+    of_observation = problem.observations.endpoint[problem.rows]
+    for k, endpoint in _additive_parts(problem):
+        coefficient = problem.parameters.free[k]
+        transform = coefficient.transform
+        y = problem.y[of_observation == endpoint]
         large = LARGE_ADDITIVE * np.abs(y).mean()
         small = max(SMALL_ADDITIVE * np.abs(y[y != 0]).min(initial=np.inf), -y.min() / MOST_SDS_BELOW_ZERO)
-        estimate = max(abs(outcome.theta[k]), small)
+        estimate = max(abs(transform.inverse(outcome.theta[k])), small)
         for sd in (large, small) if large > OTHER_SIZE * small else ():
             if max(sd / estimate, estimate / sd) > OTHER_SIZE:
                 theta = outcome.theta.copy()
                 scale = outcome.coordinates.scale.copy()
-                theta[k] = np.clip(sd, *coefficient.limits)
-                scale[k] = SD_SCALE * sd
+                theta[k] = np.clip(transform.forward(sd), *coefficient.limits)
+                scale[k] = 1.0 if transform is LOG else SD_SCALE * sd
                 yield Rival(theta, replace(outcome.coordinates, scale=scale), eta=outcome.estimate.eta)
+
+
+def _additive_parts(problem: Problem) -> Iterator[tuple[int, int]]:
+    """The place in theta of each combined error's additive part, and the number of its endpoint."""
+    stated = {_sd_at_zero(endpoint): number for number, endpoint in enumerate(problem.model.endpoints)}
+    for k, coefficient in enumerate(problem.parameters.free):
+        if coefficient.kind is Kind.ADDITIVE:
+            yield k, coefficient.endpoint
+        elif coefficient.name in stated and coefficient.transform is not LOGIT:
+            yield k, stated[coefficient.name]
+
+
+def _sd_at_zero(endpoint: Endpoint) -> str | None:
+    """The name that a stated SD comes to as its mean falls to zero, such as a in Normal(f, sqrt(a^2 + (b f)^2))."""
+    if not (endpoint.arguments and isinstance(endpoint.distribution, Normal | StudentT)):
+        return None
+    sd = endpoint.arguments[-1]
+    (at_zero,) = substitute([sd], {endpoint.mean: ZERO})
+    if at_zero is sd or len(leaves([at_zero])) != 1:
+        return None
+    trials = np.array([0.5, 2.0])
+    return names([at_zero])[0] if np.allclose(evaluate(at_zero, lambda _: trials), trials) else None
 
 
 def proportional_errors(problem: Problem, first: Rival) -> Iterator[Rival]:
