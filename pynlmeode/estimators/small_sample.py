@@ -57,7 +57,7 @@ def correction(
     """The correction for this estimate, whose parameter vector is ``theta``. See ``between_subjects``."""
     problem = evaluator.problem
     parameters = problem.parameters
-    groups = _group_counts(problem)
+    groups = group_counts(problem)
     # A fixed effect with no standard error, such as one at a bound, counts as held.
     free = [row for row, entry in enumerate(parameters.table) if entry.kind is Kind.FIXED and not entry.held]
     unplaced = np.isfinite(np.diag(estimate.covariance)[free])
@@ -109,7 +109,7 @@ def observed_subjects(problem: Problem) -> int:
     return int(np.count_nonzero(np.diff(problem.first_output)))
 
 
-def _group_counts(problem: Problem) -> list[int]:
+def group_counts(problem: Problem) -> list[int]:
     """How many groups have an observation, at each level that has random effects."""
     events = problem.schedule.event[problem.schedule.output]
     levels = problem.observations.groups[: len(problem.model.levels)]

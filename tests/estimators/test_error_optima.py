@@ -72,3 +72,18 @@ def test_a_power_error_fits_no_worse_than_the_proportional_one_that_it_includes(
         with warnings.catch_warnings(action="ignore", category=pn.ConvergenceWarning):  # the constant is not determined
             assert pn.fit(model.update(error=error), data, "focei").ofv < proportional.ofv + TIE
             assert pn.refit(proportional, error=error).ofv < proportional.ofv + TIE
+
+
+@pytest.mark.parametrize("seed", [10, 19])
+def test_two_samples_an_occasion_give_the_better_of_a_small_and_a_large_residual_error(seed):
+    levels = {"ID": pn.PdDiag("CL + V ~ 1"), "OCC": pn.PdDiag("ka + CL ~ 1")}
+    between_subjects = {"ka": 1.2, "CL": 5, "V": 30, "sd(CL)": 0.35, "sd(V)": 0.25}
+    model = pn.Model("DV ~ cp", ORAL, random=levels, transform="log", error="proportional", start=between_subjects)
+    in_occasions = model.update(start={"sd(ka | OCC)": 0.5, "sd(CL | OCC)": 0.2, "sigma": 0.15})
+    in_error = model.update(start={"sd(ka | OCC)": 0.1, "sd(CL | OCC)": 0.1, "sigma": 0.3})
+    design = pn.regimen(100, [1, 6, 49, 54, 98, 108], every=48, count=3, subjects=15)
+    data = pn.simulate(in_occasions, design.assign(OCC=design["TIME"] // 48), seed=seed)
+    optima = [pn.fit(start, data, multistart=0).ofv for start in (in_occasions, in_error)]
+    assert np.ptp(optima) > 3
+    for start in (in_occasions, in_error):
+        assert pn.fit(start, data).ofv < min(optima) + 0.01

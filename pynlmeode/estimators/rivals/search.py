@@ -24,6 +24,7 @@ from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, roug
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.rivals.variances import (
     other_additive_errors,
+    other_residual_shares,
     other_variances,
     proportional_errors,
     vanished_variances,
@@ -303,6 +304,7 @@ class Search:
             "a collapsed part revived", lambda best: proposals.revived(best, self._weak(best))
         )
         yield "a vanished variance revived", vanished_variances(parameters, self.best, self._first)
+        yield "another residual share", other_residual_shares(self._problem, self.best, self._first)
         yield from self._until_no_better("another additive error", additive_errors)
         yield "a proportional error", proportional_errors(self._problem, self._first)
         yield "other phases", proposals.redistributed(self.best)

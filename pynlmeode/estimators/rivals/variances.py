@@ -11,6 +11,7 @@ from pynlmeode.backend.kalman import can_diverge
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.proposals import Rival
+from pynlmeode.estimators.small_sample import group_counts
 from pynlmeode.estimators.starts import SD_SCALE
 from pynlmeode.model.distributions import Normal, StudentT
 from pynlmeode.model.language.expression import ZERO, evaluate, leaves, names, substitute
@@ -24,6 +25,11 @@ from pynlmeode.problem.problem import Problem
 VANISHING_SD = 1e-3  # as a share of its usual start: a random effect that is as good as absent, and can still grow
 OTHER_DIFFUSION = (5.0, 0.2)  # times the start
 OTHER_SHAPE = (2.0, -2.0)  # scales from the start, for a correlation or a variance function
+
+# Sparse data: the random effects' SDs change by one of these factors, and the residual ones by the other
+WIDER = 2.0
+NARROWER = 0.4
+RESIDUAL_SDS = (Kind.SIGMA, Kind.ADDITIVE, Kind.PROPORTIONAL)
 
 # The additive part of a combined error
 LARGE_ADDITIVE = 0.05  # as a share of the mean observation
@@ -51,6 +57,28 @@ def vanished_variances(parameters: Parameters, outcome: Outcome, first: Rival) -
     if has_vanished.any():
         theta = np.where(has_vanished, first.theta, outcome.theta)
         yield Rival(theta, outcome.coordinates, eta=outcome.estimate.eta)
+
+
+def other_residual_shares(problem: Problem, outcome: Outcome, first: Rival) -> Iterator[Rival]:
+    """The outcome with less of its variation left to the residual error, and with more, if the data is sparse.
+
+    With as many random effects as observations, the effects can meet every observation or leave much to the error.
+    The objective may have a minimum with either. The wider SDs are at least those at ``first``.
+    """
+    parameters = problem.parameters
+    errors = [(k, c.transform) for k, c in enumerate(parameters.free) if c.kind in RESIDUAL_SDS]
+    is_spread = outcome.coordinates.folded & (np.arange(parameters.size) >= len(parameters.free))
+    if not (errors and is_spread.any()):
+        return
+    effects_in_all = np.dot(group_counts(problem), [level.size for level in problem.layout.levels])
+    if len(problem.y) > effects_in_all:
+        return
+    wider = np.where(WIDER * np.abs(outcome.theta) > np.abs(first.theta), WIDER * outcome.theta, first.theta)
+    for spreads, error_factor in ((wider, NARROWER), (NARROWER * outcome.theta, WIDER)):
+        theta = np.where(is_spread, spreads, outcome.theta)
+        for k, transform in errors:
+            theta[k] = transform.forward(error_factor * transform.inverse(theta[k]))
+        yield Rival(np.clip(theta, *outcome.coordinates.limits), outcome.coordinates, eta=outcome.estimate.eta)
 
 
 def other_additive_errors(problem: Problem, outcome: Outcome) -> Iterator[Rival]:
