@@ -21,8 +21,8 @@ from pynlmeode.estimators.mixture import MixtureSearch, refuse_unfit_for_mixture
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.penalties import problem_within, read_priors, with_history_in
 from pynlmeode.estimators.progress import FitProgress
-from pynlmeode.estimators.rivals.search import OtherOptimum, Search
-from pynlmeode.estimators.rivals.twins import phases_of
+from pynlmeode.estimators.rivals.search import OtherOptimum
+from pynlmeode.estimators.search import Search
 from pynlmeode.estimators.without_floor import lifts_floor, without_floor
 from pynlmeode.likelihood.evaluator import Evaluator
 from pynlmeode.model.language.expression import names, symbol
@@ -214,16 +214,11 @@ def _fit(
         searching = replace(first, floor=True) if max_iter else first
         search: Search | MixtureSearch
         if model.mixture:
-            search = MixtureSearch(searched, searching, threads, shown.report)
-            best = search.run()
-            beta = best.theta[: searched.parameters.n_fixed]
-            remarks = phases_of(search.evaluator.problem, beta).flip_flop(beta) if max_iter else []
-            others = []
+            search = MixtureSearch(searched, searching, threads, shown, on_branch)
         else:
             search = Search(searched, searching, threads, shown, on_branch, earlier, as_given)
-            best = search.run()
-            remarks = []
-            others = search.other_optima()
+        best = search.run()
+        others = search.other_optima()
         of_search = best.estimate
         if first is not settings:
             best = second_stage(searched, search.evaluator, best, settings, shown)
@@ -238,7 +233,7 @@ def _fit(
         if max_iter and settings.covariance == "conservative":
             estimate = _corrected_for_small_samples(search.evaluator, best)
         shown.note(f"{estimate.status}, objective {estimate.ofv:.3f}")
-    messages = (*estimate.messages, *search.messages, *remarks)
+    messages = (*estimate.messages, *search.messages)
     # Other optima are known only by the first stage's objective, so it is their distance from the best that is kept.
     has_second_stage = (settings is not first or lifts_floor(settings)) and best.estimate is not of_search
     shift = estimate.ofv - of_search.ofv if has_second_stage else 0.0

@@ -4,6 +4,8 @@ Where two classes are equal, so are their gradients, and a search never parts th
 merge them, or empty one. So unless the first search ends soundly near where it began, further ones begin from
 *partitions*: the subjects are ranked by how they pull on the parameters that tell the classes apart, are cut into
 classes, and the model is fitted as if those were known (McLachlan and Peel 2000, Finite Mixture Models, 2.12).
+
+The best of those searches then meets the rivals that any fit does, such as its flip-flop twin.
 """
 
 from __future__ import annotations
@@ -20,9 +22,16 @@ from pynlmeode.errors import DataError, ModelError
 from pynlmeode.estimators.conditional.estimator import conditional_objective, outcome_of, with_penalty
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.optimizer import SearchSettings, minimize
-from pynlmeode.estimators.outcome import Outcome, Report
+from pynlmeode.estimators.outcome import Outcome
+from pynlmeode.estimators.progress import FitProgress
+from pynlmeode.estimators.rivals.choice import TIE
+from pynlmeode.estimators.rivals.proposals import Rival
+from pynlmeode.estimators.rivals.screening import Position, rough_search
+from pynlmeode.estimators.rivals.search import OtherOptimum, RivalSearch
+from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
-from pynlmeode.likelihood.evaluator import Evaluator, Numerics
+from pynlmeode.likelihood.evaluator import Evaluator
+from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.likelihood.mixture import MixtureLikelihood, possible_classes
 from pynlmeode.model.mixture import MIX
 from pynlmeode.problem.classes import each_class, in_classes
@@ -65,20 +74,17 @@ def _rough_theta(parameters: Parameters) -> NDArray:
     return theta
 
 
-class MixtureSearch:
-    """Finds the best of the ``outcomes``. After ``run``, ``evaluator`` has each subject in its most probable class."""
+class MixtureSearch(RivalSearch):
+    """After ``run``, ``evaluator`` has each subject in its most probable class."""
 
-    def __init__(self, problem: Problem, settings: Settings, threads: int | None, report: Report) -> None:
-        self._problem = problem
+    def __init__(
+        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, on_branch: bool
+    ) -> None:
+        super().__init__(problem, settings, threads, progress, on_branch)
         self._parameters = problem.parameters
-        self._settings = settings
-        self._report = report
-        self._numerics = Numerics(settings.rtol, settings.solver, threads)
         self._n_classes = len(problem.model.mixture)
         self._allow(possible_classes(problem, _rough_theta(problem.parameters), self._numerics))
         self._is_observed = np.diff(problem.first_output) > 0
-        self.outcomes: list[Outcome] = []
-        self.messages: list[str] = []
         self._failures: list[ModelError] = []
 
     def _allow(self, possible: NDArray) -> None:
@@ -93,6 +99,9 @@ class MixtureSearch:
         """The mixture's likelihood, with each class approximated as these settings say."""
         return MixtureLikelihood([approximation(evaluator, settings) for evaluator in self._evaluators], self._possible)
 
+    def _objective(self) -> MarginalLikelihood:
+        return with_penalty(self.likelihood(self._settings), self._parameters, self._settings)
+
     def run(self) -> Outcome:
         """Search, and give the best outcome."""
         best = self._search()
@@ -101,36 +110,59 @@ class MixtureSearch:
             if np.any(possible & ~self._possible):  # it was the start, and not the model, that ruled a class out
                 self._allow(possible)
                 self.outcomes.clear()
-                self._finish(best.theta, self._coordinates)
-                if not self.outcomes:
-                    raise self._failures[-1]
+                self._finish(self._first._replace(theta=best.theta))
                 (best,) = self.outcomes
+        self._before_rivals = best
+        self._first_rival = len(self.outcomes)
+        if self._parameters.size and self._wants_rivals():
+            self._try_rivals()
+        best = self.best
         self.evaluator = self._evaluator(in_classes(self._problem, best.estimate.most_probable_classes))
         has_free_shares = self._parameters.shares.count or self._problem.model.modelled_shares
         at_best = self._at(best.theta) if self._settings.max_iter and has_free_shares else None
         for first, second in self._alike(at_best) if at_best else ():
             self.messages.append(f"The classes {first} and {second} are alike. The data shows no need for both.")
+        if self._settings.max_iter:
+            beta = best.theta[: self._p]
+            self.messages += phases_of(self.evaluator.problem, beta).flip_flop(beta)
         return best
+
+    @property
+    def best(self) -> Outcome:
+        """The earlier outcomes may differ only in the classes' names, so just one of them competes with the rivals."""
+        return self._choice.best([self._before_rivals, *self.outcomes[self._first_rival :]])
+
+    def other_optima(self) -> list[OtherOptimum]:
+        """As for any fit, but without those that only exchange the classes' names."""
+        known = [self.best.estimate.ofv]
+        found = []
+        for other in super().other_optima():
+            if all(abs(other.ofv - ofv) > TIE for ofv in known):
+                known.append(other.ofv)
+                found.append(other)
+        return found
 
     def _search(self) -> Outcome:
         settings = self._settings
         # Scales and missing starts come from the subjects dealt to the classes in turn, so that every parameter acts.
         dealt = in_classes(self._problem, (np.cumsum(self._is_observed) - 1) % self._n_classes, self._possible)
-        start = Start(self._evaluator(dealt.twin("ignore") if dealt.noise else dealt))
+        without_noise = self._evaluator(dealt.twin("ignore") if dealt.noise else dealt)
+        start = Start(without_noise)
+        self._prepare_rivals(start, without_noise)
         theta, coordinates = self._with_shares(start)
-        self._coordinates = coordinates
+        self._first = Rival(theta, coordinates)
         is_guessed = any(np.isnan(c.value) for c in self._parameters.free[: self._parameters.n_fixed])
 
         at_start = self._at(theta)
         is_tied = at_start is not None and bool(self._alike(at_start))
         if not (is_tied and settings.max_iter):
-            self._finish(theta, coordinates)
+            self._attempt(self._first)
         searches = settings.max_iter and self._parameters.size
         may_retry = settings.multistart or is_tied
         if searches and may_retry and (is_guessed or settings.multistart > 1 or not self._is_sound(at_start)):
             self._try_partitions(start, dealt)
         if not self.outcomes and not self._failures:
-            self._finish(theta, coordinates)
+            self._attempt(self._first)
         if not self.outcomes:
             raise self._failures[0]
 
@@ -163,15 +195,35 @@ class MixtureSearch:
         values = dict(zip(self._parameters.shares.classes, likelihood.class_values[:, self._is_observed], strict=True))
         return [(a, b) for a, b in combinations(values, 2) if np.mean((values[a] - values[b]) ** 2) < ALIKE**2]
 
-    def _finish(self, theta: NDArray, coordinates: Coordinates) -> None:
-        """Search from here to the end."""
-        objective = with_penalty(self.likelihood(self._settings), self._parameters, self._settings)
+    def _finish(self, rival: Rival) -> None:
+        report = self._progress.report
+        outcome = outcome_of(
+            self._objective(), self._parameters, rival.theta, rival.coordinates, self._settings, report
+        )
+        self.outcomes.append(outcome)
+
+    def _attempt(self, rival: Rival) -> None:
+        """Search from here to the end, or keep the reason why the model fails."""
         try:
-            outcome = outcome_of(objective, self._parameters, theta, coordinates, self._settings, self._report)
+            self._finish(rival)
         except ModelError as error:
             self._failures.append(error)
-        else:
-            self.outcomes.append(outcome)
+
+    def _rough_search(self, rival: Rival) -> Iterator[Position]:
+        """Each class has modes of its own, so those that the rival knows are of no use."""
+        return rough_search(self._evaluators[0], self._objective, rival._replace(eta=None), self._settings)
+
+    def _screen(self, kind: str, rival: Rival) -> None:
+        """Rivals are made as if the classes were known, so they take the best outcome's shares."""
+        best = self.best
+        part = self._parameters.share_part
+        theta = rival.theta.copy()
+        theta[part] = best.theta[part]
+        scale = rival.coordinates.scale.copy()
+        scale[part] = SHARE_SCALE
+        super()._screen(
+            kind, rival._replace(theta=theta, coordinates=replace(rival.coordinates, scale=scale), ofv=None)
+        )
 
     def _is_sound(self, at_start: MixtureLikelihood | None) -> bool:
         """Whether the first search gives no cause for others."""
@@ -209,7 +261,7 @@ class MixtureSearch:
             return
         for classes in self._partitions(likelihood):
             parted = self._with_known_classes(in_classes(self._problem, classes, self._possible), as_one, coordinates)
-            self._finish(parted, coordinates)
+            self._attempt(Rival(parted, coordinates))
 
     def _with_known_classes(self, problem: Problem, theta: NDArray, coordinates: Coordinates) -> NDArray:
         """A rough fit to a problem that gives each subject's class. The shares stay as they are."""

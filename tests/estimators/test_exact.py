@@ -190,7 +190,9 @@ def test_saem_comes_from_a_poor_start(lagged):
     lagged.check(pn.fit(poor, lagged.data, "saem", multistart=0))
 
 
-def test_an_sd_that_the_approximation_takes_to_zero_comes_back():
+def test_an_sd_that_the_approximation_takes_to_zero_comes_back(monkeypatch):
+    # On this data, FOCEI's rival for sparse data would bring it back before importance sampling had to.
+    monkeypatch.setattr("pynlmeode.estimators.rivals.search.other_residual_shares", lambda *_: iter(()))
     equations = pn.library.oral() + pn.library.compartments(1) + pn.library.linear_elimination()
     start = {"ka": 1, "CL": 1, "V": 10, "sigma": 0.2, "sd(CL)": 0.3, "sd(V)": 0.3, "sd(ka)": 0.3}
     random = pn.PdDiag("CL + V + ka ~ 1")

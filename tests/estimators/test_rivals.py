@@ -14,6 +14,7 @@ from pynlmeode.estimators import progress
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
 from pynlmeode.estimators.rivals.twins import SAME_RATE, phases_of
+from pynlmeode.estimators.search import Search
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.linearity import is_generalised_linear
 from pynlmeode.likelihood.work import WorkMeter
@@ -280,14 +281,14 @@ def test_rivals_stop_at_the_same_count_of_work_on_any_number_of_threads(monkeypa
     )
     monkeypatch.setattr(search, "LEAST_ALLOWANCE", 0.0)
     work = []
-    run = search.Search.run
+    run = Search.run
 
     def counted(self):
         best = run(self)
         work.append(self.meter.spent)
         return best
 
-    monkeypatch.setattr(search.Search, "run", counted)
+    monkeypatch.setattr(Search, "run", counted)
     quietly(undetermined, data, multistart=0)
     one, two = (quietly(undetermined, data, threads=threads) for threads in (1, 2))
     first_attempt, with_one, with_two = work

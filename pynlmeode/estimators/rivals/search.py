@@ -1,8 +1,9 @@
-"""``Search``: a first attempt, and then rivals for as long as the work allowed lasts."""
+"""``RivalSearch``: after a first attempt, other starts are tried for as long as the work allowed lasts."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,15 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pynlmeode.errors import ModelError
-from pynlmeode.estimators.carrying import NOTHING, Carried, carried_from, modes_at
-from pynlmeode.estimators.conditional.estimator import conditional, conditional_objective
-from pynlmeode.estimators.methods import routine_of
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
-from pynlmeode.estimators.ranges import with_other_ranges
 from pynlmeode.estimators.rivals.choice import ABOUT_EQUAL, DECISIVE, TIE, Choice, handicap, rank
 from pynlmeode.estimators.rivals.proposals import Proposals, Rival
-from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position, rough_search
+from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.rivals.variances import (
     other_additive_errors,
@@ -28,17 +25,13 @@ from pynlmeode.estimators.rivals.variances import (
     other_variances,
     proportional_errors,
     vanished_variances,
-    with_less_noise,
-    with_wider_effects,
 )
 from pynlmeode.estimators.starts import Start
-from pynlmeode.likelihood.evaluator import COSTLY, Evaluator, Numerics
-from pynlmeode.likelihood.marginal import MarginalLikelihood
+from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
-from pynlmeode.results.fit import Fit
 
 # The work allowed after a converged first attempt is as much again, or half a second. The meter's prices are rough,
 # so only this share of either is used.
@@ -50,8 +43,6 @@ UNCONVERGED_ALLOWANCE = 3.0  # times as much, while there is no converged fit to
 CLOSE_OPTIMISM = 2.5  # next to an optimum, the quadratic model is nearly right
 FAR_OPTIMISM = 20.0  # far from one, a search may crawl for a while
 WORST_PROMISE = 10.0  # the last step's gain stands for the next one's, up to so many times what that promises
-
-VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
 
@@ -68,192 +59,60 @@ class OtherOptimum(NamedTuple):
     is_twin: bool
 
 
-class Search:
+class RivalSearch(ABC):
     """Finds the ``best`` of the ``outcomes``, which are the searches that were carried to their end.
 
-    ``on_branch`` is for a start at an earlier fit's estimates: the fit stays on their side of a flip-flop. Unless the
-    model has gained more than covariates, other starts are then tried only if the search ends in doubt. The first
-    attempt goes on from the modes and the curvature of any ``earlier`` fit of the same data.
+    A subclass makes the first attempt, and says how to search from a start.
 
-    ``as_given`` is for a start that must be tried first. If it is poor, a pooled fit then gives a rival.
+    ``on_branch`` is for a start at an earlier fit's estimates: the fit stays on their side of a flip-flop. Unless the
+    model has gained more than covariates, other starts are then tried only if the search ends in doubt.
     """
 
+    _first: Rival  # where the first attempt began
+    _as_given = False  # whether that had to be the model's own start,
+    _is_poor = False  # and whether the typical curve is far from the data there
+
     def __init__(
-        self,
-        problem: Problem,
-        settings: Settings,
-        threads: int | None,
-        progress: FitProgress,
-        on_branch: bool,
-        earlier: Fit | None = None,
-        as_given: bool = False,
+        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, on_branch: bool
     ) -> None:
         self._problem = problem
         self._settings = settings
         self._progress = progress
         self._on_branch = on_branch
-        self._earlier = earlier
-        self._as_given = as_given
-        self._routine = routine_of(settings.estimator.algorithm)
         self._p = problem.parameters.n_fixed
         self.meter = WorkMeter(problem)
-        numerics = Numerics(settings.rtol, settings.solver, threads, self.meter)
-        self.evaluator = Evaluator(problem, settings.estimator.derivative_order, numerics)
-        self.first_order = self.evaluator  # for work that needs no second derivatives
-        if self.evaluator.order > 1 and self.evaluator.cost >= VERY_COSTLY:
-            self.first_order = Evaluator(problem, 1, numerics)
-        self._without_noise = Evaluator(problem.twin("ignore"), 1, numerics) if problem.noise else self.first_order
-        self._objective: MarginalLikelihood | None = None
+        self._numerics = Numerics(settings.rtol, settings.solver, threads, self.meter)
         self.outcomes: list[Outcome] = []
         self._seen: list[OtherOptimum] = []  # where rough searches settled
         self._tried: list[NDArray] = []
         self._weak_by_outcome: dict[int, NDArray] = {}
         self.messages: list[str] = []
 
-    def run(self) -> Outcome:
-        """Search, and give the best outcome."""
-        settings = self._settings
-        self._start = start = Start(self._without_noise)
-        self._unmended = start.theta
-        earlier = self._earlier if self._routine is conditional else None
-        self._carried = carried_from(earlier, self._problem, start.theta)
-        if not (settings.max_iter and self._problem.parameters.size):
-            self._finish(Rival(start.theta, start.coordinates))
-            return self.outcomes[0]
+    @abstractmethod
+    def _finish(self, rival: Rival) -> None:
+        """Search from here to the end, and add the outcome."""
 
-        self._given = given = start.theta[: self._p]
-        scale = start.coordinates.scale[: self._p]
-        is_at_earlier_optimum = self._carried.curvature is not None
-        self._is_poor = bool(self._p) and not is_at_earlier_optimum and start.is_poor()
-        self._phases = phases_of(self._without_noise.problem, given)
-        self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
-        self._proposals = Proposals(self._without_noise, start, self._phases)
-        self._first_attempt(self._is_poor and not self._as_given)
-        if (
-            settings.multistart
-            and settings.estimator.tries_rivals
-            and self.best.estimate.iterations < settings.max_iter
-        ):
-            self._relieve_filter_if_better()
-            self._try_rivals()
-        if settings.multistart > 1:
-            self._try_scattered(scale)
-        self.messages = self._phases.flip_flop(self.best.theta[: self._p])
-        return self.best
+    @abstractmethod
+    def _rough_search(self, rival: Rival) -> Iterator[Position]:
+        """The position after each step of a rough search from here."""
 
     @property
     def best(self) -> Outcome:
         return self._choice.best(self.outcomes)
 
-    def _restarted_objective(self) -> MarginalLikelihood:
-        """A conditional method's objective, with no past. One is in use at a time, so all share their memory."""
-        if self._objective is None:
-            self._objective = conditional_objective(self.evaluator, self._settings)
-        self._objective.restart()
-        return self._objective
+    def _prepare_rivals(self, start: Start, evaluator: Evaluator) -> None:
+        """``evaluator`` is the one that ``start`` has."""
+        self._start = start
+        self._given = given = start.theta[: self._p]
+        self._phases = phases_of(evaluator.problem, given)
+        self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
+        self._proposals = Proposals(evaluator, start, self._phases)
 
-    # The first attempt
-
-    def _first_attempt(self, is_poor: bool) -> None:
-        """Fit from the model's start or, if that is poor, from a pooled fit. Where the model fails, try the next."""
-        start = self._start
-        given = self._given
-        as_given = Rival(start.theta, start.coordinates)
-        from_beta = self._proposals.from_beta
-        starts: list[Callable[[], Rival]] = [lambda: from_beta(None)]
-        if is_poor:
-            starts = [self._mended_if_better, lambda: from_beta(given)]
-        if self._p:
-            starts.append(lambda: from_beta(start.mended(given, scatter=True)))
-        failures = []
-        for choose_start in starts:
-            try:
-                self._first = choose_start()
-                self._finish(self._first)
-                break
-            except ModelError as error:
-                failures.append(error)
-        if not self.outcomes or self._settings.multistart:
-            for theta in with_other_ranges(self._problem, start.theta):
-                with suppress(ModelError):  # in two coordinates, a linear correlation need not be positive definite
-                    self._first = Rival(theta, start.coordinates)
-                    self._finish(self._first)
-        for rival in with_less_noise(self._problem, as_given):
-            if not self.outcomes:
-                with suppress(ModelError):
-                    self._first = rival
-                    self._finish(rival)
-        if not self.outcomes:
-            raise failures[0]
-
-    def _relieve_filter_if_better(self) -> None:
-        """Search again if the best outcome is beaten by its own estimates with less system noise or wider effects."""
-        best = self.best
-        own = Rival(best.theta, best.coordinates)
-        if self._routine is not conditional:
-            return
-        # With less noise the filter stays near the curve, so one start serves for the modes. With None, many are tried.
-        zeros = np.zeros(best.estimate.eta.shape)
-        trials: list[tuple[Rival, NDArray | None]] = [(rival, zeros) for rival in with_less_noise(self._problem, own)]
-        trials += [(rival, None) for rival in with_wider_effects(self._problem, own)]
-        for rival, modes in trials:
-            if self._restarted_objective().evaluate(rival.theta, modes)[0] < best.estimate.ofv - TIE:
-                with suppress(ModelError):
-                    self._finish(rival)
-                if self.best is not best:
-                    self._relieve_filter_if_better()
-                    return
-
-    def _mended_if_better(self) -> Rival:
-        """The start from a pooled fit, unless the method's own objective is lower at the given one.
-
-        Where subjects differ much, the typical curve is far from the data even at the optimum.
-        """
-        start = self._start
-        given = self._proposals.from_beta(None)
-        mended = self._proposals.from_beta(start.mended(self._given))
-        has_modes = self._routine is conditional and self._problem.n_effects
-        if start.was_guessed or not has_modes:
-            return mended
-        objective = self._restarted_objective()
-
-        def evaluated(rival: Rival) -> tuple[float, Rival]:
-            value, _ = objective.evaluate(rival.theta)
-            return value, rival._replace(eta=self.evaluator.eta.copy())
-
-        of_given, given = evaluated(given)
-        of_mended, mended = evaluated(mended)
-        better = given if of_given < of_mended else mended
-        start.theta, start.coordinates = better.theta, better.coordinates
-        return better
-
-    def _finish(self, rival: Rival) -> None:
-        """Search from here to the end."""
-        self._tried.append(rival.theta)
-        routine = self._routine
-        if routine is conditional:
-            routine = partial(conditional, carried=self._carried_to(rival), objective=self._restarted_objective())
-        outcome = routine(self.evaluator, rival.theta, rival.coordinates, self._settings, self._progress.report)
-        if math.isfinite(outcome.estimate.ofv) or not self.outcomes:
-            self.outcomes.append(outcome)
-
-    def _carried_to(self, rival: Rival) -> Carried:
-        """What an earlier fit knows of this start, or else the modes that have been found there."""
-        carried = self._carried if rival.theta is self._unmended else NOTHING
-        if carried is NOTHING and rival.eta is not None:
-            return Carried(modes_at(self._problem, rival.theta, rival.eta))
-        return carried
-
-    # Rivals
-
-    def _try_scattered(self, scale: NDArray) -> None:
-        """Search to the end from each further start that ``multistart`` asks for."""
-        count = self._settings.multistart
-        rng = np.random.default_rng(self._settings.seed)
-        for number in range(2, count + 1):
-            self._progress.begin(f"start {number} of {count}")
-            with suppress(ModelError):
-                self._finish(self._proposals.from_beta(self._start.scattered(self._given, scale, rng)))
+    def _wants_rivals(self) -> bool:
+        settings = self._settings
+        if not (settings.multistart and settings.estimator.tries_rivals):
+            return False
+        return self.best.estimate.iterations < settings.max_iter
 
     def _try_rivals(self) -> None:
         """Screen the rivals in the order of their promise, and finish those that may win."""
@@ -402,7 +261,7 @@ class Search:
             DECISIVE if rival.is_twin else ABOUT_EQUAL
         )
         position = None
-        for latest in rough_search(self.evaluator, self._restarted_objective, rival, self._settings):
+        for latest in self._rough_search(rival):
             gained = position.ofv - latest.ofv if position else 0.0
             position = latest
             self._progress.report(position.ofv)
