@@ -30,6 +30,7 @@ RIDGE = 1e-6  # on the information, which is singular where a parameter has no e
 NEW_PHASE = 5.0
 FAST_CAPACITY = 1.0  # and holding so many times what the central one does, if it is fast,
 SLOW_CAPACITY = 0.3  # or so many times what all the others do, if it is slow
+SLIGHT_CAPACITY = 0.05  # or so little that the curve is hardly changed, where its twin is wanted
 OTHER_EXCHANGE = (4.0, 0.25)  # times the rates of the smallest compartment, where none has collapsed
 
 AT_SAMPLE = 0.1  # an event is at a sample if their times differ by less than this share
@@ -283,7 +284,7 @@ class Proposals:
             yield rival._replace(is_close=True)
 
     def _compartments_placed(self, collapsed: NDArray, beta: NDArray, weak: NDArray) -> Iterator[NDArray]:
-        """``beta`` with a weak peripheral compartment as the fastest phase, as the slowest, and between the two."""
+        """``beta`` with a weak peripheral compartment in each place among the phases that it could have."""
         kinetics = self._phases.kinetics
         subject = self._subject
         peripherals = kinetics.compartments.peripherals
@@ -319,6 +320,18 @@ class Proposals:
             wanted = exchange.copy()
             wanted[lost] = capacity * k_out, k_out
             yield kinetics.with_exchange_rates(beta, wanted, free)
+
+        # If it empties as fast as the drug is absorbed, it hides that rate, and its own phase looks like absorption.
+        # That is the twin of a slight compartment whose phase lies between absorption and the others.
+        depots = [drug.index(state) for state in kinetics.compartments.depots if state in drug]
+        absorption = np.abs(matrix.diagonal()[depots]).min(initial=np.inf)
+        if rates.max() < absorption < np.inf:
+            k_out = np.sqrt(absorption * rates.max())
+            wanted = exchange.copy()
+            wanted[lost] = SLIGHT_CAPACITY * k_out, k_out
+            its_own = np.array([d for d in subject.movable if symbols[d] in leaves([peripherals[lost].k_out])], int)
+            twins = self._phases.twins(kinetics.with_exchange_rates(beta, wanted, its_own))
+            yield from (twin.beta for twin in twins if not self._phases.is_flipped(twin.beta))
 
     def _with_residuals(self, outcome: Outcome, beta: NDArray) -> Rival:
         """A start at ``beta`` with the outcome's variances, but for those that have gone to zero or far astray."""

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from pynlmeode.estimators.rivals.variances import (
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
+from pynlmeode.model.language.expression import leaves
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
@@ -105,7 +106,8 @@ class RivalSearch(ABC):
         self._start = start
         self._given = given = start.theta[: self._p]
         self._phases = phases_of(evaluator.problem, given)
-        self._choice = Choice(self._phases, None if start.was_guessed else given, start.coordinates)
+        home = None if start.was_guessed and not self._on_branch else given
+        self._choice = Choice(self._phases, home, start.coordinates)
         self._proposals = Proposals(evaluator, start, self._phases)
 
     def _wants_rivals(self) -> bool:
@@ -156,7 +158,8 @@ class RivalSearch(ABC):
 
         if self._as_given and self._is_poor:
             yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
-        if not self._on_branch and not handicap(first):
+        wants_twins = not self._on_branch or self._has_new_rates
+        if wants_twins and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
         yield from self._until_no_better("another lag or duration", proposals.other_event_times)
         yield from self._until_no_better(
@@ -170,7 +173,7 @@ class RivalSearch(ABC):
         yield "other variances", other_variances(parameters, self._first, self._in_trouble())
         if self._p and self._in_trouble():
             yield "another start", proposals.restarts(self._given, thorough=True)
-        if not self._on_branch and (self.best is not first or handicap(first)):
+        if wants_twins and (self.best is not first or handicap(first)):
             yield "a twin", proposals.twins(self.best, in_trouble=True)
 
     def _until_no_better(
@@ -189,14 +192,25 @@ class RivalSearch(ABC):
                 return
 
     def _has_new_parameters(self) -> bool:
-        fitted = self._problem.model.fitted
-        if fitted is None:
-            return False
         parameters = self._problem.parameters
-        known = set(fitted.estimates)
+        new = {entry.name for entry in parameters.table if not entry.held and self._is_new(entry.name, entry.label)}
         if not handicap(self.best):  # then a new covariate has only moved the earlier optimum
-            known.update(c.name for c in parameters.fixed if parameters.is_covariate_effect(c))
-        return any(not entry.held and known.isdisjoint({entry.name, entry.label}) for entry in parameters.table)
+            new -= {c.name for c in parameters.fixed if parameters.is_covariate_effect(c)}
+        return bool(new)
+
+    @cached_property
+    def _has_new_rates(self) -> bool:
+        """Whether the model has gained a typical value in the states' rates, as with another compartment."""
+        is_new = np.array([self._is_new(c.name, c.label) for c in self._problem.parameters.free[: self._p]], bool)
+        subject = self._phases.subject
+        new = {subject.problem.layout.directions[d] for d in subject.directions_of(is_new)}
+        rates = self._phases.kinetics.compartments.rates
+        return not new.isdisjoint(leaves([rate for row in rates for rate in row]))
+
+    def _is_new(self, name: str, label: str) -> bool:
+        """Whether the model comes from a fit that had no such parameter."""
+        fitted = self._problem.model.fitted
+        return fitted is not None and name not in fitted.estimates and label not in fitted.estimates
 
     def _in_trouble(self) -> bool:
         """Whether anything about the best outcome suggests that it is not the optimum that was meant."""
@@ -285,12 +299,18 @@ class RivalSearch(ABC):
         choice = self._choice
         if choice.score(self.best) - ofv < -DECISIVE:
             return -DECISIVE
-        if self._on_branch and not choice.is_at_home(theta):
+        if self._on_branch and self._leaves_branch(theta):
             return -math.inf
         penalty = choice.penalty(theta)
         if penalty >= DECISIVE and choice.penalty(self.best.theta) >= DECISIVE:  # both absorb slowly
             return rank(self.best) - ofv
         return choice.score(self.best) - ofv - penalty
+
+    def _leaves_branch(self, theta: NDArray) -> bool:
+        """Whether theta is on another side of a flip-flop. A new phase may be on either side of absorption."""
+        if self._has_new_rates:
+            return self._phases.is_flipped(theta[: self._p]) != self._phases.is_flipped(self._given)
+        return not self._choice.is_at_home(theta)
 
     def _may_win(self, position: Position) -> bool:
         return self._margin(position.theta, position.ofv) + min(position.promise, TIE) > TIE
