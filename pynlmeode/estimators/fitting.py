@@ -21,7 +21,7 @@ from pynlmeode.estimators.mixture import MixtureSearch, refuse_unfit_for_mixture
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.penalties import problem_within, read_priors, with_history_in
 from pynlmeode.estimators.progress import FitProgress
-from pynlmeode.estimators.rivals.search import OtherOptimum
+from pynlmeode.estimators.rivals.search import Origin, OtherOptimum
 from pynlmeode.estimators.search import Search
 from pynlmeode.estimators.without_floor import lifts_floor, without_floor
 from pynlmeode.likelihood.evaluator import Evaluator
@@ -114,9 +114,8 @@ def fit(
         model,
         data,
         method,
-        on_branch=False,
+        origin=None,
         by_default=method is None,
-        earlier=None,
         max_iter=max_iter,
         reml=reml,
         covariance=covariance,
@@ -147,13 +146,14 @@ def fit_on_branch(
     method even where that breaks down, unless the user left the choice to us: ``by_default``.
     """
     options = (fit.__kwdefaults__ or {}) | options
-    return _fit(model, data, method, on_branch=True, by_default=by_default, earlier=earlier, **options)
+    origin = Origin(earlier, has_same_data=earlier is not None and data is earlier.data)
+    return _fit(model, data, method, origin=origin, by_default=by_default, **options)
 
 
 def fit_as_given(model: Model, data: pd.DataFrame, method: str, **options: Any) -> Fit:
     """``fit``, whose first search is from the model's own start, however far its typical curve is from the data."""
     options = (fit.__kwdefaults__ or {}) | options
-    return _fit(model, data, method, on_branch=False, by_default=False, earlier=None, as_given=True, **options)
+    return _fit(model, data, method, origin=None, by_default=False, as_given=True, **options)
 
 
 def _fit(
@@ -161,9 +161,8 @@ def _fit(
     data: pd.DataFrame,
     method: str | None,
     *,
-    on_branch: bool,
+    origin: Origin | None,
     by_default: bool,
-    earlier: Fit | None,
     as_given: bool = False,
     max_iter: int,
     reml: bool,
@@ -214,9 +213,9 @@ def _fit(
         searching = replace(first, floor=True) if max_iter else first
         search: Search | MixtureSearch
         if model.mixture:
-            search = MixtureSearch(searched, searching, threads, shown, on_branch)
+            search = MixtureSearch(searched, searching, threads, shown, origin)
         else:
-            search = Search(searched, searching, threads, shown, on_branch, earlier, as_given)
+            search = Search(searched, searching, threads, shown, origin, as_given)
         best = search.run()
         others = search.other_optima()
         of_search = best.estimate

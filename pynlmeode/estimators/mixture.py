@@ -27,7 +27,7 @@ from pynlmeode.estimators.progress import FitProgress
 from pynlmeode.estimators.rivals.choice import TIE
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.rivals.screening import Position, rough_search
-from pynlmeode.estimators.rivals.search import OtherOptimum, RivalSearch
+from pynlmeode.estimators.rivals.search import Origin, OtherOptimum, RivalSearch
 from pynlmeode.estimators.rivals.twins import phases_of
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import Evaluator
@@ -78,9 +78,9 @@ class MixtureSearch(RivalSearch):
     """After ``run``, ``evaluator`` has each subject in its most probable class."""
 
     def __init__(
-        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, on_branch: bool
+        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, origin: Origin | None
     ) -> None:
-        super().__init__(problem, settings, threads, progress, on_branch)
+        super().__init__(problem, settings, threads, progress, origin)
         self._parameters = problem.parameters
         self._n_classes = len(problem.model.mixture)
         self._allow(possible_classes(problem, _rough_theta(problem.parameters), self._numerics))

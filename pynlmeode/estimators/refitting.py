@@ -29,4 +29,4 @@ def fit_like(earlier: Fit, model: Model, data: pd.DataFrame, **changes: Any) -> 
     options |= carried_options(earlier.settings, method)
     if earlier.settings.estimator is usual:  # it gives way to another if the data is now censored
         options["method"] = None
-    return fit_on_branch(model, data, earlier=earlier if data is earlier.data else None, **(options | changes))
+    return fit_on_branch(model, data, earlier=earlier, **(options | changes))

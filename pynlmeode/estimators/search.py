@@ -20,7 +20,7 @@ from pynlmeode.estimators.ranges import with_other_ranges
 from pynlmeode.estimators.rivals.choice import TIE
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.rivals.screening import Position, rough_search
-from pynlmeode.estimators.rivals.search import RivalSearch
+from pynlmeode.estimators.rivals.search import Origin, RivalSearch
 from pynlmeode.estimators.rivals.variances import (
     with_less_noise,
     with_wider_effects,
@@ -30,13 +30,12 @@ from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
-from pynlmeode.results.fit import Fit
 
 VERY_COSTLY = 10 * COSTLY  # the few solutions that choose starts then repay the compiling of a system of their own
 
 
 class Search(RivalSearch):
-    """The first attempt goes on from the modes and the curvature of any ``earlier`` fit of the same data.
+    """The first attempt goes on from the modes and the curvature of any earlier fit of the same data.
 
     ``as_given`` is for a start that must be tried first. If it is poor, a pooled fit then gives a rival.
     """
@@ -47,12 +46,11 @@ class Search(RivalSearch):
         settings: Settings,
         threads: int | None,
         progress: FitProgress,
-        on_branch: bool,
-        earlier: Fit | None = None,
+        origin: Origin | None,
         as_given: bool = False,
     ) -> None:
-        super().__init__(problem, settings, threads, progress, on_branch)
-        self._earlier = earlier
+        super().__init__(problem, settings, threads, progress, origin)
+        self._earlier = origin.earlier if origin and origin.has_same_data else None
         self._as_given = as_given
         self._routine = routine_of(settings.estimator.algorithm)
         numerics = self._numerics

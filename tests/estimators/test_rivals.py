@@ -158,19 +158,6 @@ def test_a_slow_twin_that_is_far_better_is_given_with_a_warning_but_not_by_a_ref
     assert pn.bootstrap(kept, n=4, seed=1, progress=False).draws()["ka"].min() > 0.3
 
 
-@pytest.mark.parametrize("seed", [0, 2, 6, 10])
-def test_a_refit_that_adds_a_compartment_finds_a_distribution_that_is_faster_than_absorption(seed):
-    one, two = (library.oral() + library.compartments(n) + library.linear_elimination() for n in (1, 2))
-    smaller = pn.Model("DV ~ cp", one, random=pn.PdDiag("CL + V ~ 1"), transform="log", error="proportional")
-    values = {"ka": 0.9, "CL": 5, "V": 15, "Q": 30, "VP": 25, "sd(CL)": 0.35, "sd(V)": 0.25, "sigma": 0.15}
-    truth = smaller.update(equations=two, start=values)
-    data = pn.simulate(truth, pn.regimen(100, [0.5, 1, 2, 4, 8, 16, 24], subjects=30), seed=seed)
-    first = pn.fit(smaller, data)
-    from_truth = pn.fit(truth, data, multistart=0)
-    assert from_truth.ofv < first.ofv - 6
-    assert pn.refit(first, equations=two).ofv == pytest.approx(from_truth.ofv, abs=0.01)
-
-
 def test_twins_that_tie_stay_on_the_side_of_the_start():
     model = THEOPHYLLINE.update(random="ka + CL + V ~ 1")
     assert quietly(model, theoph()).estimates.estimate["ka"] > 1

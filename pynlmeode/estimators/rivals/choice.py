@@ -20,12 +20,15 @@ from numpy.typing import NDArray
 
 from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.outcome import Outcome
-from pynlmeode.estimators.rivals.twins import Phases
+from pynlmeode.estimators.rivals.twins import Phases, phases_of
+from pynlmeode.results.fit import Fit
 
 # All are differences in the objective.
 DECISIVE = 10.0  # twice a log Bayes factor above this is "very strong" evidence (Kass and Raftery 1995)
 ABOUT_EQUAL = 4.0  # less than a likelihood-ratio test would call significant: 3.84, rounded up
 TIE = 0.1  # as between two searches of the same flat valley
+
+FASTEST_ABSORPTION = range(1)  # the branch of a fit that was given no start
 
 AT_ZERO = 0.1  # an SD, as a share of its scale: 3% of its start
 
@@ -41,25 +44,51 @@ def rank(outcome: Outcome) -> float:
     return outcome.estimate.ofv + handicap(outcome)
 
 
-class Choice:
-    """The rule, for a fit that starts from the fixed effects ``home``. None means that they were guessed."""
+def home_of(phases: Phases, beta: NDArray, earlier: Fit | None) -> range:
+    """The branch of a fit that starts at ``beta``: the numbers of phases that may be faster than absorption.
 
-    def __init__(self, phases: Phases, home: NDArray | None, coordinates: Coordinates) -> None:
+    If the model has gained compartments since the ``earlier`` fit, each new phase may be faster or slower.
+    """
+    faster, _ = phases.branch(beta)
+    if earlier is not None and len(earlier.problem.states) < len(phases.subject.problem.states):
+        old = earlier.problem.twin("ignore") if earlier.problem.noise else earlier.problem
+        old_beta = old.parameters.vector(earlier.estimate.values)[: old.parameters.n_fixed]
+        old_phases = phases_of(old, old_beta)
+        if 0 < old_phases.count(old_beta) < phases.count(beta):
+            faster, _ = old_phases.branch(old_beta)
+            return range(faster, faster + phases.count(beta) - old_phases.count(old_beta) + 1)
+    return range(faster, faster + 1)
+
+
+class Choice:
+    """The rule, for a fit whose start is on the branch ``home``; see ``home_of``."""
+
+    def __init__(self, phases: Phases, home: range, coordinates: Coordinates) -> None:
         self._phases = phases
         parameters = phases.subject.problem.parameters
         self._p = parameters.n_fixed
         self._random = slice(len(parameters.free), None)
         self._least_sds = (AT_ZERO * coordinates.scale * coordinates.folded)[self._random]
         self.twins_vary_alike = True  # until a twin is found that does not
-        self._home = home
+        self.home = home
 
     def _branch(self, theta: NDArray) -> tuple[int, bool]:
         return self._phases.branch(theta[: self._p])
 
     def is_at_home(self, theta: NDArray) -> bool:
-        """Whether this is on the start's branch. Without a start, that is the one with the fastest absorption."""
+        """Whether this is on the start's branch."""
         faster, _ = self._branch(theta)
-        return faster == (0 if self._home is None else self._branch(self._home)[0])
+        return faster in self.home
+
+    def cost_of_leaving(self, theta: NDArray) -> float:
+        """What a point must win by, in a fit that is to stay on its start's branch.
+
+        It cannot leave, unless the model has a new phase, for which a slow absorption may have stood in.
+        """
+        faster, _ = self._branch(theta)
+        if faster in self.home:
+            return 0.0
+        return DECISIVE if len(self.home) > 1 and faster < self.home.start else math.inf
 
     def penalty(self, theta: NDArray) -> float:
         """What a point on this branch must win by."""

@@ -344,6 +344,10 @@ class Proposals:
 
     # Other starts altogether
 
+    def from_guesses(self) -> Iterator[Rival]:
+        """The pooled fit with which a model that had no starts would begin."""
+        yield self.from_beta(self._start.mended(self._guessed))
+
     def restarts(self, given: NDArray, thorough: bool) -> Iterator[Rival]:
         """The model's own start, and pooled fits round it. If ``thorough``, also the guesses and scattered starts."""
         yield self.from_beta(given)

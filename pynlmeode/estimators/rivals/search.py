@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,16 @@ from numpy.typing import NDArray
 from pynlmeode.errors import ModelError
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.progress import FitProgress
-from pynlmeode.estimators.rivals.choice import ABOUT_EQUAL, DECISIVE, TIE, Choice, handicap, rank
+from pynlmeode.estimators.rivals.choice import (
+    ABOUT_EQUAL,
+    DECISIVE,
+    FASTEST_ABSORPTION,
+    TIE,
+    Choice,
+    handicap,
+    home_of,
+    rank,
+)
 from pynlmeode.estimators.rivals.proposals import Proposals, Rival
 from pynlmeode.estimators.rivals.screening import NEARLY_SETTLED, Position
 from pynlmeode.estimators.rivals.twins import phases_of
@@ -29,10 +38,10 @@ from pynlmeode.estimators.rivals.variances import (
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
 from pynlmeode.likelihood.work import OutOfWork, WorkMeter
-from pynlmeode.model.language.expression import leaves
 from pynlmeode.model.transforms import Kind
 from pynlmeode.problem.problem import Problem
 from pynlmeode.results.estimate import Settings
+from pynlmeode.results.fit import Fit
 
 # The work allowed after a converged first attempt is as much again, or half a second. The meter's prices are rough,
 # so only this share of either is used.
@@ -54,6 +63,13 @@ SAME_OPTIMUM = 1.0  # below this, a search is heading for that optimum
 DISTINCT = 4 * ABOUT_EQUAL  # above this, a point that fits about as well has a ridge between them
 
 
+class Origin(NamedTuple):
+    """Says that a model starts at an optimum of much the same data."""
+
+    earlier: Fit | None = None  # the fit that found it, if there is one
+    has_same_data: bool = False  # whether that was a fit of this very data
+
+
 class OtherOptimum(NamedTuple):
     theta: NDArray
     ofv: float
@@ -65,8 +81,8 @@ class RivalSearch(ABC):
 
     A subclass makes the first attempt, and says how to search from a start.
 
-    ``on_branch`` is for a start at an earlier fit's estimates: the fit stays on their side of a flip-flop. Unless the
-    model has gained more than covariates, other starts are then tried only if the search ends in doubt.
+    A fit that has an ``origin`` stays on its start's side of a flip-flop. Unless the model has gained more than
+    covariates, other starts are then tried only if the search ends in doubt.
     """
 
     _first: Rival  # where the first attempt began
@@ -74,12 +90,13 @@ class RivalSearch(ABC):
     _is_poor = False  # and whether the typical curve is far from the data there
 
     def __init__(
-        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, on_branch: bool
+        self, problem: Problem, settings: Settings, threads: int | None, progress: FitProgress, origin: Origin | None
     ) -> None:
         self._problem = problem
         self._settings = settings
         self._progress = progress
-        self._on_branch = on_branch
+        self._origin = origin
+        self._on_branch = origin is not None
         self._p = problem.parameters.n_fixed
         self.meter = WorkMeter(problem)
         self._numerics = Numerics(settings.rtol, settings.solver, threads, self.meter)
@@ -106,7 +123,8 @@ class RivalSearch(ABC):
         self._start = start
         self._given = given = start.theta[: self._p]
         self._phases = phases_of(evaluator.problem, given)
-        home = None if start.was_guessed and not self._on_branch else given
+        earlier = self._origin.earlier if self._origin else None
+        home = FASTEST_ABSORPTION if start.was_guessed and earlier is None else home_of(self._phases, given, earlier)
         self._choice = Choice(self._phases, home, start.coordinates)
         self._proposals = Proposals(evaluator, start, self._phases)
 
@@ -158,7 +176,9 @@ class RivalSearch(ABC):
 
         if self._as_given and self._is_poor:
             yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
-        wants_twins = not self._on_branch or self._has_new_rates
+        if self._on_branch and self._in_trouble():
+            yield "a fresh start", proposals.from_guesses()
+        wants_twins = not self._on_branch or len(self._choice.home) > 1
         if wants_twins and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
         yield from self._until_no_better("another lag or duration", proposals.other_event_times)
@@ -192,25 +212,14 @@ class RivalSearch(ABC):
                 return
 
     def _has_new_parameters(self) -> bool:
-        parameters = self._problem.parameters
-        new = {entry.name for entry in parameters.table if not entry.held and self._is_new(entry.name, entry.label)}
-        if not handicap(self.best):  # then a new covariate has only moved the earlier optimum
-            new -= {c.name for c in parameters.fixed if parameters.is_covariate_effect(c)}
-        return bool(new)
-
-    @cached_property
-    def _has_new_rates(self) -> bool:
-        """Whether the model has gained a typical value in the states' rates, as with another compartment."""
-        is_new = np.array([self._is_new(c.name, c.label) for c in self._problem.parameters.free[: self._p]], bool)
-        subject = self._phases.subject
-        new = {subject.problem.layout.directions[d] for d in subject.directions_of(is_new)}
-        rates = self._phases.kinetics.compartments.rates
-        return not new.isdisjoint(leaves([rate for row in rates for rate in row]))
-
-    def _is_new(self, name: str, label: str) -> bool:
-        """Whether the model comes from a fit that had no such parameter."""
         fitted = self._problem.model.fitted
-        return fitted is not None and name not in fitted.estimates and label not in fitted.estimates
+        if fitted is None:
+            return False
+        parameters = self._problem.parameters
+        known = set(fitted.estimates)
+        if not handicap(self.best):  # then a new covariate has only moved the earlier optimum
+            known.update(c.name for c in parameters.fixed if parameters.is_covariate_effect(c))
+        return any(not entry.held and known.isdisjoint({entry.name, entry.label}) for entry in parameters.table)
 
     def _in_trouble(self) -> bool:
         """Whether anything about the best outcome suggests that it is not the optimum that was meant."""
@@ -299,18 +308,12 @@ class RivalSearch(ABC):
         choice = self._choice
         if choice.score(self.best) - ofv < -DECISIVE:
             return -DECISIVE
-        if self._on_branch and self._leaves_branch(theta):
-            return -math.inf
+        if self._on_branch:
+            ofv += choice.cost_of_leaving(theta)
         penalty = choice.penalty(theta)
         if penalty >= DECISIVE and choice.penalty(self.best.theta) >= DECISIVE:  # both absorb slowly
             return rank(self.best) - ofv
         return choice.score(self.best) - ofv - penalty
-
-    def _leaves_branch(self, theta: NDArray) -> bool:
-        """Whether theta is on another side of a flip-flop. A new phase may be on either side of absorption."""
-        if self._has_new_rates:
-            return self._phases.is_flipped(theta[: self._p]) != self._phases.is_flipped(self._given)
-        return not self._choice.is_at_home(theta)
 
     def _may_win(self, position: Position) -> bool:
         return self._margin(position.theta, position.ofv) + min(position.promise, TIE) > TIE

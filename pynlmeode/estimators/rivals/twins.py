@@ -141,6 +141,10 @@ class Phases:
         """Whether the dosed state's rate is one of absorption."""
         return True
 
+    def count(self, beta: NDArray) -> int:
+        """How many phases absorption can change places with."""
+        return len(self._absorption_and_phases(beta)[1:])
+
     def is_flipped(self, beta: NDArray) -> bool:
         """Whether absorption is the slowest phase."""
         return self.branch(beta)[1]
