@@ -13,6 +13,7 @@ from pynlmeode import library
 from pynlmeode.estimators import progress
 from pynlmeode.estimators.guesses import guesses
 from pynlmeode.estimators.rivals import search
+from pynlmeode.estimators.rivals.screening import MAX_STEPS, Position
 from pynlmeode.estimators.rivals.twins import SAME_RATE, phases_of
 from pynlmeode.estimators.search import Search
 from pynlmeode.likelihood.evaluator import Evaluator, Numerics
@@ -295,6 +296,20 @@ def test_rivals_stop_at_the_same_count_of_work_on_any_number_of_threads(monkeypa
     assert with_one == with_two
     assert 1.5 * first_attempt < with_one < 2 * first_attempt
     assert one.ofv == two.ofv
+
+
+def test_a_rival_whose_steps_keep_failing_does_not_use_up_the_work(monkeypatch):
+    steps = []
+
+    def stuck(self, rival):
+        steps.append(0)
+        for _ in range(MAX_STEPS):
+            steps[-1] += 1
+            yield Position(rival.theta, ofv=1e4, promise=1e4, next_theta=rival.theta, eta=rival.eta)
+
+    monkeypatch.setattr(Search, "_rough_search", stuck)
+    quietly(*study("Oral, two compartments"))
+    assert set(steps) == {1 + search.MOST_FAILURES}
 
 
 def test_a_long_fit_logs_its_progress_and_a_short_one_does_not(caplog, monkeypatch):

@@ -315,7 +315,9 @@ class Proposals:
             (np.sqrt(rates.min() * rates.max()), FAST_CAPACITY),
         ]
         in_rates = leaves([rate for one in peripherals for rate in (one.k_in, one.k_out)])
-        free = np.array([d for d in subject.movable if symbols[d] in in_rates and d in weak_directions], int)
+        # One that never gives back what it takes has a well-determined flow, which must move too.
+        its_own = [d for d in subject.movable if symbols[d] in leaves([peripherals[lost].k_out])]
+        free = np.union1d(its_own, [d for d in weak_directions if symbols[d] in in_rates]).astype(int)
         for k_out, capacity in placements:
             wanted = exchange.copy()
             wanted[lost] = capacity * k_out, k_out
@@ -329,8 +331,7 @@ class Proposals:
             k_out = np.sqrt(absorption * rates.max())
             wanted = exchange.copy()
             wanted[lost] = SLIGHT_CAPACITY * k_out, k_out
-            its_own = np.array([d for d in subject.movable if symbols[d] in leaves([peripherals[lost].k_out])], int)
-            twins = self._phases.twins(kinetics.with_exchange_rates(beta, wanted, its_own))
+            twins = self._phases.twins(kinetics.with_exchange_rates(beta, wanted, free))
             yield from (twin.beta for twin in twins if not self._phases.is_flipped(twin.beta))
 
     def _with_residuals(self, outcome: Outcome, beta: NDArray) -> Rival:

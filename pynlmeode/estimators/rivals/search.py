@@ -53,6 +53,7 @@ UNCONVERGED_ALLOWANCE = 3.0  # times as much, while there is no converged fit to
 CLOSE_OPTIMISM = 2.5  # next to an optimum, the quadratic model is nearly right
 FAR_OPTIMISM = 20.0  # far from one, a search may crawl for a while
 WORST_PROMISE = 10.0  # the last step's gain stands for the next one's, up to so many times what that promises
+MOST_FAILURES = 3  # after so many steps in a row that gain nothing, its promises no longer count
 
 PREDICTION_ERROR = 2.0  # a twin that is predicted to lose by less than this is searched all the same
 
@@ -284,11 +285,14 @@ class RivalSearch(ABC):
             DECISIVE if rival.is_twin else ABOUT_EQUAL
         )
         position = None
+        failures = 0
         for latest in self._rough_search(rival):
             gained = position.ofv - latest.ofv if position else 0.0
+            failures = failures + 1 if position and gained == 0 else 0
             position = latest
             self._progress.report(position.ofv)
-            hope = position.ofv - optimism * max(position.promise, min(gained, WORST_PROMISE * position.promise))
+            next_gain = max(position.promise, min(gained, WORST_PROMISE * position.promise))
+            hope = position.ofv - (optimism * next_gain if failures < MOST_FAILURES else 0.0)
             if hope > of_interest:
                 return None
             if any(_is_heading_for(outcome, position) for outcome in self.outcomes):
