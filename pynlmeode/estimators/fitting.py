@@ -140,7 +140,8 @@ def fit_on_branch(
     by_default: bool = False,
     **options: Any,
 ) -> Fit:
-    """``fit``, for a model that starts at an optimum of much the same data. It stays on that side of a flip-flop.
+    """``fit``, for a model that starts at an optimum of much the same data. It stays on that side of a flip-flop,
+    unless a new compartment fits far better on the other.
 
     If that optimum is an ``earlier`` fit of this very data, its modes and curvature are carried over. It keeps to its
     method even where that breaks down, unless the user left the choice to us: ``by_default``.

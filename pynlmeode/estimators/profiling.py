@@ -13,7 +13,7 @@ import pandas as pd
 from pynlmeode.errors import ConvergenceWarning, DataWarning, ModelError, warn
 from pynlmeode.estimators.progress import Progress
 from pynlmeode.estimators.refitting import fit_like
-from pynlmeode.model.transforms import FOLDED, IDENTITY, Transform
+from pynlmeode.model.transforms import FOLDED, IDENTITY, LOG, Transform
 from pynlmeode.problem.prior_ranges import prior_ranges
 from pynlmeode.problem.priors import Priors
 from pynlmeode.results.fit import Fit
@@ -81,7 +81,7 @@ def profile(fit: Fit, parameters: str | Sequence[str] | None = None, level: floa
     rows = []
     with Progress("profile", " parameters", len(names)) as bar:
         for name in names:
-            rows.append([estimates[name], _limit(fit, name, _LOWER, target), _limit(fit, name, _UPPER, target)])
+            rows.append([estimates[name], *_interval(fit, name, target)])
             bar.advance()
     return pd.DataFrame(rows, names, ["estimate", "lower", "upper"])
 
@@ -99,6 +99,25 @@ def _profiled_names(fit: Fit, asked: str | Sequence[str] | None) -> list[str]:
         if name not in free:
             raise ModelError(f"{name} is held, so it has no profile.")
     return names
+
+
+def _interval(fit: Fit, name: str, target: float) -> tuple[float, float]:
+    """Both limits. If a positive typical value may be 0 or infinite, the other extreme is tried too.
+
+    Its part of the model may not be needed at all, as a peripheral compartment's volume is not once the flow is zero.
+    Then any value fits as well, in a valley that the steps from the estimate need not come upon.
+    """
+    lower = _limit(fit, name, _LOWER, target)
+    upper = _limit(fit, name, _UPPER, target)
+    is_positive = any(c.name == name and c.transform is LOG for c in fit.problem.parameters.fixed)
+    if not is_positive or (lower == 0) == (upper == math.inf):
+        return lower, upper
+    side = _UPPER if lower == 0 else _LOWER
+    extreme = fit.estimates.at[name, "estimate"] * _ENDLESS**side
+    is_unbounded = _edge(fit, name, side, LOG) in (0, math.inf)
+    if is_unbounded and _root_of_rise(fit, _held(fit, name, extreme), f"{name} = {extreme:.4g}") < target:
+        return 0.0, math.inf
+    return lower, upper
 
 
 def _limit(fit: Fit, name: str, side: int, target: float) -> float:
@@ -143,12 +162,15 @@ def _crossing(
     """The point where the root passes the target; None if it is still short of that at the ``furthest`` distance.
 
     The steps are secants. Once past the target they stay within a bracket, as in Dekker (1969). Each fit starts from
-    the furthest one that is short of the target, and so follows the same valley.
+    the furthest one that is short of the target, and so follows the same valley. By the limit another valley may be
+    lower, so a fit from the origin must confirm it.
     """
     inside = last = origin  # that furthest point, and the point before the present one
     outside: _Point | None = None  # the nearest point past the target
     for _ in range(_MAX_FITS):
         point = point_at(min(distance, furthest), inside)
+        if abs(point.root - target) < tolerance and inside is not origin:
+            point = min(point, point_at(point.distance, origin), key=lambda one: one.root)
         if abs(point.root - target) < tolerance:
             return point
         if point.root > target:

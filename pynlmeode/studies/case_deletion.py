@@ -25,6 +25,7 @@ from pynlmeode.likelihood.hessian import differenced
 from pynlmeode.likelihood.marginal import MarginalLikelihood
 from pynlmeode.results.fit import Fit
 from pynlmeode.studies.checkpoint import begun, describe_fit
+from pynlmeode.studies.resampling.replicates import refuse_learnt_terms
 from pynlmeode.studies.runner import Runner
 
 TASK = 10  # the subjects that a worker is given at once
@@ -75,6 +76,8 @@ def influence(
         raise ModelError('influence needs several subjects. If the data has them, name the column: groups="Subject".')
     if not np.any(np.diag(fit.estimate.covariance) > 0):
         raise ModelError('influence needs standard errors. Give it pn.refit(fit, covariance="default").')
+    if not has_objective(fit.settings):
+        refuse_learnt_terms(fit.model, f'influence with method="{fit.settings.method}"')
     subjects, _, _ = fit.problem.slots(0)
     if refit:
         folder = begun(checkpoint, lambda: {"kind": "influence", **describe_fit(fit)})
@@ -126,25 +129,30 @@ def _after_one_step(optimum: AtOptimum) -> list[list[float]]:
 
 
 def _task(fit: Fit, first: int) -> Callable[[], Any]:
-    # An SD at zero has no gradient, whoever is left out, so a plain search would never move it.
-    job = _after_searches if has_objective(fit.settings) and not fit.estimate.at_zero else _after_fits
+    job = _after_searches if has_objective(fit.settings) else _after_fits
     return partial(job, fit, range(first, min(first + TASK, fit.problem.n_subjects)))
 
 
-def _after_fits(fit: Fit, subjects: range) -> list[list[float]]:
-    """A worker's job: fit the data anew without each of these subjects."""
+def _fit_without(fit: Fit, subject: int) -> Fit | None:
+    """A new fit of the other subjects' data, if the model can be fitted to that."""
     problem = fit.problem
     model = fit.model.following(fit.model_for(None).old_rules)
     codes = group_codes(fit.data, problem.observations.grouping[:1])
-    code_of_subject = dict(zip(problem.layout.subject, codes[problem.schedule.row], strict=True))
+    own_row = problem.schedule.row[np.argmax(problem.layout.subject == subject)]
+    with suppress(ModelError, DataError):
+        return fit_like(fit, model, fit.data[codes != codes[own_row]], threads=1, progress=False)
+    return None
+
+
+def _after_fits(fit: Fit, subjects: range) -> list[list[float]]:
+    """A worker's job, for a method that minimises no one function: fit the data without each of these subjects."""
     rows = []
     for subject in subjects:
         row = [math.nan, 0.0, *[math.nan] * len(fit.estimate.values)]
-        with suppress(ModelError, DataError):
-            others = fit_like(fit, model, fit.data[codes != code_of_subject[subject]], threads=1, progress=False)
-            if others.problem.parameters.names == problem.parameters.names:  # else a level has gone with the subject
-                fall = fit.ofv - fit.estimate.subject_ofv[subject] - others.ofv
-                row = [float(fall), float(others.converged), *others.estimate.values.tolist()]
+        others = _fit_without(fit, subject)
+        if others and others.problem.parameters.names == fit.problem.parameters.names:  # else a level has gone too
+            fall = fit.ofv - fit.estimate.subject_ofv[subject] - others.ofv
+            row = [float(fall), float(others.converged), *others.estimate.values.tolist()]
         rows.append(row)
     return rows
 
@@ -161,8 +169,26 @@ def _after_searches(fit: Fit, subjects: range) -> list[list[float]]:
             others = _Without(optimum.objective, subject)
             first = others.evaluate(optimum.theta, optimum.modes)
             found = minimize(others, optimum.theta, optimum.coordinates, settings, first=first, curvature=curvature)
+            if (revived := _with_revived_sds(fit, subject, found.theta)) is not None:
+                again = minimize(others, revived, optimum.coordinates, settings)
+                found = again if again.value < found.value else found
             rows.append(_row(optimum, found.theta, first[0] - found.value, found.converged))
     return rows
+
+
+def _with_revived_sds(fit: Fit, subject: int, theta: NDArray) -> NDArray | None:
+    """``theta`` with the variances of a new fit without the subject, if an SD that was at zero has grown in that.
+
+    An SD at zero has no gradient, whoever is left out, so a plain search would never move it. The new fit's fixed
+    effects are of no use, as it may have centred a covariate anew or lost a level.
+    """
+    others = _fit_without(fit, subject) if fit.estimate.at_zero else None
+    if others is None or set(fit.estimate.at_zero) <= set(others.estimate.at_zero):
+        return None
+    parameters = others.problem.parameters
+    variances = parameters.vector(others.estimate.values)[parameters.n_fixed :]
+    revived = np.concatenate([theta[: fit.problem.parameters.n_fixed], variances])
+    return revived if len(revived) == len(theta) else None
 
 
 class _Without:

@@ -93,3 +93,16 @@ def test_a_true_jump_is_the_limit():
         return _Point(distance, distance, distance / 10 + 5 * (distance > 3), None)
 
     assert _crossing(point_at, _Point(0, 0, 0, None), 1.0, 100.0, 1.0, 1e-3).distance == pytest.approx(3, abs=0.001)
+
+
+@pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
+@pytest.mark.parametrize("seed", [0, 3, 10, 12])
+def test_a_compartment_that_is_not_needed_has_no_limits(seed):
+    """With no flow the volume does not matter, nor the flow with no volume. So no value is worse than having neither."""
+    one, two = (pn.library.oral() + pn.library.compartments(n) + pn.library.linear_elimination() for n in (1, 2))
+    start = {"ka": 1.2, "CL": 5, "V": 30, "sd(CL)": 0.3, "sd(V)": 0.25, "sigma": 0.15}
+    model = pn.Model("DV ~ cp", one, random=pn.PdDiag("CL + V ~ 1"), transform="log", error="proportional", start=start)
+    data = pn.simulate(model, pn.regimen(100, [0.5, 1, 2, 4, 8, 24], subjects=12), seed=seed)
+    larger = pn.fit(model.update(equations=two), data)
+    assert pn.fit(model, data).ofv - larger.ofv < CUT
+    assert pn.profile(larger, ["VP", "Q"])[["lower", "upper"]].to_numpy().tolist() == 2 * [[0, np.inf]]

@@ -63,3 +63,24 @@ def test_an_sd_at_zero_may_grow_without_a_subject():
     with_sd = 4 * np.log(2) + 4 * np.log(2 * 1.05**2) + 8  # the least objective of the other four, in closed form
     fall = fit.ofv - fit.subject_ofv[2] - with_sd
     assert pn.influence(fit).at[2, "delta_ofv"] == pytest.approx(fall, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:At zero")
+def test_with_an_sd_at_zero_a_centred_covariate_and_a_level_of_one_subject_keep_their_meaning():
+    means = np.array([-1, -1, 0, 1, 1, 5]) * 0.5
+    data = pd.DataFrame({"ID": np.repeat(range(6), 2), "y": (means[:, None] + [-1, 1]).ravel()})
+    data = data.assign(W=np.repeat([1.0, 9, 4, 2, 20, 6], 2), G=np.repeat(list("aaaaab"), 2))
+    data["WC"] = data["W"] - data["W"].mean()
+    tables = []
+    for term in ("center(W)", "WC"):
+        fit = pn.fit(pn.Model("y ~ a", fixed=f"a ~ {term} + G", random="a ~ 1", start={"a": 1}), data)
+        assert fit.estimate.at_zero == ("sd(a)",)
+        tables.append(pn.influence(fit).to_numpy(float))
+    assert np.isfinite(tables[0]).all()
+    assert tables[0] == pytest.approx(tables[1], abs=0.01)
+
+
+def test_lindstrom_bates_refuses_a_covariate_that_each_fit_would_centre_anew():
+    fit = pn.fit(THEOPH.update(fixed="CL ~ center(Wt)"), theoph(), "lb")
+    with pytest.raises(pn.ModelError, match=r'method="lb" cannot take center\(Wt\)'):
+        pn.influence(fit)

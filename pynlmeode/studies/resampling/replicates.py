@@ -122,12 +122,12 @@ def _reads_labels(problem: Problem) -> bool:
     return problem.observations.grouping[0] in names(exprs)
 
 
-def refuse_learnt_terms(model: Model) -> None:
-    """Resampling would centre such terms anew, so that each replicate's coefficients meant something else."""
+def refuse_learnt_terms(model: Model, call: str) -> None:
+    """A fit of other subjects would centre such terms anew, so that its coefficients meant something else."""
     for factor in model.factors():
         if factor.kind in ("scale", "center", "poly"):
             raise ModelError(
-                f'kind="case" cannot take {factor.name}, whose centre would differ in each replicate. '
+                f"{call} cannot take {factor.name}, whose centre would differ from fit to fit. "
                 "State the centre, as in I(WT - 70) or poly(WT - 70, 2, raw=TRUE)."
             )
 

@@ -105,7 +105,7 @@ def bootstrap(
     arms = make_arms(source, models, methods, options, example, inherit, old_rules, sampler.levels)
     if kind == "case":
         for arm in arms:
-            refuse_learnt_terms(arm.model)
+            refuse_learnt_terms(arm.model, 'kind="case"')
 
     numbers = range(1, n + 1)
     read = partial(read_records, arms)
