@@ -86,6 +86,9 @@ class MixtureSearch(RivalSearch):
         self._allow(possible_classes(problem, _rough_theta(problem.parameters), self._numerics))
         self._is_observed = np.diff(problem.first_output) > 0
         self._failures: list[ModelError] = []
+        self._contenders: list[Outcome] = []  # the outcomes, less those that have lost or only rename the classes
+        self._is_in_shares = np.zeros(self._parameters.size, bool)  # the places in theta on which the shares depend
+        self._is_in_shares[self._parameters.share_part] = True
 
     def _allow(self, possible: NDArray) -> None:
         """Take these classes as the ones that each subject may be in."""
@@ -99,23 +102,25 @@ class MixtureSearch(RivalSearch):
         """The mixture's likelihood, with each class approximated as these settings say."""
         return MixtureLikelihood([approximation(evaluator, settings) for evaluator in self._evaluators], self._possible)
 
-    def _objective(self) -> MarginalLikelihood:
+    def _new_objective(self) -> MarginalLikelihood:
         return with_penalty(self.likelihood(self._settings), self._parameters, self._settings)
 
     def run(self) -> Outcome:
         """Search, and give the best outcome."""
-        best = self._search()
+        self._search()
         if not self._possible.all():
-            possible = possible_classes(self._problem, best.theta, self._numerics)
+            theta = self.best.theta
+            possible = possible_classes(self._problem, theta, self._numerics)
             if np.any(possible & ~self._possible):  # it was the start, and not the model, that ruled a class out
                 self._allow(possible)
                 self.outcomes.clear()
-                self._finish(self._first._replace(theta=best.theta))
-                (best,) = self.outcomes
-        self._before_rivals = best
-        self._first_rival = len(self.outcomes)
+                self._contenders.clear()
+                self._finish(self._first._replace(theta=theta))
         if self._parameters.size and self._wants_rivals():
+            before = self.best
             self._try_rivals()
+            if self.best is not before:
+                self._part_again()
         best = self.best
         self.evaluator = self._evaluator(in_classes(self._problem, best.estimate.most_probable_classes))
         has_free_shares = self._parameters.shares.count or self._problem.model.modelled_shares
@@ -129,23 +134,24 @@ class MixtureSearch(RivalSearch):
 
     @property
     def best(self) -> Outcome:
-        """The earlier outcomes may differ only in the classes' names, so just one of them competes with the rivals."""
-        return self._choice.best([self._before_rivals, *self.outcomes[self._first_rival :]])
+        return self._choice.best(self._contenders)
 
     def other_optima(self) -> list[OtherOptimum]:
         """As for any fit, but without those that only exchange the classes' names."""
         known = [self.best.estimate.ofv]
         found = []
         for other in super().other_optima():
-            if all(abs(other.ofv - ofv) > TIE for ofv in known):
+            if other.is_twin or all(abs(other.ofv - ofv) > TIE for ofv in known):
                 known.append(other.ofv)
                 found.append(other)
         return found
 
-    def _search(self) -> Outcome:
+    def _search(self) -> None:
+        """Search from the start, and from partitions if there is cause."""
         settings = self._settings
         # Scales and missing starts come from the subjects dealt to the classes in turn, so that every parameter acts.
-        dealt = in_classes(self._problem, (np.cumsum(self._is_observed) - 1) % self._n_classes, self._possible)
+        in_turn = (np.cumsum(self._is_observed) - 1) % self._n_classes
+        self._dealt = dealt = in_classes(self._problem, in_turn, self._possible)
         without_noise = self._evaluator(dealt.twin("ignore") if dealt.noise else dealt)
         start = Start(without_noise)
         self._prepare_rivals(start, without_noise)
@@ -160,15 +166,18 @@ class MixtureSearch(RivalSearch):
         searches = settings.max_iter and self._parameters.size
         may_retry = settings.multistart or is_tied
         if searches and may_retry and (is_guessed or settings.multistart > 1 or not self._is_sound(at_start)):
-            self._try_partitions(start, dealt)
+            if self._parameters.n_fixed and start.is_poor():
+                with suppress(ModelError):
+                    start.settle(start.mended(start.theta[: self._parameters.n_fixed]))
+            self._try_partitions(*self._with_shares(start))
         if not self.outcomes and not self._failures:
             self._attempt(self._first)
         if not self.outcomes:
             raise self._failures[0]
 
         # A start that does not tell the classes apart still says which is to be the larger.
-        telling = self._parameters.share_part if is_tied or is_guessed else slice(None)
-        return self._best(theta, coordinates, telling)
+        self._telling = self._parameters.share_part if is_tied or is_guessed else slice(None)
+        self._keep_lowest()
 
     def _with_shares(self, start: Start) -> tuple[NDArray, Coordinates]:
         """The start's theta and coordinates, completed for the shares."""
@@ -181,6 +190,7 @@ class MixtureSearch(RivalSearch):
             _, slopes = SubjectShares(self._problem).with_slopes(theta)
             steepest = np.abs(slopes).max(axis=(0, 1))
             in_shares = np.flatnonzero(steepest > 0)
+            self._is_in_shares[in_shares] = True
             scale[in_shares] = np.minimum(SHARE_SCALE / steepest[in_shares], scale[in_shares])
         return theta, replace(start.coordinates, scale=scale)
 
@@ -198,9 +208,10 @@ class MixtureSearch(RivalSearch):
     def _finish(self, rival: Rival) -> None:
         report = self._progress.report
         outcome = outcome_of(
-            self._objective(), self._parameters, rival.theta, rival.coordinates, self._settings, report
+            self._new_objective(), self._parameters, rival.theta, rival.coordinates, self._settings, report
         )
         self.outcomes.append(outcome)
+        self._contenders.append(outcome)
 
     def _attempt(self, rival: Rival) -> None:
         """Search from here to the end, or keep the reason why the model fails."""
@@ -211,19 +222,15 @@ class MixtureSearch(RivalSearch):
 
     def _rough_search(self, rival: Rival) -> Iterator[Position]:
         """Each class has modes of its own, so those that the rival knows are of no use."""
-        return rough_search(self._evaluators[0], self._objective, rival._replace(eta=None), self._settings)
+        return rough_search(self._evaluators[0], self._new_objective, rival._replace(eta=None), self._settings)
 
     def _screen(self, kind: str, rival: Rival) -> None:
         """Rivals are made as if the classes were known, so they take the best outcome's shares."""
         best = self.best
-        part = self._parameters.share_part
-        theta = rival.theta.copy()
-        theta[part] = best.theta[part]
-        scale = rival.coordinates.scale.copy()
-        scale[part] = SHARE_SCALE
-        super()._screen(
-            kind, rival._replace(theta=theta, coordinates=replace(rival.coordinates, scale=scale), ofv=None)
-        )
+        theta = np.where(self._is_in_shares, best.theta, rival.theta)
+        scale = np.where(self._is_in_shares, best.coordinates.scale, rival.coordinates.scale)
+        coordinates = replace(rival.coordinates, scale=scale)
+        super()._screen(kind, rival._replace(theta=theta, coordinates=coordinates, ofv=None))
 
     def _is_sound(self, at_start: MixtureLikelihood | None) -> bool:
         """Whether the first search gives no cause for others."""
@@ -240,22 +247,26 @@ class MixtureSearch(RivalSearch):
         has_moved = at_start.probabilities.argmax(axis=0) != first.estimate.most_probable_classes
         return bool(shares.min() > SMALL_SHARE and has_moved.mean() < MOVED)
 
-    def _best(self, theta: NDArray, coordinates: Coordinates, telling: slice) -> Outcome:
-        """The lowest outcome. Of several at one optimum, that whose ``telling`` parameters are nearest the start."""
-        ranks = [one.estimate.ofv + (0 if one.estimate.converged else UNCONVERGED_PENALTY) for one in self.outcomes]
-        lowest = [one for one, rank in zip(self.outcomes, ranks, strict=True) if rank < min(ranks) + SAME_OFV]
-        origin = coordinates.x(theta)
-        return min(lowest, key=lambda one: float(np.linalg.norm((coordinates.x(one.theta) - origin)[telling])))
+    def _keep_lowest(self) -> None:
+        """Leave one contender. Of several at one optimum, it is that whose classes are named most as at the start."""
+        ranks = [one.estimate.ofv + (0 if one.estimate.converged else UNCONVERGED_PENALTY) for one in self._contenders]
+        lowest = [one for one, rank in zip(self._contenders, ranks, strict=True) if rank < min(ranks) + SAME_OFV]
+        x = self._first.coordinates.x
+        origin = x(self._first.theta)
+        self._contenders = [min(lowest, key=lambda one: float(np.linalg.norm((x(one.theta) - origin)[self._telling])))]
 
     # Partitions
 
-    def _try_partitions(self, start: Start, dealt: Problem) -> None:
+    def _part_again(self) -> None:
+        """Try the partitions from a rival that has won, since its search may have merged or exchanged the classes."""
+        winner = self.best
+        self._contenders = [winner]
+        self._try_partitions(np.where(self._is_in_shares, self._first.theta, winner.theta), winner.coordinates)
+        self._keep_lowest()
+
+    def _try_partitions(self, theta: NDArray, coordinates: Coordinates) -> None:
         """Fit the classes as one, which dealing them at random does; and search from each partition that it gives."""
-        if self._parameters.n_fixed and start.is_poor():
-            with suppress(ModelError):
-                start.settle(start.mended(start.theta[: self._parameters.n_fixed]))
-        theta, coordinates = self._with_shares(start)
-        as_one = self._with_known_classes(dealt, theta, coordinates)
+        as_one = self._with_known_classes(self._dealt, theta, coordinates)
         likelihood = self._at(as_one)
         if likelihood is None:
             return

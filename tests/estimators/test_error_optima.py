@@ -87,3 +87,11 @@ def test_two_samples_an_occasion_give_the_better_of_a_small_and_a_large_residual
     assert np.ptp(optima) > 3
     for start in (in_occasions, in_error):
         assert pn.fit(start, data).ofv < min(optima) + 0.01
+
+
+def test_a_point_in_the_same_flat_valley_is_not_listed_as_another_optimum():
+    model = pn.Model("DV ~ cp", ORAL, random=pn.PdDiag("ka + CL + V ~ 1"), transform="log", error="proportional")
+    model = model.update(start={"ka": 1.2, "CL": 5, "V": 30, "sd(CL)": 0.3, "sd(V)": 0.25, "sigma": 0.15})
+    data = pn.simulate(model.update(start={"sd(ka)": 0.4}), pn.regimen(100, [1, 8], subjects=30), seed=2)
+    optima = pn.fit(model.update(random=pn.PdDiag("CL + V ~ 1")), data).optima
+    assert np.count_nonzero(np.isclose(optima["V"], optima["V"].iloc[0], rtol=0.1)) == 1

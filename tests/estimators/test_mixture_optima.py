@@ -46,3 +46,15 @@ def test_an_optimum_with_the_classes_names_exchanged_is_not_listed_as_another():
     fit = pn.fit(model, data, multistart=6)
     assert np.count_nonzero(np.isclose(fit.estimate.attempts, fit.ofv, atol=0.01)) > 1
     assert len(fit.optima) == 1
+
+
+@pytest.mark.parametrize("seed", [4, 8])
+def test_a_rival_that_wins_leaves_the_classes_apart_and_named_as_at_the_start(seed):
+    start = {"ka": 1.2, "CL": 5, "CL.MIX[T.poor]": -0.7, "V": 30, "sd(CL)": 0.25, "sigma.add": 0.05, "sigma.prop": 0.15}
+    options = {"fixed": "CL ~ MIX", "random": "CL ~ 1", "transform": "log", "error": "combined"}
+    truth = pn.Model("DV ~ cp", library.oral() + BODY, mixture={"normal": 0.7, "poor": 0.3}, start=start, **options)
+    data = pn.simulate(truth, pn.regimen(100, [0.5, 1, 2, 4, 8, 24], subjects=20), seed=seed).drop(columns="MIX")
+    expected = pn.fit(truth, data, multistart=0)
+    fit = pn.fit(truth.update(start={"ka": 0.15, "V": 4}), data)
+    assert fit.ofv == pytest.approx(expected.ofv, abs=0.01)
+    assert fit.params["CL.MIX[T.poor]"] == pytest.approx(expected.params["CL.MIX[T.poor]"], abs=0.02)

@@ -98,7 +98,7 @@ def test_a_true_jump_is_the_limit():
 @pytest.mark.filterwarnings("ignore::pynlmeode.ConvergenceWarning")
 @pytest.mark.parametrize("seed", [0, 3, 10, 12])
 def test_a_compartment_that_is_not_needed_has_no_limits(seed):
-    """With no flow the volume does not matter, nor the flow with no volume. So no value is worse than having neither."""
+    """With no flow the volume does not matter, nor the flow with no volume. So no value is worse than neither."""
     one, two = (pn.library.oral() + pn.library.compartments(n) + pn.library.linear_elimination() for n in (1, 2))
     start = {"ka": 1.2, "CL": 5, "V": 30, "sd(CL)": 0.3, "sd(V)": 0.25, "sigma": 0.15}
     model = pn.Model("DV ~ cp", one, random=pn.PdDiag("CL + V ~ 1"), transform="log", error="proportional", start=start)

@@ -70,7 +70,8 @@ class Choice:
         self._random = slice(len(parameters.free), None)
         self._least_sds = (AT_ZERO * coordinates.scale * coordinates.folded)[self._random]
         self.twins_vary_alike = True  # until a twin is found that does not
-        self.home = home
+        self._home = home
+        self.has_new_phase = len(home) > 1
 
     def _branch(self, theta: NDArray) -> tuple[int, bool]:
         return self._phases.branch(theta[: self._p])
@@ -78,7 +79,7 @@ class Choice:
     def is_at_home(self, theta: NDArray) -> bool:
         """Whether this is on the start's branch."""
         faster, _ = self._branch(theta)
-        return faster in self.home
+        return faster in self._home
 
     def cost_of_leaving(self, theta: NDArray) -> float:
         """What a point must win by, in a fit that is to stay on its start's branch.
@@ -86,9 +87,9 @@ class Choice:
         It cannot leave, unless the model has a new phase, for which a slow absorption may have stood in.
         """
         faster, _ = self._branch(theta)
-        if faster in self.home:
+        if faster in self._home:
             return 0.0
-        return DECISIVE if len(self.home) > 1 and faster < self.home.start else math.inf
+        return DECISIVE if self.has_new_phase and faster < self._home.start else math.inf
 
     def penalty(self, theta: NDArray) -> float:
         """What a point on this branch must win by."""

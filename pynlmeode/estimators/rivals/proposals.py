@@ -323,8 +323,8 @@ class Proposals:
             wanted[lost] = capacity * k_out, k_out
             yield kinetics.with_exchange_rates(beta, wanted, free)
 
-        # If it empties as fast as the drug is absorbed, it hides that rate, and its own phase looks like absorption.
-        # That is the twin of a slight compartment whose phase lies between absorption and the others.
+        # Where k21 = ka, the term in exp(-ka t) cancels, and the fast phase of distribution passes for absorption.
+        # To start there, add a slight compartment whose phase is slower than absorption, and exchange the two.
         depots = [drug.index(state) for state in kinetics.compartments.depots if state in drug]
         absorption = np.abs(matrix.diagonal()[depots]).min(initial=np.inf)
         if rates.max() < absorption < np.inf:

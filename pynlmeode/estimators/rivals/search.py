@@ -61,7 +61,8 @@ MANY_ITERATIONS = 30  # a first search that took more has wandered, and may have
 SAME_START = 0.1  # two starts count as one if no parameter differs by this much, where 1 is a large step
 # The objective's rise from an optimum to a point, by the expected information there:
 SAME_OPTIMUM = 1.0  # below this, a search is heading for that optimum
-DISTINCT = 4 * ABOUT_EQUAL  # above this, a point that fits about as well has a ridge between them
+DISTINCT = 4 * ABOUT_EQUAL  # above this, a point that fits about as well may have a ridge between them
+LEAST_RIDGE = 0.02  # and it has, if the objective itself is this much higher halfway
 
 
 class Origin(NamedTuple):
@@ -179,7 +180,7 @@ class RivalSearch(ABC):
             yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
         if self._on_branch and self._in_trouble():
             yield "a fresh start", proposals.from_guesses()
-        wants_twins = not self._on_branch or len(self._choice.home) > 1
+        wants_twins = not self._on_branch or self._choice.has_new_phase
         if wants_twins and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
         yield from self._until_no_better("another lag or duration", proposals.other_event_times)
@@ -344,18 +345,29 @@ class RivalSearch(ABC):
             is_close |= other.is_twin and has_left_home and self._choice.is_at_home(other.theta)
             known = [best.theta, *(one.theta for one in found)]
             is_new = all(_rise(best, other.theta, theta) > DISTINCT for theta in known)
-            if is_close and is_new and (other.is_twin or not handicap(best)):
+            if is_close and is_new and (other.is_twin or (not handicap(best) and self._has_ridge_before(other))):
                 found.append(other)
         return found
 
+    def _has_ridge_before(self, other: OtherOptimum) -> bool:
+        """Whether the objective rises halfway from the best outcome to this one, which else lies in the same valley."""
+        best = self.best
+        halfway = best.theta + _step(best, other.theta, best.theta) / 2
+        with suppress(ModelError):
+            for position in self._rough_search(Rival(halfway, best.coordinates, eta=best.estimate.eta)):
+                return position.ofv > max(other.ofv, best.estimate.ofv) + LEAST_RIDGE
+        return True
+
+
+def _step(outcome: Outcome, theta: NDArray, origin: NDArray) -> NDArray:
+    """From ``origin`` to ``theta``. The sign of an SD means nothing, so each takes the one that the outcome has."""
+    signs = np.where(outcome.theta < 0, -1.0, 1.0)
+    return np.where(outcome.coordinates.folded, signs * (np.abs(theta) - np.abs(origin)), theta - origin)
+
 
 def _rise(outcome: Outcome, theta: NDArray, origin: NDArray) -> float:
-    """The objective's rise from ``origin`` to ``theta``, if it were quadratic with the outcome's information.
-
-    The sign of an SD means nothing, so each takes the one that it has in the outcome.
-    """
-    signs = np.where(outcome.theta < 0, -1.0, 1.0)
-    step = np.where(outcome.coordinates.folded, signs * (np.abs(theta) - np.abs(origin)), theta - origin)
+    """The objective's rise from ``origin`` to ``theta``, if it were quadratic with the outcome's information."""
+    step = _step(outcome, theta, origin)
     return float(0.5 * step @ outcome.information @ step)
 
 
