@@ -252,8 +252,8 @@ class MixtureSearch(RivalSearch):
         ranks = [one.estimate.ofv + (0 if one.estimate.converged else UNCONVERGED_PENALTY) for one in self._contenders]
         lowest = [one for one, rank in zip(self._contenders, ranks, strict=True) if rank < min(ranks) + SAME_OFV]
         x = self._first.coordinates.x
-        origin = x(self._first.theta)
-        self._contenders = [min(lowest, key=lambda one: float(np.linalg.norm((x(one.theta) - origin)[self._telling])))]
+        distances = [np.linalg.norm((x(one.theta) - x(self._first.theta))[self._telling]) for one in lowest]
+        self._contenders = [lowest[np.argmin(distances)]]
 
     # Partitions
 

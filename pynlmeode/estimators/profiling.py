@@ -110,7 +110,8 @@ def _interval(fit: Fit, name: str, target: float) -> tuple[float, float]:
     lower = _limit(fit, name, _LOWER, target)
     upper = _limit(fit, name, _UPPER, target)
     is_positive = any(c.name == name and c.transform is LOG for c in fit.problem.parameters.fixed)
-    if not is_positive or (lower == 0) == (upper == math.inf):
+    has_one_open_end = (lower == 0) != (upper == math.inf)
+    if not (is_positive and has_one_open_end):
         return lower, upper
     side = _UPPER if lower == 0 else _LOWER
     extreme = fit.estimates.at[name, "estimate"] * _ENDLESS**side

@@ -21,10 +21,7 @@ from pynlmeode.estimators.rivals.choice import TIE
 from pynlmeode.estimators.rivals.proposals import Rival
 from pynlmeode.estimators.rivals.screening import Position, rough_search
 from pynlmeode.estimators.rivals.search import Origin, RivalSearch
-from pynlmeode.estimators.rivals.variances import (
-    with_less_noise,
-    with_wider_effects,
-)
+from pynlmeode.estimators.rivals.variances import with_less_noise, with_wider_effects
 from pynlmeode.estimators.starts import Start
 from pynlmeode.likelihood.evaluator import COSTLY, Evaluator
 from pynlmeode.likelihood.marginal import MarginalLikelihood

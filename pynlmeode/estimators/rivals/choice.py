@@ -49,14 +49,16 @@ def home_of(phases: Phases, beta: NDArray, earlier: Fit | None) -> range:
 
     If the model has gained compartments since the ``earlier`` fit, each new phase may be faster or slower.
     """
-    faster, _ = phases.branch(beta)
     if earlier is not None and len(earlier.problem.states) < len(phases.subject.problem.states):
         old = earlier.problem.twin("ignore") if earlier.problem.noise else earlier.problem
         old_beta = old.parameters.vector(earlier.estimate.values)[: old.parameters.n_fixed]
         old_phases = phases_of(old, old_beta)
-        if 0 < old_phases.count(old_beta) < phases.count(beta):
+        n_old = old_phases.count(old_beta)
+        n_added = phases.count(beta) - n_old
+        if n_old and n_added > 0:
             faster, _ = old_phases.branch(old_beta)
-            return range(faster, faster + phases.count(beta) - old_phases.count(old_beta) + 1)
+            return range(faster, faster + n_added + 1)
+    faster, _ = phases.branch(beta)
     return range(faster, faster + 1)
 
 

@@ -345,9 +345,9 @@ class Proposals:
 
     # Other starts altogether
 
-    def from_guesses(self) -> Iterator[Rival]:
-        """The pooled fit with which a model that had no starts would begin."""
-        yield self.from_beta(self._start.mended(self._guessed))
+    def pooled_fit(self, beta: NDArray | None = None) -> Iterator[Rival]:
+        """A pooled fit from ``beta``; by default from the guesses, as for a model that was given no starts."""
+        yield self.from_beta(self._start.mended(self._guessed if beta is None else beta))
 
     def restarts(self, given: NDArray, thorough: bool) -> Iterator[Rival]:
         """The model's own start, and pooled fits round it. If ``thorough``, also the guesses and scattered starts."""

@@ -177,9 +177,9 @@ class RivalSearch(ABC):
             return
 
         if self._as_given and self._is_poor:
-            yield "a pooled fit", (proposals.from_beta(self._start.mended(beta)) for beta in [self._given])
+            yield "a pooled fit", proposals.pooled_fit(self._given)
         if self._on_branch and self._in_trouble():
-            yield "a fresh start", proposals.from_guesses()
+            yield "a fresh start", proposals.pooled_fit()
         wants_twins = not self._on_branch or self._choice.has_new_phase
         if wants_twins and not handicap(first):
             yield "a twin", proposals.twins(first, self._in_trouble())
@@ -293,7 +293,9 @@ class RivalSearch(ABC):
             position = latest
             self._progress.report(position.ofv)
             next_gain = max(position.promise, min(gained, WORST_PROMISE * position.promise))
-            hope = position.ofv - (optimism * next_gain if failures < MOST_FAILURES else 0.0)
+            if failures >= MOST_FAILURES:
+                next_gain = 0.0
+            hope = position.ofv - optimism * next_gain
             if hope > of_interest:
                 return None
             if any(_is_heading_for(outcome, position) for outcome in self.outcomes):
@@ -345,18 +347,20 @@ class RivalSearch(ABC):
             is_close |= other.is_twin and has_left_home and self._choice.is_at_home(other.theta)
             known = [best.theta, *(one.theta for one in found)]
             is_new = all(_rise(best, other.theta, theta) > DISTINCT for theta in known)
-            if is_close and is_new and (other.is_twin or (not handicap(best) and self._has_ridge_before(other))):
+            if not (is_close and is_new):
+                continue
+            if other.is_twin or (not handicap(best) and self._is_beyond_ridge(other)):
                 found.append(other)
         return found
 
-    def _has_ridge_before(self, other: OtherOptimum) -> bool:
-        """Whether the objective rises halfway from the best outcome to this one, which else lies in the same valley."""
+    def _is_beyond_ridge(self, other: OtherOptimum) -> bool:
+        """Whether the objective is higher halfway from the best outcome to this point, or the model fails there."""
         best = self.best
         halfway = best.theta + _step(best, other.theta, best.theta) / 2
+        position = None
         with suppress(ModelError):
-            for position in self._rough_search(Rival(halfway, best.coordinates, eta=best.estimate.eta)):
-                return position.ofv > max(other.ofv, best.estimate.ofv) + LEAST_RIDGE
-        return True
+            position = next(self._rough_search(Rival(halfway, best.coordinates, eta=best.estimate.eta)), None)
+        return position is None or position.ofv > max(other.ofv, best.estimate.ofv) + LEAST_RIDGE
 
 
 def _step(outcome: Outcome, theta: NDArray, origin: NDArray) -> NDArray:

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pynlmeode.backend.kalman import can_diverge
+from pynlmeode.estimators.coordinates import Coordinates
 from pynlmeode.estimators.outcome import Outcome
 from pynlmeode.estimators.rivals.choice import AT_ZERO
 from pynlmeode.estimators.rivals.proposals import Rival
@@ -46,14 +48,18 @@ WIDER_EFFECTS = (3.0, 10.0)  # factors on the SDs of the random effects, likewis
 WIDE_ENOUGH = 2.0  # times their usual start: SDs that have been tried so large are made no larger
 
 
+def _random_sds(parameters: Parameters, coordinates: Coordinates) -> NDArray:
+    """Marks the entries of theta that are in the units of a random effect's SD."""
+    return coordinates.folded & (np.arange(parameters.size) >= len(parameters.free))
+
+
 def vanished_variances(parameters: Parameters, outcome: Outcome, first: Rival) -> Iterator[Rival]:
     """The outcome, with each random effect's SD that has gone to zero put back to where it was at ``first``.
 
     An SD can shrink while the residual error is still too large, and zero may then be a shallow minimum.
     """
-    least = AT_ZERO * outcome.coordinates.scale * outcome.coordinates.folded
+    least = AT_ZERO * outcome.coordinates.scale * _random_sds(parameters, outcome.coordinates)
     has_vanished = (np.abs(outcome.theta) < least) & (np.abs(first.theta) > least)
-    has_vanished[: len(parameters.free)] = False
     if has_vanished.any():
         theta = np.where(has_vanished, first.theta, outcome.theta)
         yield Rival(theta, outcome.coordinates, eta=outcome.estimate.eta)
@@ -67,7 +73,7 @@ def other_residual_shares(problem: Problem, outcome: Outcome, first: Rival) -> I
     """
     parameters = problem.parameters
     errors = [(k, c.transform) for k, c in enumerate(parameters.free) if c.kind in RESIDUAL_SDS]
-    is_spread = outcome.coordinates.folded & (np.arange(parameters.size) >= len(parameters.free))
+    is_spread = _random_sds(parameters, outcome.coordinates)
     if not (errors and is_spread.any()):
         return
     effects_in_all = np.dot(group_counts(problem), [level.size for level in problem.layout.levels])
@@ -122,8 +128,9 @@ def _sd_at_zero(endpoint: Endpoint) -> str | None:
     (at_zero,) = substitute([sd], {endpoint.mean: ZERO})
     if at_zero is sd or len(leaves([at_zero])) != 1:
         return None
-    trials = np.array([0.5, 2.0])
-    return names([at_zero])[0] if np.allclose(evaluate(at_zero, lambda _: trials), trials) else None
+    trials = np.array([0.5, 2.0])  # any positive values tell sqrt(a^2) from a multiple or a power of a
+    equals_its_leaf = np.allclose(evaluate(at_zero, lambda _: trials), trials)
+    return names([at_zero])[0] if equals_its_leaf else None
 
 
 def proportional_errors(problem: Problem, first: Rival) -> Iterator[Rival]:
@@ -197,8 +204,7 @@ def with_wider_effects(problem: Problem, rival: Rival) -> Iterator[Rival]:
 
     Small SDs hold a subject near the typical one, where its filter may diverge, and that is a false optimum too.
     """
-    first = len(problem.parameters.free)
-    is_narrow = rival.coordinates.folded & (np.arange(len(rival.theta)) >= first)
+    is_narrow = _random_sds(problem.parameters, rival.coordinates)
     usual = rival.coordinates.scale / SD_SCALE
     theta = rival.theta
     for factor in WIDER_EFFECTS if can_diverge(problem.dynamics) else ():
