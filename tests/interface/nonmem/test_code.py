@@ -3,39 +3,13 @@
 import re
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.special import expit, logsumexp
-from scipy.stats import multivariate_normal, poisson, truncnorm
+from scipy.stats import multivariate_normal
 
 from pynlmeode.errors import DataWarning
-from pynlmeode.interface.nonmem import StreamError
 from tests.interface.nonmem.interpreter import Interpreter
-
-EVENT_ITEMS = ["ID", "TIME", "AMT", "RATE", "ADDL", "II", "CMT", "EVID", "MDV", "DV", "WT", "OCC"]
-
-
-def regression_data():
-    rng = np.random.default_rng(1)
-    data = pd.DataFrame({"ID": np.repeat([1, 2, 3], 6), "X": np.tile([0.5, 1, 2, 3, 5, 8], 3)})
-    data["DV"] = (4 + 0.5 * data.X + rng.normal(0, 0.7, 18)).round(2)
-    data["SEX"] = np.repeat([2, 0, 1], 6)
-    data["OCC"] = np.tile([1, 1, 2, 2, 3, 3], 3)
-    data["N"] = rng.poisson(2, 18)
-    return data
-
-
-def event_data(**doses):
-    """Two individuals, each with two doses and a weight that changes. ``doses`` are items of the dose records."""
-    times = np.array([0, 0.7, 2, 5, 6, 6.9, 9, 14])
-    data = pd.DataFrame({"ID": np.repeat([1, 2], 8), "TIME": np.r_[times, 1.1 * times]})
-    is_dose = np.tile([1, 0, 0, 0, 1, 0, 0, 0], 2)
-    data = data.assign(AMT=is_dose * np.repeat([100, 80, 120, 60], 4), EVID=is_dose, MDV=is_dose)
-    data["DV"] = (1 - is_dose) * np.random.default_rng(2).uniform(2, 5, 16).round(2)
-    data = data.assign(WT=np.linspace(60, 90, 16), OCC=np.tile(np.repeat([1, 2], 4), 2))
-    return data.assign(**{item: value * is_dose for item, value in doses.items()}).reindex(
-        columns=EVENT_ITEMS, fill_value=0
-    )
+from tests.interface.nonmem.streams import ORAL, PARAMETERS, event_data, regression_data
 
 
 @pytest.fixture
@@ -66,7 +40,6 @@ def check(translate):
 
 # $PRED
 
-PARAMETERS = "\n$THETA (0,4) 0.5 0.3\n$OMEGA 0.1 0.05\n$SIGMA 0.3 0.01"
 PRED = {
     "operators": """
         B = THETA(1)*EXP(ETA(1)) - X**2/2**3**0.5/40 + 1/2 - -1.E-1
@@ -375,28 +348,6 @@ def test_shares_may_have_covariates_and_any_theta(translate, first, share):
 
 # PREDPP
 
-ORAL = """
-    $SUBROUTINES ADVAN13 TOL=9
-    $MODEL COMP=(DEPOT) COMP=(CENTRAL)
-    {abbreviated}
-    $PK
-    CL = THETA(1)*(WT/70)**0.75*EXP(ETA(1))
-    V = THETA(2)
-    KA = THETA(3)
-    S2 = V
-    {pk}
-    $DES
-    INPUT = 0
-    {des}
-    DADT(1) = INPUT - KA*A(1)
-    DADT(2) = KA*A(1) - CL/V*A(2)
-    $ERROR
-    P = F
-    {error}
-    Y = P + (0.5 + P)*EPS(1)
-    $THETA (0,3) (0,20) (0,1.2) (0,0.5)
-    $OMEGA 0.1 0.05
-    $SIGMA 0.1"""
 PREDPP = {
     "lagged additional doses take F from the next record": (
         {"ADDL": 1, "II": 2.5},
@@ -483,151 +434,3 @@ def test_a_reset_empties_the_compartments_but_no_variable(check):
     data.loc[[4, 12], "EVID"] = 4
     pk = "IF (NEWIND.NE.2) N = 0\nN = N + 1\nA_0(2) = N*EXP(ETA(2))"
     check(ORAL.format(abbreviated="", pk=pk, des="", error=""), data, "N", central=2)
-
-
-# Tables and simulation
-
-LINE = "$PRED\nS = THETA(1) + ETA(1) + (THETA(2) + ETA(2))*X\nY = S + EPS(1)\n"
-
-
-def test_a_value_saved_under_comact_is_at_eta_zero(translate):
-    code = f"{LINE}IF (COMACT.EQ.1) PREDV = S\nRATIO = S/PREDV\nIF (COMACT.GT.0) OWN = S{PARAMETERS}"
-    run = translate(f"{code}\n$EST METHOD=1 MAXEVAL=0\n$TABLE S PREDV RATIO OWN FILE=tab", regression_data())
-    table = run.tables(run.fit())["tab"]
-    np.testing.assert_allclose(table.PREDV, 4 + 0.5 * regression_data().X)
-    np.testing.assert_allclose(table[["RATIO", "OWN"]], np.c_[table.S / table.PREDV, table.S])
-    assert not np.allclose(table.S, table.PREDV)
-
-
-def test_mdvres_holds_for_one_record(translate):
-    data = regression_data()
-    run = translate(f"{LINE}IF (X.EQ.2) MDVRES = 1{PARAMETERS}\n$TABLE X FILE=tab", data)
-    np.testing.assert_array_equal(run.tables()["tab"].WRES == 0, data.X == 2)
-
-
-def test_a_column_that_cannot_be_computed_is_nan_and_says_so(translate):
-    code = ORAL.format(abbreviated="", pk="", des="IF (A(2).GT.COM(1)) COM(1) = A(2)", error="AMAX = COM(1)")
-    run = translate(f"{code}\n$TABLE CL AMAX NOAPPEND FILE=tab", event_data())
-    with pytest.warns(DataWarning, match="Line 15: AMAX is not computed, and is NaN in the table. COM.1. keeps"):
-        table = run.tables()["tab"]
-    assert table.AMAX.isna().all() and table.CL.notna().all()
-
-
-def test_infn_may_set_numbers(translate):
-    infn = "$INFN\nIF (ICALL.EQ.1) HALF = 0.5\nIF (ICALL.EQ.3) WRITE (50,*) THETA\n"
-    with pytest.warns(DataWarning, match="line 6 would write a file"):
-        run = translate(infn + LINE.replace("THETA(2)", "HALF") + PARAMETERS + "\n$TABLE X FILE=tab", regression_data())
-    np.testing.assert_allclose(run.tables()["tab"].PRED, 4 + 0.5 * regression_data().X)
-
-
-def test_call_random_simulates_a_binary_response(translate):
-    code = """
-        $PRED
-        P = THETA(1)*EXP(ETA(1))
-        IF (ICALL.EQ.4) THEN
-          CALL RANDOM(2, R)
-          DV = 0
-          IF (R.LT.P) DV = 1
-          U = R
-        ENDIF
-        Y = DV*P + (1 - DV)*(1 - P)
-        $THETA 0.3
-        $OMEGA 0 FIX
-        $SIMULATION (1) (2 UNIFORM) ONLYSIM NOPREDICTION NSUB=2
-        $TABLE DV U NOAPPEND FILE=tab"""
-    table = translate(code, pd.DataFrame({"ID": np.arange(2000) + 1, "DV": 0})).tables()["tab"]
-    assert table.U.is_unique and table.U.between(0, 1).all()
-    np.testing.assert_array_equal(table.DV, table.U < 0.3)
-    assert table.DV.mean() == pytest.approx(0.3, abs=0.025)
-
-
-def test_a_loop_simulates_counts_that_depend_on_the_count_before(translate):
-    code = """$PRED
-        IF (NEWIND.NE.2) LAST = 0
-        MEAN = THETA(1) + LAST/2
-        IF (ICALL.EQ.4) THEN
-          N = -1
-          T = 0
-          DO WHILE (T.LT.1)
-            CALL RANDOM(2, R)
-            T = T - LOG(1 - R)/MEAN
-            N = N + 1
-          ENDDO
-          DV = N
-        ENDIF
-        LAST = DV
-        Y = 1
-        $THETA 9
-        $OMEGA 0 FIX
-        $SIMULATION (1) (2 UNIFORM) ONLYSIM NOPREDICTION
-        $TABLE DV NOAPPEND FILE=tab"""
-    data = pd.DataFrame({"ID": np.repeat(np.arange(2000) + 1, 2), "DV": 0})
-    first, second = translate(code, data).tables()["tab"].DV.to_numpy().reshape(-1, 2).T
-    counts = np.arange(20)
-    np.testing.assert_allclose(np.mean(first[:, None] <= counts, axis=0), poisson(9).cdf(counts), atol=0.03)
-    assert np.polyfit(first, second, 1) == pytest.approx([0.5, 9], rel=0.12)
-
-
-def test_simeta_and_simeps_truncate(translate):
-    code = """$PRED
-        IF (ICALL.EQ.4.AND.NEWIND.NE.2) THEN
-          DO WHILE (ABS(ETA(1)).GT.1)
-            CALL SIMETA(ETA)
-          ENDDO
-        ENDIF
-        Y = ETA(1) + EPS(1)
-        IF (ICALL.EQ.4) THEN
-          DO WHILE (Y.LT.ETA(1))
-            CALL SIMEPS(EPS)
-            Y = ETA(1) + EPS(1)
-          ENDDO
-        ENDIF
-        $OMEGA 1
-        $SIGMA 1
-        $SIMULATION (1 NEW) ONLYSIM
-        $TABLE DV ETA1 NOAPPEND FILE=tab"""
-    table = translate(code, pd.DataFrame({"ID": np.repeat(np.arange(2000) + 1, 2), "DV": 0})).tables()["tab"]
-    errors = table.DV - table.ETA1
-    assert table.ETA1.abs().max() <= 1 and errors.min() >= 0
-    assert [table.ETA1.std(), errors.mean()] == pytest.approx([truncnorm(-1, 1).std(), np.sqrt(2 / np.pi)], rel=0.04)
-
-
-# Refusals
-
-REFUSED = {
-    "S = SLOPE": "SLOPE is not a data item",
-    "S = FUNCA(X)": "FUNCA is neither one of NM-TRAN's functions",
-    "S = THETA(4)": "There is no THETA.4.",
-    "S = THETA(INT(THETA(1)))": "A subscript of THETA that depends on parameters",
-    "X = 1": "X is a data item",
-    "YLO = 1": "YLO .a likelihood that is conditional on a range",
-    "CORRL2(1,1) = 0.5": "An assignment to an element of CORRL2",
-    "CALL MINE(S)": "CALL MINE.S. is not supported",
-    '"S = 1': "Verbatim Fortran",
-    "DO WHILE (S.LT.THETA(1))\nS = S + 1\nENDDO": "A DO WHILE whose end depends on parameters needs a count",
-    "IF (ICALL.NE.4) CALL SIMETA(ETA)": "SIMETA and SIMEPS are supported in one DO WHILE each",
-    "IF (ICALL.EQ.1) Q = X\nS = Q": "Q is set as the run begins",
-    "IF (ETA(1).GT.0) F_FLAG = 1": "F_FLAG must be 0, 1 or 2",
-}
-
-
-@pytest.mark.parametrize("statement", REFUSED)
-def test_refusals_name_the_cause_and_the_line(translate, statement):
-    with pytest.raises(StreamError, match=f"line 6: {REFUSED[statement]}"):
-        translate(f"$PRED\nS = 0\n{statement}\nY = S + ETA(1) + EPS(1){PARAMETERS}", regression_data())
-
-
-@pytest.mark.parametrize(
-    ("pk", "message"),
-    [
-        ("CALLFL = -2\nALAG1 = 1\nF1 = AMT/100", "AMT in a .PK that is also called at additional or lagged doses"),
-        ("ALAG1 = 1\nKA = KA + DOSTIM", "DOSTIM is not supported"),
-        ("F1 = 1/(1 + A(2))", "depends on a state"),
-        ("N = N + 1\nMTIME(1) = 2\nKA = KA*N", "line 12: To read the earlier value of N is not supported together"),
-        ("X = 1\n$DES\nZ = INT(A(1))\nKA = Z", "line 14: floor"),
-        ("I_SS = 1", "I_SS .an initial steady state"),
-    ],
-)
-def test_refusals_in_pk(translate, pk, message):
-    with pytest.raises(StreamError, match=message):
-        translate(ORAL.format(abbreviated="", pk=pk, des="", error=""), event_data())
